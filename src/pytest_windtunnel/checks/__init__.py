@@ -1,0 +1,1 @@
+"""Checks: pure functions from a corpus and the settings to findings."""

@@ -1,0 +1,1 @@
+"""Our pytest items, and how their results are reported."""

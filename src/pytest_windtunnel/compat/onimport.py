@@ -1,0 +1,67 @@
+"""Act when a module is imported, without importing it."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class ImportWatch:
+    """Calls `before` just before the module's code runs and `after` once it has run."""
+
+    def __init__(
+        self, name: str, *, before: Callable[[], None] | None = None, after: Callable[[], None] | None = None
+    ) -> None:
+        self._name, self._before, self._after = name, before, after
+        self._finding = False
+        sys.meta_path.insert(0, self)
+
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._finding:
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        # Acting in the loader lets `importlib.util.find_spec` probe for the module harmlessly.
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, self._load)  # type: ignore[assignment]
+        return spec
+
+    def _load(self, loader: Any, module: ModuleType) -> None:
+        __tracebackhide__ = True
+        if self._before:
+            self._before()
+        module.__loader__ = module.__spec__.loader = loader  # type: ignore[union-attr]
+        loader.exec_module(module)
+        self.cancel()
+        if self._after:
+            self._after()
+
+
+class _Loader:
+    def __init__(self, real: Any, load: Callable[[Any, ModuleType], None]) -> None:
+        self._real, self._load = real, load
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        __tracebackhide__ = True
+        self._load(self._real, module)
+
+
+def once_imported(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
+        action()
+    else:
+        ImportWatch(name, after=action)

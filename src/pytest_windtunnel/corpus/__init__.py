@@ -1,0 +1,1 @@
+"""Facts about a Dag folder, observed one isolated process a file."""

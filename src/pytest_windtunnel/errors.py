@@ -1,0 +1,21 @@
+"""Errors and warnings that users can catch or filter."""
+
+
+class WindtunnelError(Exception):
+    """The plugin cannot go on, and the message says what to change."""
+
+
+class SmokeCheckFailure(AssertionError):
+    """A check has findings, and the message lists them."""
+
+
+class SmokeWarning(RuntimeWarning):
+    """A check found something that is likely, but not certain, to misbehave."""
+
+
+class SlowDagParseWarning(SmokeWarning):
+    """A Dag file used most of its parse timeout."""
+
+
+class SmokeColocationWarning(RuntimeWarning):
+    """The xdist distribution mode makes workers repeat work that `loadgroup` would share."""

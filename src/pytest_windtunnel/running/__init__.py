@@ -1,0 +1,1 @@
+"""Making and running Dags and tasks inside a test."""

@@ -1,0 +1,1 @@
+"""A throwaway Airflow home that keeps the real one out of reach."""

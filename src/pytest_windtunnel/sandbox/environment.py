@@ -1,0 +1,132 @@
+"""The Airflow options of the sandbox: the team's own, less those that reach their real services."""
+
+from __future__ import annotations
+
+import base64
+import configparser
+import os
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+
+from pytest_windtunnel.settings import Settings
+
+# Left at Airflow's defaults, which are local and lie inside the sandbox's home.
+_GUARDED = (
+    "database.*",
+    "secrets.*",
+    "workers.secrets_backend*",
+    "workers.state_store_backend",
+    "state_store.backend",
+    "core.sql_alchemy_*",
+    "core.airflow_home",
+    "core.dags_folder",
+    "core.plugins_folder",
+    "core.load_examples",
+    "core.unit_test_mode",
+    "core.fernet_key",
+    "core.auth_manager",
+    "core.simple_auth_manager_passwords_file",
+    "core.xcom_backend",
+    "core.database_access_isolation",
+    "core.internal_api_*",
+    "core.execution_api_server_url",
+    "dag_processor.dag_bundle_*",
+    "api_auth.*",
+    "*.secret_key",
+    "webserver.config_file",
+    "logging.remote_*",
+    "core.remote_*",
+    "*.base_log_folder",
+    "*.logging_config_class",
+    "*_log_directory",
+    "*_log_location",
+    # Airflow runs these to fetch an option's value, usually from a vault.
+    "*_cmd",
+)
+# Ignored when they come from the team's environment or file, but `airflow_config` may set them.
+_OUTBOUND = ("*.statsd_*", "*.otel_*", "sentry.*", "lineage.backend", "smtp.*", "email.email_backend")
+_OWN_KEYS = {
+    ("core", "dags_folder"): "airflow_dags_folder",
+    ("core", "plugins_folder"): "airflow_plugins_folder",
+    ("core", "xcom_backend"): "airflow_xcom_backend",
+    ("secrets", "backend"): "airflow_secrets_backend",
+    ("secrets", "backend_kwargs"): "airflow_secrets_backend_kwargs",
+    ("database", "sql_alchemy_conn"): "airflow_db_url",
+}
+# New on every run, and of no consequence to a verdict.
+RANDOM_OPTIONS = (("core", "fernet_key"), ("api_auth", "jwt_secret"))
+
+
+def variable_name(section: str, key: str) -> str:
+    return f"AIRFLOW__{section.replace('.', '_').upper()}__{key.upper()}"
+
+
+def _matches(section: str, key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(f"{section}.{key}".lower(), pattern) for pattern in patterns)
+
+
+def reaches_outside(variable: str) -> bool:
+    """Whether an inherited environment variable must be hidden from Airflow."""
+    section, _, key = variable.removeprefix("AIRFLOW__").rpartition("__")
+    return variable.startswith("AIRFLOW__") and _matches(section, key, _GUARDED + _OUTBOUND)
+
+
+def chosen_options(settings: Settings) -> dict[str, str]:
+    """The environment variables for what the pytest options ask of Airflow."""
+    named = {
+        ("core", "executor"): ("airflow_executor", settings.executor),
+        ("core", "xcom_backend"): ("airflow_xcom_backend", settings.xcom_backend),
+        ("secrets", "backend"): ("airflow_secrets_backend", settings.secrets_backend),
+        ("secrets", "backend_kwargs"): ("airflow_secrets_backend_kwargs", settings.secrets_backend_kwargs),
+        ("core", "dagbag_import_timeout"): (
+            "airflow_dag_parse_timeout",
+            str(settings.parse_timeout) if "parse_timeout" in settings.given else None,
+        ),
+    }
+    for option in settings.airflow_config:
+        if _matches(*option, _GUARDED):
+            advice = f"use {_OWN_KEYS[option]}" if option in _OWN_KEYS else "remove the line"
+            raise pytest.UsageError(f"airflow_config: the sandbox owns {'.'.join(option)}; {advice}")
+        if option in named and named[option][1]:
+            raise pytest.UsageError(f"airflow_config: {named[option][0]} sets {'.'.join(option)} already")
+    options = {**settings.airflow_config, **{option: value for option, (_, value) in named.items() if value}}
+    return {variable_name(*option): value for option, value in options.items()}
+
+
+def fixed_options(home: Path, dags: Path, plugins: Path, database_url: str) -> dict[str, str]:
+    return {
+        "AIRFLOW_HOME": str(home),
+        "AIRFLOW_CONFIG": str(home / "airflow.cfg"),
+        "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
+        "AIRFLOW__CORE__PLUGINS_FOLDER": str(plugins),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+        "AIRFLOW__CORE__UNIT_TEST_MODE": "False",
+        "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database_url,
+        "AIRFLOW__OPENLINEAGE__DISABLED": "True",
+    }
+
+
+def random_options() -> dict[str, str]:
+    return {
+        variable_name(*option): base64.urlsafe_b64encode(os.urandom(32)).decode() for option in RANDOM_OPTIONS
+    }
+
+
+def read_config(path: Path | None) -> configparser.RawConfigParser:
+    """The team's airflow.cfg, less what the sandbox guards."""
+    parser = configparser.RawConfigParser(default_section="", strict=False)
+    try:
+        parser.read_string(path.read_text(encoding="utf-8-sig") if path else "")
+    except (OSError, UnicodeError) as error:
+        raise pytest.UsageError(f"{path} cannot be read: {error}") from None
+    except configparser.ParsingError as error:
+        # The library's own message quotes the line, which may hold a password.
+        line = getattr(error, "lineno", None) or error.errors[0][0]
+        raise pytest.UsageError(f"{path}:{line}: expected `[section]` or `key = value`") from None
+    for section in parser.sections():
+        for key in parser.options(section):
+            if _matches(section, key, _GUARDED + _OUTBOUND):
+                parser.remove_option(section, key)
+    return parser

@@ -1,0 +1,304 @@
+"""Every flag and ini key, in one table, validated into a frozen `Settings`."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import pytest
+
+Kind = Literal["bool", "string", "lines", "path", "paths"]
+_EMPTY: dict[Kind, Any] = {"bool": False, "string": None, "lines": (), "path": None, "paths": ()}
+
+
+class Option(NamedTuple):
+    key: str | None
+    flag: str | None
+    kind: Kind
+    default: Any
+    parse: Callable[[Any], Any] | None
+    help: str
+    # Which of "flag" and "key" take a relative path from the invocation directory, not the root.
+    from_cwd: tuple[str, ...]
+
+
+def _option(
+    names: str,
+    kind: Kind,
+    help: str,
+    *,
+    default: Any = None,
+    parse: Callable[[Any], Any] | None = None,
+    from_cwd: tuple[str, ...] = ("flag",),
+) -> Any:
+    key = next((name for name in names.split() if not name.startswith("--")), None)
+    flag = next((name for name in names.split() if name.startswith("--")), None)
+    default = _EMPTY[kind] if default is None else default
+    option = Option(key, flag, kind, default, parse, help, from_cwd)
+    value = parse(default) if parse and kind == "lines" else default
+    return field(default_factory=lambda: value, metadata={"option": option})
+
+
+def _number(convert: type, wanted: str, accept: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if math.isfinite(number := convert(text)) and accept(number):
+                return number
+        except ValueError:
+            pass
+        raise ValueError(f"must be {wanted}, not {text!r}")
+
+    return parse
+
+
+_seconds = _number(float, "a number of seconds above 0", lambda number: number > 0)
+_ratio = _number(float, "a number above 0 and at most 1", lambda number: 0 < number <= 1)
+_count = _number(int, "a whole number, 0 or more", lambda number: number >= 0)
+_positive = _number(int, "a whole number above 0", lambda number: number > 0)
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}, not {text!r}")
+        return text
+
+    return parse
+
+
+def _regex(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+
+
+def _directory(path: Path) -> Path:
+    if not path.is_dir():
+        raise ValueError(f"must be an existing directory, and {path} is not")
+    return path
+
+
+def _module(name: str) -> str:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError(f"must be a dotted module name, not {name!r}")
+    return name
+
+
+def _pairs(lines: tuple[str, ...], form: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for number, line in enumerate(lines, 1):
+        name, equals, value = (part.strip() for part in line.partition("="))
+        # The line is not quoted, since it may hold a secret.
+        if not (name and equals):
+            raise ValueError(f"takes lines of the form `{form}`, and line {number} is not")
+        if name in pairs:
+            raise ValueError(f"sets {name!r} twice")
+        pairs[name] = value
+    return pairs
+
+
+def _pools(lines: tuple[str, ...]) -> dict[str, float]:
+    pools = {}
+    for name, slots in _pairs(lines, "name = slots").items():
+        try:
+            pools[name] = _positive(slots)
+        except ValueError as error:
+            raise ValueError(f"slots of {name!r} {error}") from None
+    return pools
+
+
+def _airflow_options(lines: tuple[str, ...]) -> dict[tuple[str, str], str]:
+    options = {}
+    for name, value in _pairs(lines, "section.key = value").items():
+        section, _, key = name.lower().rpartition(".")
+        if not (section and key):
+            raise ValueError(f"takes lines of the form `section.key = value`, and {name!r} has no section")
+        if (section, key) in options:
+            raise ValueError(f"sets {name!r} twice")
+        options[section, key] = value
+    return options
+
+
+# fmt: off
+@dataclass(frozen=True, eq=False, repr=False)
+class Settings:
+    root: Path = field(default_factory=Path.cwd)
+    # The fields that the user set. With none, the plugin waits until something uses Airflow.
+    given: frozenset[str] = frozenset()
+
+    smoke: bool = _option(
+        "airflow_smoke --airflow-smoke", "bool", "Add the smoke catalog to the run.")
+    dag_folder: Path | None = _option(
+        "airflow_dags_folder --dag-folder", "path",
+        "The Dag folder, or one Dag file, for the catalog and the fixtures.")
+    collect_folder: Path | None = _option(
+        "airflow_collect_dags_folder --collect-dag-folder", "path",
+        "Give each Dag file below this folder an item of its own.", parse=_directory, from_cwd=())
+    disabled: tuple[str, ...] = _option(
+        "airflow_smoke_disable", "lines", "Names of catalog items to leave out.")
+    parse_timeout: float = _option(
+        "airflow_dag_parse_timeout", "string",
+        "Seconds that one file may take to import. Unset, your core.dagbag_import_timeout applies.",
+        default=30.0, parse=_seconds)
+    slowpoke_ratio: float = _option(
+        "airflow_dag_parse_slowpoke_ratio", "string",
+        "Warn of a file that takes more than this share of the timeout.", default=0.75, parse=_ratio)
+
+    forbid_variable_access: bool = _option(
+        "airflow_forbid_top_level_variable_access", "bool",
+        "Fail on a Variable or Connection lookup at import.", default=True)
+    forbid_io: bool = _option(
+        "airflow_forbid_top_level_io", "bool", "Fail on a call into an I/O module at import.", default=True)
+    io_modules: tuple[str, ...] = _option(
+        "airflow_top_level_io_modules", "lines", "Modules that count as I/O, in place of the built-in list.")
+    forbid_varying_args: bool = _option(
+        "airflow_forbid_runtime_varying_dag_args", "bool",
+        "Fail on a Dag or task argument that comes from the clock or from chance.", default=True)
+    forbid_catchup: bool = _option(
+        "airflow_forbid_catchup", "bool", "Fail on a scheduled Dag that enables catchup.")
+    forbid_unbounded_expand: bool = _option(
+        "airflow_forbid_unbounded_expand", "bool",
+        "Fail on a task mapped over runtime data without max_active_tis_per_dag.")
+    forbid_default_owner: bool = _option(
+        "airflow_forbid_default_owner", "bool", "Fail on a task whose owner is `airflow`.")
+    dag_id_pattern: re.Pattern[str] | None = _option(
+        "airflow_dag_id_pattern", "string",
+        "A regular expression to find in every dag_id. It is not anchored.", parse=_regex)
+    required_tags: tuple[str, ...] = _option(
+        "airflow_required_dag_tags", "lines", "Tags that every Dag must carry.")
+    pools: Mapping[str, int] = _option(
+        "airflow_pools", "lines", "Pools that production has, as `name = slots`.", parse=_pools)
+    external_dags: tuple[str, ...] = _option(
+        "airflow_external_dags", "lines",
+        "Ids, or glob patterns, of Dags that live in other repositories. Once set, any other unknown id fails.")
+    external_assets: tuple[str, ...] = _option(
+        "airflow_external_assets", "lines",
+        "Names, URIs or glob patterns of assets produced elsewhere. Once set, any other without a producer fails.")
+
+    snapshot_dir: Path | None = _option(
+        "airflow_dag_snapshot_dir", "path", "Compare each Dag with its JSON snapshot in this folder.")
+    update_snapshots: bool = _option(
+        "--airflow-smoke-update", "bool", "Rewrite the snapshots instead of comparing them.")
+    sample_size: int = _option(
+        "airflow_serialization_sample_size", "string",
+        "Serialize only this many Dags in a smoke-only run; 0 means all.", default=0, parse=_count)
+    sample_seed: str = _option(
+        "airflow_serialization_sample_seed", "string", "Decides which Dags the sample holds.", default="0")
+    report: Path | None = _option(
+        "--airflow-smoke-report", "path", "Write the findings to this file as SARIF.")
+
+    cache: bool = _option(
+        "airflow_cache --airflow-cache", "bool", "Reuse the parse of each file whose inputs have not changed.")
+    fanout: bool = _option(
+        "airflow_dag_bag_fanout --airflow-dag-bag-fanout", "bool",
+        "Parse more files at once than Airflow's parsing_processes.")
+    fanout_workers: int = _option(
+        "airflow_dag_bag_fanout_workers", "string",
+        "Files parsed at once under fan-out; 0 means one for each core.", default=0, parse=_count)
+    fanout_min_files: int = _option(
+        "airflow_dag_bag_fanout_min_files", "string",
+        "Fan out only from this many files.", default=200, parse=_count)
+    fanout_timeout: float = _option(
+        "airflow_dag_bag_fanout_timeout", "string",
+        "Seconds for the whole fan-out, after which the rest is parsed one file at a time.",
+        default=600.0, parse=_seconds)
+
+    plugins_folder: Path | None = _option(
+        "airflow_plugins_folder", "path",
+        "The plugins folder, in place of `plugins` beside the Dag folder.", parse=_directory)
+    local_settings: str | None = _option(
+        "airflow_local_settings", "string",
+        "A dotted module that acts as airflow_local_settings.", parse=_module)
+    airflow_config: Mapping[tuple[str, str], str] = _option(
+        "airflow_config", "lines", "Airflow options, as `section.key = value`.", parse=_airflow_options)
+    executor: str | None = _option(
+        "airflow_executor", "string", "Sets core.executor, which a task's `executor` is checked against.")
+    xcom_backend: str | None = _option(
+        "airflow_xcom_backend", "string", "An XCom backend for the sandbox. Your real one is never used.")
+    secrets_backend: str | None = _option(
+        "airflow_secrets_backend", "string", "A secrets backend for the sandbox. Your real one is never used.")
+    secrets_backend_kwargs: str | None = _option(
+        "airflow_secrets_backend_kwargs", "string", "JSON arguments for airflow_secrets_backend.")
+    parse_secrets: str = _option(
+        "airflow_parse_secrets --airflow-parse-secrets", "string",
+        "`metastore` answers lookups during a parse from seeds and placeholders; `off` leaves them to Airflow.",
+        default="metastore", parse=_one_of("metastore", "off"))
+    db_url: str | None = _option(
+        "airflow_db_url --airflow-db-url", "string",
+        "A Postgres server on which to create the test databases, in place of SQLite.")
+    environments: Mapping[str, str] = _option(
+        "airflow_environments", "lines", "Paths for the `environment` marker, as `name = path`.",
+        parse=lambda lines: _pairs(lines, "name = path"))
+
+    home_parent: Path | None = _option(
+        "airflow_home --airflow-home", "path",
+        "Where the run's throwaway directory is made, in place of the system's temporary folder.",
+        parse=_directory, from_cwd=("flag", "key"))
+    allow_network_home: bool = _option(
+        "allow_network_airflow_home --allow-network-airflow-home", "bool",
+        "Accept an airflow_home on a network file system, where locks may not hold.")
+    retention: str = _option(
+        "airflow_home_retention_policy --airflow-home-retention", "string",
+        "Which runs keep their directory: `none`, `failed` or `all`.",
+        default="none", parse=_one_of("none", "failed", "all"))
+    retention_count: int = _option(
+        "airflow_home_retention_count --airflow-home-retention-count", "string",
+        "How many kept directories remain; older ones are deleted.", default=3, parse=_positive)
+# fmt: on
+
+
+OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("windtunnel", "Airflow checks and fixtures")
+    for name, option in OPTIONS.items():
+        if option.key and option.kind == "bool":
+            parser.addini(option.key, option.help, type="bool", default=None)
+        elif option.key and option.kind in ("lines", "paths"):
+            parser.addini(option.key, option.help, type="linelist", default=[])
+        elif option.key:
+            parser.addini(option.key, option.help, default="")
+        if option.flag:
+            value = {"metavar": "PATH" if option.kind == "path" else "VALUE"}
+            shape: dict[str, Any] = {"action": "store_true"} if option.kind == "bool" else value
+            group.addoption(option.flag, dest=f"windtunnel_{name}", default=None, help=option.help, **shape)
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    """Works before conftests load, when flags are only in `known_args_namespace`."""
+    values = {}
+    for name, option in OPTIONS.items():
+        flagged = getattr(config.known_args_namespace, f"windtunnel_{name}", None)
+        source = "key" if flagged is None else "flag"
+        try:
+            raw = config.getini(option.key) if flagged is None and option.key else flagged
+            if raw not in (None, "", []):
+                base = config.invocation_params.dir if source in option.from_cwd else config.rootpath
+                values[name] = _convert(option, raw, base)
+        except (ValueError, TypeError) as error:
+            raise pytest.UsageError(f"{getattr(option, source)}: {error}") from None
+    if "secrets_backend_kwargs" in values and "secrets_backend" not in values:
+        raise pytest.UsageError("airflow_secrets_backend_kwargs: needs airflow_secrets_backend too")
+    return Settings(root=config.rootpath, given=frozenset(values), **values)
+
+
+def _convert(option: Option, raw: Any, base: Path) -> Any:
+    def absolute(path: str) -> Path:
+        return Path(os.path.abspath(base / os.path.expanduser(path)))
+
+    convert: dict[Kind, Callable[[Any], Any]] = {
+        "bool": bool,
+        "string": str,
+        "lines": tuple,
+        "path": absolute,
+        "paths": lambda lines: tuple(map(absolute, lines)),
+    }
+    value = convert[option.kind](raw)
+    return option.parse(value) if option.parse else value
