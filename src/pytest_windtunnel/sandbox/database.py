@@ -1,20 +1,140 @@
-"""The sandbox's metadata database."""
+"""The sandbox's metadata database. It appears when something first needs it."""
 
 from __future__ import annotations
 
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakKeyDictionary
 
+import pytest
+
+from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_windtunnel.sandbox.home import Sandbox
+
+_SET_POOL = (
+    "INSERT INTO slot_pool (pool, slots, include_deferred) VALUES (:name, :slots, false) "
+    "ON CONFLICT (pool) DO UPDATE SET slots = excluded.slots"
+)
+
+
+class Backend(Protocol):
+    def create(self) -> None: ...
+    def snapshot(self) -> Any: ...
+    def restore(self, snapshot: Any) -> None: ...
+    def close(self) -> None: ...
+
+
+class _State:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.lock = threading.RLock()
+        self.begun = False
+        self.backend: Backend | None = None
+        self.failure: str | None = None
+
+
+_states: WeakKeyDictionary[Sandbox, _State] = WeakKeyDictionary()
 
 
 def database_url(settings: Settings, home: Path) -> str:
+    if settings.db_url:
+        from pytest_windtunnel.sandbox import postgres
+
+        return postgres.own_url(settings.db_url, home)
     return f"sqlite:///{home / 'airflow.db'}"
 
 
-def on_airflow_import(sandbox: Any) -> None:
-    pass
+def on_airflow_import(sandbox: Sandbox) -> None:
+    """Serve tests that use Airflow with none of our fixtures, and the export files' secrets."""
+    from sqlalchemy.engine import make_url
+
+    from pytest_windtunnel.compat import running as airflow
+
+    state = _states.setdefault(sandbox, _State())
+    name = str(make_url(sandbox.database_url).database)
+
+    def before_connecting(database: str) -> None:
+        # psycopg 3 is given the name within a string of settings.
+        if name in database and os.getpid() == state.pid:
+            ensure_database(sandbox)
+
+    airflow.orm.watch_connections(before_connecting)
+    seeds = sandbox.seeds
+    airflow.secrets.answer_from(seeds.variables, seeds.connections, lambda: _exists(sandbox))
 
 
-def stored_pools(sandbox: Any) -> dict[str, int]:
-    return {}
+def _exists(sandbox: Sandbox) -> bool:
+    state = _states.get(sandbox)
+    return state is not None and state.backend is not None and state.pid == os.getpid()
+
+
+def ensure_database(sandbox: Sandbox) -> None:
+    __tracebackhide__ = True
+    state = _states.setdefault(sandbox, _State())
+    with state.lock:
+        if not state.begun:  # Our own connections come back here while it is being made.
+            state.begun = True
+            try:
+                state.backend = _create(sandbox)
+            except WindtunnelError as error:
+                state.failure = str(error)
+            except BaseException:
+                state.begun = False
+                raise
+    if state.failure:
+        # With no traceback, since the frames of a connection show its password.
+        pytest.fail(state.failure, pytrace=False)
+
+
+def _create(sandbox: Sandbox) -> Backend:
+    backend: Backend
+    if sandbox.settings.db_url:
+        from pytest_windtunnel.sandbox.postgres import Postgres
+
+        backend = Postgres(sandbox.settings.db_url, sandbox.database_url, sandbox.home)
+    else:
+        from pytest_windtunnel.sandbox.sqlite import Sqlite
+
+        backend = Sqlite(sandbox.home / "airflow.db", sandbox.run_root)
+    sandbox.on_close(backend.close)
+    backend.create()
+    if pools := {**sandbox.seeds.pools, **sandbox.settings.pools}:
+        _execute(sandbox, _SET_POOL, [{"name": name, "slots": slots} for name, slots in pools.items()])
+    return backend
+
+
+def _execute(sandbox: Sandbox, statement: str, values: Any = None) -> list[Any]:
+    """On a connection of our own, which leaves the test's session alone."""
+    from sqlalchemy import create_engine, pool, text
+
+    with create_engine(sandbox.database_url, poolclass=pool.NullPool).begin() as connection:
+        result = connection.execute(text(statement), values or {})
+        return result.all() if result.returns_rows else []
+
+
+def stored_pools(sandbox: Sandbox) -> dict[str, int]:
+    return dict(_execute(sandbox, "SELECT pool, slots FROM slot_pool")) if _exists(sandbox) else {}
+
+
+@contextmanager
+def undone_afterwards(sandbox: Sandbox) -> Iterator[None]:
+    """Put every table back as it was, whoever wrote to it meanwhile: fixture, test or task."""
+    __tracebackhide__ = True
+    from pytest_windtunnel.compat import running as airflow
+
+    ensure_database(sandbox)
+    backend = _states[sandbox].backend
+    assert backend is not None
+    snapshot = backend.snapshot()
+    try:
+        yield
+    finally:
+        airflow.orm.close_sessions()
+        backend.restore(snapshot)

@@ -1,0 +1,103 @@
+"""Airflow 3 logs through structlog, which pytest's handlers cannot see."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from pytest_windtunnel.compat.running.secrets import maskers
+from pytest_windtunnel.compat.version import AIRFLOW
+
+_LEVELS = {"debug": 10, "warn": 30, "warning": 30, "error": 40, "exception": 40}
+_LEVELS |= {"critical": 50, "fatal": 50}
+
+
+def redact(value: Any) -> Any:
+    for masker in maskers():
+        value = masker.redact(value)
+    return value
+
+
+@contextmanager
+def forwarded_to(*handler_types: type[logging.Handler]) -> Iterator[None]:
+    """Hand each structlog event, masked, to the root logger's handlers of these types.
+
+    The record carries the whole event as `structlog_event`.
+    """
+    if AIRFLOW < (3, 0):
+        yield
+        return
+
+    import structlog
+
+    def forward(logger: Any, method: str, event: dict[str, Any]) -> dict[str, Any]:
+        record = _record(getattr(logger, "name", None), method, event)
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, handler_types) and record.levelno >= handler.level:
+                handler.handle(record)
+        return event
+
+    with ExitStack() as stack:
+        if not structlog.is_configured():
+            # Airflow 3.0 leaves that to its worker; the default prints secrets at debug level.
+            structlog.configure(
+                processors=[_masked, structlog.processors.add_log_level, _renderer()],
+                wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+            )
+            stack.callback(structlog.reset_defaults)
+        processors = structlog.get_config()["processors"]  # Live loggers share this list.
+        processors.insert(-1, forward)
+        stack.callback(processors.remove, forward)
+        yield
+
+
+def _masked(logger: Any, method: str, event: dict[str, Any]) -> Any:
+    return redact(event)
+
+
+def _renderer() -> Any:
+    from structlog import dev
+
+    return dev.ConsoleRenderer(colors=False, exception_formatter=dev.plain_traceback)
+
+
+def _record(name: str | None, method: str, event: dict[str, Any]) -> logging.LogRecord:
+    error = event.get("exc_info")
+    if isinstance(error, BaseException):
+        error = (type(error), error, error.__traceback__)
+    elif not isinstance(error, tuple):
+        error = sys.exc_info() if error else None
+    name = event.get("logger") or event.get("logger_name") or name or "airflow"
+    level = _LEVELS.get(method, logging.INFO)
+    path, _, line = str(event.get("loc", ":0")).rpartition(":")
+    number = int(line) if line.isdigit() else 0
+    record = logging.LogRecord(name, level, path, number, event.get("event"), (), error)
+    record.structlog_event = dict(event)
+    return record
+
+
+@contextmanager
+def task_level_followed() -> Iterator[None]:
+    """Let `caplog.set_level(DEBUG)` reach an operator's `self.log`, which filters by itself."""
+    level = min(logging.getLogger(name).getEffectiveLevel() for name in ("", "airflow.task"))
+    if AIRFLOW < (3, 1) or level != logging.DEBUG:
+        yield
+        return
+
+    from airflow.sdk._shared.logging.structlog import PER_LOGGER_LEVELS as sdk_levels
+
+    from airflow._shared.logging.structlog import PER_LOGGER_LEVELS as core_levels  # isort: skip
+
+    before = [(levels, levels.get("airflow.task")) for levels in (core_levels, sdk_levels)]
+    for levels, _ in before:
+        levels["airflow.task"] = level
+    try:
+        yield
+    finally:
+        for levels, previous in before:
+            del levels["airflow.task"]
+            if previous is not None:
+                levels["airflow.task"] = previous

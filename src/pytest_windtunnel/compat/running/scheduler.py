@@ -1,0 +1,107 @@
+"""The scheduler's decisions, each made by Airflow's own code."""
+
+from __future__ import annotations
+
+import logging
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from airflow.models.taskreschedule import TaskReschedule
+from airflow.ti_deps.dep_context import DepContext
+from airflow.utils.state import DagRunState, State, TaskInstanceState
+
+from pytest_windtunnel.compat.running.clock import now
+from pytest_windtunnel.compat.version import AIRFLOW
+
+log = logging.getLogger("airflow.task")
+
+
+class Ending(NamedTuple):
+    """What a Dag's callback is told."""
+
+    reason: str
+    about: tuple[str, int] | None = None
+
+
+def state_of(ti: Any) -> Any:
+    return ti.state and TaskInstanceState(ti.state)
+
+
+def is_finished(ti: Any) -> bool:
+    return ti.state in State.finished
+
+
+def advance(run: Any, session: Any) -> tuple[list[Any], Ending | None]:
+    """One pass over a run: the instances released, and how it ended if a callback is due."""
+    ready, request = run.update_state(session=session, execute_callbacks=False)
+    session.flush()
+    run.schedule_tis(ready, session=session)
+    session.commit()
+    if request is None:
+        return ready, None
+    last = getattr(getattr(request, "context_from_server", None), "last_ti", None)
+    return ready, Ending(request.msg, last and (last.task_id, last.map_index))
+
+
+def time_out(run: Any, tis: list[Any], session: Any) -> Ending:
+    """End a run that outlived its `dagrun_timeout`."""
+    run.set_state(DagRunState.FAILED)
+    for ti in tis:
+        if not is_finished(ti):
+            ti.state = TaskInstanceState.SKIPPED
+    session.commit()
+    return Ending("timed_out")
+
+
+def wakes_at(ti: Any, session: Any) -> datetime | None:
+    """When an instance that waits for its next try or poke is due."""
+    if ti.state == TaskInstanceState.UP_FOR_RETRY:
+        return ti.next_retry_datetime()
+    if ti.state == TaskInstanceState.UP_FOR_RESCHEDULE:
+        query = TaskReschedule.stmt_for_task_instance(ti, descending=True)
+        return session.scalar(query.with_only_columns(TaskReschedule.reschedule_date).limit(1))
+    return None
+
+
+def unmet_dependencies(ti: Any, session: Any) -> list[str]:
+    statuses = ti.get_failed_dep_statuses(dep_context=DepContext(), session=session)
+    return [status.reason for status in statuses]
+
+
+def admit(ti: Any, session: Any, **ignored: bool) -> bool:
+    """Check an instance's dependencies as a worker does, and count the try if they are met."""
+    ti.refresh_from_db(session=session)
+    new_try = ti.try_number == 0 or ti.state == TaskInstanceState.UP_FOR_RETRY
+    if not ti.check_and_change_state_before_execution(session=session, **ignored):
+        return False
+    if new_try:
+        update(ti, session, try_number=ti.try_number + 1)
+    return True
+
+
+def mark_success(ti: Any, session: Any) -> None:
+    update(ti, session, state=TaskInstanceState.SUCCESS, end_date=now())
+
+
+def update(ti: Any, session: Any, **values: Any) -> None:
+    """Write columns straight to the row, since the object may have left its session."""
+    table = type(ti).__table__
+    key = ("dag_id", "run_id", "task_id", "map_index")
+    row = [table.c[name] == getattr(ti, name) for name in key]
+    session.execute(table.update().where(*row).values(**values))
+    session.commit()
+    ti.refresh_from_db(session=session)
+
+
+def call_back(callbacks: Any, context: Any) -> None:
+    """As in Airflow, a callback's failure is logged and changes no state."""
+    for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+        try:
+            callback(context)
+        except Exception:
+            log.exception("Callback %r failed", callback)
+
+
+def authoring_dag_schedules() -> bool:
+    """Airflow 2's tests call `ti.run()`, which needs the author's operator in `ti.task`."""
+    return AIRFLOW < (3, 0)

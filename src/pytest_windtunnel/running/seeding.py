@@ -1,0 +1,101 @@
+"""`airflow_variables` and `airflow_connections`. No message here quotes a value."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pytest_windtunnel.compat import running as airflow
+
+_TEXT_FIELDS = ("conn_type", "host", "login", "password", "schema", "description", "extra")
+_LONGEST_ID = 250
+
+
+def checked_variables(values: Mapping[str, str]) -> dict[str, str]:
+    __tracebackhide__ = True
+    for key in _checked_ids(values, "Variable"):
+        if not isinstance(values[key], str):
+            kind = type(values[key]).__name__
+            raise TypeError(f"Variable {key!r} must be a string, not {kind}: use json.dumps().")
+    return dict(values)
+
+
+def checked_connections(values: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    __tracebackhide__ = True
+    checked = {}
+    for conn_id in _checked_ids(values, "Connection"):
+        fields = values[conn_id]
+        if not isinstance(fields, Mapping):
+            raise TypeError(f"Connection {conn_id!r} must be a dict of fields, such as host.")
+        checked[conn_id] = {"conn_type": "generic"}
+        for name, value in fields.items():
+            _check_field(conn_id, name, value)
+            if value is not None:
+                checked[conn_id][name] = value
+    return checked
+
+
+def _checked_ids(values: Any, kind: str) -> Iterable[str]:
+    __tracebackhide__ = True
+    if not isinstance(values, Mapping):
+        raise TypeError(f"Pass {kind}s as a dict by id, not {type(values).__name__}.")
+    for name in values:
+        if not isinstance(name, str):
+            raise TypeError(f"A {kind}'s id must be a string, not {name!r}.")
+        if not name.strip() or len(name) > _LONGEST_ID:
+            raise ValueError(f"A {kind}'s id must have 1 to {_LONGEST_ID} characters: {name!r}.")
+    return values
+
+
+def _check_field(conn_id: str, name: str, value: Any) -> None:
+    __tracebackhide__ = True
+    if name != "port" and name not in _TEXT_FIELDS:
+        known = ", ".join((*_TEXT_FIELDS, "port"))
+        raise ValueError(f"Connection {conn_id!r} has the unknown field {name!r}; use {known}.")
+    kind = int if name == "port" else str
+    if value is not None and (not isinstance(value, kind) or isinstance(value, bool)):
+        raise TypeError(
+            f"Connection {conn_id!r}: {name} must be {kind.__name__}, not {type(value).__name__}."
+        )
+    if name == "extra" and value is not None and not _is_json_object(value):
+        raise ValueError(f"Connection {conn_id!r}: extra must be the text of a JSON object.")
+
+
+def _is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except ValueError:
+        return False
+
+
+def _check_free(ids: Iterable[str], kind: str, prefix: str, stored: Callable[[Any], set[str]]) -> None:
+    __tracebackhide__ = True
+    taken = stored(airflow.orm.session())
+    for name in ids:
+        if name in taken:
+            raise ValueError(f"{kind} {name!r} is already in the database.")
+        if prefix + name.upper() in os.environ:
+            raise ValueError(
+                f"{prefix}{name.upper()} is set and would hide {kind} {name!r}: "
+                "remove it with monkeypatch.delenv()."
+            )
+
+
+class AirflowVariables:
+    def __call__(self, variables: Mapping[str, str]) -> None:
+        """Commit these Variables for the length of the test."""
+        __tracebackhide__ = True
+        checked = checked_variables(variables)
+        _check_free(checked, "Variable", "AIRFLOW_VAR_", airflow.secrets.stored_variables)
+        airflow.secrets.store_variables(checked, airflow.orm.session())
+
+
+class AirflowConnections:
+    def __call__(self, connections: Mapping[str, Mapping[str, Any]]) -> None:
+        """Commit these Connections for the length of the test."""
+        __tracebackhide__ = True
+        checked = checked_connections(connections)
+        _check_free(checked, "Connection", "AIRFLOW_CONN_", airflow.secrets.stored_connections)
+        airflow.secrets.store_connections(checked, airflow.orm.session())
