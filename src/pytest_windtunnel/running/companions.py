@@ -161,7 +161,8 @@ class CreateTaskInstance(_Companion):
         columns = {name: kwargs.pop(name) for name in _COLUMNS if name in kwargs}
         with self._maker(dag_id, **kwargs):
             operator = task or airflow.dags.empty_operator(**arguments)
-            self._maker.dag.add_task(operator)
+            if not operator.has_dag():
+                self._maker.dag.add_task(operator)
         run = self._maker.create_dagrun(
             logical_date=airflow.clock.now() if logical_date is UNSET else logical_date,
             data_interval=data_interval,

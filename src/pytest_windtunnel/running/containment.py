@@ -32,7 +32,7 @@ def contained(task: Any) -> Iterator[None]:
     environment = dict(os.environ)
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        with patches.borrowed(task), airflow.logs.task_level_followed():
+        with patches.borrowed(task), airflow.logs.masked(), airflow.logs.task_level_followed():
             yield
     finally:
         if on_terminate is not None and signal.getsignal(signal.SIGTERM) is not on_terminate:

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from pytest_windtunnel.compat import running as airflow
-from pytest_windtunnel.running import dating
+from pytest_windtunnel.running import dating, warmup
 from pytest_windtunnel.running.driver import execute_dag_run
 from pytest_windtunnel.running.results import DagRunResult
 from pytest_windtunnel.running.triggers import DEFAULT_TRIGGER_TIMEOUT
@@ -20,6 +20,7 @@ _BUNDLE = "dags-folder"
 
 class RunDag:
     def __init__(self, workspace: Workspace, folder_dags: Callable[[], Mapping[str, Any]]) -> None:
+        warmup.load(*warmup.TO_RUN_DAGS)
         self._workspace = workspace
         self._folder_dags = folder_dags
 

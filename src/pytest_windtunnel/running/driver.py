@@ -26,7 +26,7 @@ def execute_dag_run(
     """Run a stored run of `dag` as far as it goes. Tasks' exceptions end up in the result."""
     __tracebackhide__ = True
     triggers.check_timeout(trigger_timeout)
-    warmup.load("worker")  # Before the clock, which patches the modules that are loaded.
+    warmup.load(*warmup.TO_RUN_DAGS)  # Before the clock, which patches the modules that are loaded.
     session = session or airflow.orm.session()
     session.commit()
     with airflow.clock.skipping_waits() as clock:

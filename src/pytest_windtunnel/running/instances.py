@@ -13,7 +13,7 @@ from pytest_windtunnel.running.containment import contained, fresh_copy
 
 def attempt(ti: Any, task: Any, session: Any) -> Attempt:
     __tracebackhide__ = True
-    warmup.load("worker")
+    warmup.load(*warmup.TO_RUN_DAGS)
     scheduled_task = ti.task
     try:
         with contained(task):
@@ -51,7 +51,8 @@ def run_once(
         if ti.state == "scheduled":
             made = attempt(ti, task, session)
         if cause is not None and made.error is not None:
-            raise made.error from cause
+            made.error.__cause__ = cause
+    airflow.runs.refresh_held(ti, session)
     if made.error is not None:
         raise made.error
     return made

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from pytest_windtunnel.compat import running as airflow
-from pytest_windtunnel.running import dating, instances
+from pytest_windtunnel.running import dating, instances, warmup
 from pytest_windtunnel.running.driver import execute_dag_run
 from pytest_windtunnel.running.proxy import SerializedDagProxy
 from pytest_windtunnel.running.results import DagRunResult, task_key
@@ -37,6 +37,7 @@ class DagMaker:
     """Call it to make a Dag, and add the tasks in a `with` block. Attributes follow the latest."""
 
     def __init__(self, workspace: Workspace, test_file: str, module: Any, serialized: bool) -> None:
+        warmup.load(*warmup.TO_RUN_DAGS)
         self._workspace = workspace
         self._test_file = test_file
         self._module = module
@@ -48,7 +49,7 @@ class DagMaker:
     def __call__(
         self,
         dag_id: str | None = None,
-        schedule: Any = timedelta(days=1),
+        schedule: Any = UNSET,
         serialized: bool | None = None,
         activate_assets: bool = True,
         fileloc: str | None = None,
@@ -60,6 +61,8 @@ class DagMaker:
     ) -> DagMaker:
         __tracebackhide__ = True
         start_date = dag_kwargs["start_date"] = dating.dag_start_date(dag_kwargs, self._module)
+        if schedule is UNSET:  # Airflow 2 refuses a schedule with no start.
+            schedule = timedelta(days=1) if start_date else None
         if dag_id is None:
             dag_id = self._workspace.new_dag_id()
         dag = airflow.dags.new(dag_id, schedule=schedule, **dag_kwargs)

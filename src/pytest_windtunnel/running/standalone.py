@@ -46,6 +46,7 @@ class Stage:
             for name in scene.connections:
                 os.environ.pop(f"AIRFLOW_CONN_{name.upper()}", None)
             if airflow.standalone.NEEDS_DATABASE:
+                warmup.load("orm")
                 airflow.orm.session().commit()
                 stack.enter_context(undone_afterwards(self._sandbox))
             ti = stack.enter_context(airflow.standalone.staged(task, scene))

@@ -55,7 +55,7 @@ def fire(ti: Any, task: Any, session: Any, timeout: float) -> Exception | None:
     __tracebackhide__ = True
     left = float("inf")
     if ti.trigger_timeout is not None:
-        left = (ti.trigger_timeout - airflow.clock.now()).total_seconds()
+        left = (airflow.triggers.deadline(ti) - airflow.clock.now()).total_seconds()
     row = airflow.triggers.row_of(ti, session)
     try:
         with contained(task), airflow.worker.context_of(ti, task, session) as context:

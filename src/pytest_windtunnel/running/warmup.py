@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import functools
 import gc
+import warnings
 
 from pytest_windtunnel.compat import running as airflow
+
+# The fixtures load these ahead, since a test's body may run under a frozen clock or a mock.
+TO_RUN_DAGS = ("orm", "runs", "scheduler", "triggers", "worker")
 
 
 @functools.cache
@@ -18,8 +22,11 @@ def load(*parts: str) -> None:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        for part in parts:
-            getattr(getattr(airflow, part), "prepare", lambda: None)()
+        # Airflow's warnings about its own imports are not the test's, even under `-W error`.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for part in parts:
+                getattr(getattr(airflow, part), "prepare", lambda: None)()
         gc.freeze()
     finally:
         if was_enabled:

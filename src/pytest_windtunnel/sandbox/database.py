@@ -66,6 +66,7 @@ def on_airflow_import(sandbox: Sandbox) -> None:
             ensure_database(sandbox)
 
     airflow.orm.watch_connections(before_connecting)
+    airflow.secrets.load_encryption_key()
     seeds = sandbox.seeds
     airflow.secrets.answer_from(seeds.variables, seeds.connections, lambda: _exists(sandbox))
 

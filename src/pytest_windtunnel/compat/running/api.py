@@ -7,6 +7,8 @@ to generate: the client here is always of the server's own version.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -38,6 +40,16 @@ class _TaskRunnerModule(ModuleType):
         if name == "SUPERVISOR_COMMS" and _serving.get():
             raise AttributeError(name)
         return super().__getattribute__(name)
+
+
+@contextmanager
+def serving() -> Iterator[None]:
+    """Within it, this thread is on the server's side."""
+    token = _serving.set(True)
+    try:
+        yield
+    finally:
+        _serving.reset(token)
 
 
 class _Client(Client):
@@ -77,8 +89,8 @@ def client() -> Any:
     task_runner.__class__ = _TaskRunnerModule
 
     async def serve(scope: Any, receive: Any, send: Any) -> None:
-        _serving.set(True)
-        await app(scope, receive, send)
+        with serving():
+            await app(scope, receive, send)
 
     transport = httpx.WSGITransport(app=ASGIMiddleware(serve))  # type: ignore[arg-type]
     made = _Client(base_url=None, token="", dry_run=True, transport=transport)

@@ -13,6 +13,7 @@ from airflow.models.dag import DagModel
 from airflow.models.dagcode import DagCode
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.serialization import serialized_objects
+from airflow.utils.file import correct_maybe_zipped
 from sqlalchemy import delete, select
 
 from pytest_windtunnel.compat.version import AIRFLOW
@@ -90,8 +91,9 @@ def store(dag: Any, bundle: str, version: str | None, session: Any, *, activate_
     """Write what the Dag processor writes, commit, and return the serialized Dag's row."""
     with ExitStack() as stack:
         stack.push(lambda failed, *_: failed and session.rollback())
-        if not os.path.exists(dag.fileloc):
-            stack.enter_context(mock.patch.object(DagCode, "get_code_from_file", return_value=""))
+        if not os.path.exists(correct_maybe_zipped(dag.fileloc)):
+            reader = "get_code_from_file" if AIRFLOW >= (3, 0) else "bulk_sync_to_db"
+            stack.enter_context(mock.patch.object(DagCode, reader, return_value="# No file."))
         if AIRFLOW >= (3, 0):
             _write(dag, bundle, version, session, activate_assets)
         else:

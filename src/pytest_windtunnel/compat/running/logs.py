@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from pytest_windtunnel.compat.running.secrets import maskers
@@ -34,6 +34,7 @@ def forwarded_to(*handler_types: type[logging.Handler]) -> Iterator[None]:
     import structlog
 
     def forward(logger: Any, method: str, event: dict[str, Any]) -> dict[str, Any]:
+        event = redact(event)
         record = _record(getattr(logger, "name", None), method, event)
         for handler in logging.getLogger().handlers:
             if isinstance(handler, handler_types) and record.levelno >= handler.level:
@@ -44,7 +45,7 @@ def forwarded_to(*handler_types: type[logging.Handler]) -> Iterator[None]:
         if not structlog.is_configured():
             # Airflow 3.0 leaves that to its worker; the default prints secrets at debug level.
             structlog.configure(
-                processors=[_masked, structlog.processors.add_log_level, _renderer()],
+                processors=[structlog.processors.add_log_level, _renderer()],
                 wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
             )
             stack.callback(structlog.reset_defaults)
@@ -52,10 +53,6 @@ def forwarded_to(*handler_types: type[logging.Handler]) -> Iterator[None]:
         processors.insert(-1, forward)
         stack.callback(processors.remove, forward)
         yield
-
-
-def _masked(logger: Any, method: str, event: dict[str, Any]) -> Any:
-    return redact(event)
 
 
 def _renderer() -> Any:
@@ -77,6 +74,23 @@ def _record(name: str | None, method: str, event: dict[str, Any]) -> logging.Log
     record = logging.LogRecord(name, level, path, number, event.get("event"), (), error)
     record.structlog_event = dict(event)
     return record
+
+
+@contextmanager
+def masked() -> Iterator[None]:
+    """Airflow masks secrets in its own handlers. Pytest's print too, when a test fails."""
+
+    def mask(record: logging.LogRecord) -> bool:
+        with suppress(TypeError, ValueError):  # A wrong format is the handler's to report.
+            if (text := redact(record.getMessage())) != record.getMessage():
+                record.msg, record.args = text, ()
+        return True
+
+    with ExitStack() as stack:
+        for handler in logging.getLogger().handlers:
+            handler.addFilter(mask)
+            stack.callback(handler.removeFilter, mask)
+        yield
 
 
 @contextmanager

@@ -127,6 +127,8 @@ class MemoryComms:
         if fields is None:
             detail = {"conn_id": msg.conn_id}
             return comms.ErrorResponse(error=ErrorType.CONNECTION_NOT_FOUND, detail=detail)
+        for masker in secrets.maskers():
+            masker.add_mask(fields.get("password") or "")
         known = {name: fields.get(name) for name in secrets.CONNECTION_FIELDS}
         return comms.ConnectionResult(conn_id=msg.conn_id, **known)
 

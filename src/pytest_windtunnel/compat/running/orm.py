@@ -11,6 +11,8 @@ from sqlalchemy.engine import Engine
 from sqlalchemy.orm import close_all_sessions, configure_mappers
 from sqlalchemy.orm.attributes import set_committed_value
 
+from pytest_windtunnel.compat.version import AIRFLOW
+
 
 def session() -> Any:
     """The thread's scoped session, which Airflow's own `create_session()` also hands out."""
@@ -72,4 +74,7 @@ def refresh_settings() -> None:
 
 
 def prepare() -> None:
+    if AIRFLOW < (3, 0):
+        # Notes have a foreign key to its user table, and only Airflow's CLI imports it.
+        import airflow.providers.fab.auth_manager.models  # noqa: F401
     configure_mappers()

@@ -133,6 +133,13 @@ def instances(run: Any, session: Any) -> list[Any]:
     return list(session.scalars(query).unique())
 
 
+def refresh_held(ti: Any, session: Any) -> None:
+    """A task can skip or fail its siblings, and the session would go on showing their old states."""
+    for held in list(session):
+        if isinstance(held, TaskInstance) and (held.dag_id, held.run_id) == (ti.dag_id, ti.run_id):
+            held.refresh_from_db(session=session)
+
+
 def expand(task: Any, run: Any, session: Any) -> None:
     """Turn a mapped task's placeholder into its instances, if its input is there yet."""
     if AIRFLOW >= (3, 0):

@@ -6,8 +6,11 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
+from airflow.configuration import conf
+from airflow.models import crypto
 from airflow.models.connection import Connection
 from airflow.models.variable import Variable
 from airflow.secrets.metastore import MetastoreBackend
@@ -52,6 +55,16 @@ def answer_from(
     MetastoreBackend.get_connection = get_connection
     if AIRFLOW >= (3, 0):
         _answer_outside_tasks()
+
+
+def load_encryption_key() -> None:
+    """Before 3.2 Airflow sets an attribute on a `MultiFernet`, which newer cryptography refuses."""
+    if AIRFLOW < (3, 2) and (keys := conf.get("core", "fernet_key")):
+        from cryptography.fernet import Fernet, MultiFernet
+
+        fernet = MultiFernet([Fernet(key) for key in keys.split(",")])
+        methods = {name: getattr(fernet, name) for name in ("encrypt", "decrypt", "rotate")}
+        crypto._fernet = SimpleNamespace(is_encrypted=True, **methods)
 
 
 def _answer_outside_tasks() -> None:

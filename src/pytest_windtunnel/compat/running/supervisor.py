@@ -43,7 +43,7 @@ class Supervisor(InProcessTestSupervisor):
     def send(self, msg: Any) -> Any:
         __tracebackhide__ = True
         try:
-            self._handle_request(msg, _silent, _IN_PROCESS)
+            self._handle_request(msg, None, _IN_PROCESS)
         except ServerResponseError as error:
             detail = {
                 "status_code": error.response.status_code,
@@ -60,9 +60,15 @@ class Supervisor(InProcessTestSupervisor):
     async def asend(self, msg: Any) -> Any:
         return self.send(msg)
 
+    def _handle_request(self, msg: Any, log: Any, req_id: int) -> None:
+        with api.serving():
+            super()._handle_request(msg, _silent, req_id)
+
     def send_msg(self, msg: Any, request_id: int, error: Any = None, **options: Any) -> None:
         if request_id == _IN_PROCESS:
-            self._thread.reply = (msg, error)
+            # Decoded afresh, as off the wire: the supervisor leaves some dates as text.
+            decoded = msg and type(msg).model_validate(msg.model_dump(**options, warnings=False))
+            self._thread.reply = (decoded, error)
         else:  # From a virtualenv's interpreter, over the socket.
             ActivitySubprocess.send_msg(self, msg, request_id, error, **options)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import datetime, timezone
 from pkgutil import resolve_name
 from typing import Any
 
@@ -14,6 +15,10 @@ from pytest_windtunnel.compat.version import AIRFLOW
 
 def row_of(ti: Any, session: Any) -> Any:
     return session.get(Trigger, ti.trigger_id)
+
+
+def deadline(ti: Any) -> datetime:
+    return ti.trigger_timeout.replace(tzinfo=timezone.utc)  # Airflow 2 stores it without a zone.
 
 
 def rebuild(row: Any, task: Any, context: Any) -> Any:
@@ -32,6 +37,8 @@ def rebuild(row: Any, task: Any, context: Any) -> Any:
 
 
 def submit_event(ti: Any, event: Any, session: Any) -> None:
+    if ti in session:
+        session.expire(ti, ["next_kwargs"])  # Changed in place, which only a real load tracks.
     Trigger.submit_event(ti.trigger_id, event, session=session)
     _settle(ti, session)
 

@@ -1,0 +1,103 @@
+import importlib
+import sys
+from unittest import mock
+
+import pytest
+
+from running.kit import AIRFLOW
+from support import source
+
+if AIRFLOW >= (3, 2):
+    from airflow.dag_processing.dagbag import DagBag
+else:
+    from airflow.models.dagbag import DagBag
+
+ORDERS = """
+    from smtplib import SMTP as Client
+
+    LIMIT = 10
+    CALLS = []
+
+    def fetch():
+        return "real fetch"
+
+    def through_helper():
+        return fetch()
+
+    class Ledger:
+        def total(self):
+            return "real total"
+
+    class Export(BaseOperator):
+        def target(self):
+            return "real target"
+
+        def execute(self, context):
+            return [self.target(), isinstance(self, Export), LIMIT]
+
+    @dag(schedule=None)
+    def orders():
+        @task
+        def load():
+            CALLS.append("load")
+            return [Client.__name__ if isinstance(Client, type) else Client().name, through_helper(), Ledger().total()]
+
+        load()
+        Export(task_id="export")
+
+    orders_dag = orders()
+"""
+REAL = {"load": ["SMTP", "real fetch", "real total"], "export": ["real target", True, 10]}
+
+
+@pytest.fixture(params=["parsed first", "imported first"])
+def dag(request, tmp_path, monkeypatch, session):
+    path = tmp_path / "dags_root" / "team" / "orders.py"
+    path.parent.mkdir(parents=True)
+    path.write_text(source(ORDERS))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "dags_root")
+    if request.param == "imported first":
+        importlib.import_module("team.orders")
+    bag = DagBag(dag_folder=str(path.parent), collect_dags=False)
+    (parsed,) = bag.process_file(str(path))
+    yield parsed
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("team", "dags_root")]:
+        del sys.modules[name]
+
+
+def test_every_kind_of_patch_by_dotted_path_reaches_the_run_and_then_ends(dag, run_dag, monkeypatch):
+    with (
+        mock.patch("team.orders.Client") as client,
+        mock.patch("team.orders.fetch", lambda: "fake fetch"),
+        mock.patch("team.orders.Ledger.total", autospec=True, return_value="fake total"),
+        mock.patch("team.orders.Export.target", lambda self: "fake target"),
+        mock.patch("team.orders.LIMIT", 2),
+    ):
+        client.return_value.name = "fake client"
+        result = run_dag(dag)
+    assert result.xcoms == {
+        "load": ["fake client", "fake fetch", "fake total"],
+        "export": ["fake target", True, 2],
+    }
+    assert run_dag(dag).xcoms == REAL
+    assert sys.modules["team.orders"].CALLS == ["load", "load"]
+
+
+def test_a_patch_reaches_a_task_run_alone(dag, run_task):
+    with mock.patch("team.orders.fetch", return_value="fake"):
+        assert run_task(dag.get_task("load")).xcom[1] == "fake"
+
+
+def test_a_patch_is_not_undone_by_an_import_under_another_name(dag, run_dag):
+    importlib.import_module("team.orders")
+    with mock.patch("dags_root.team.orders.LIMIT", 2), mock.patch("team.orders.fetch", return_value="fake"):
+        result = run_dag(dag)
+    assert (result.xcoms["export"][2], result.xcoms["load"][1]) == (2, "fake")
+
+
+def test_a_dag_that_the_test_imported_keeps_its_own_patches(dag, run_dag):
+    imported = importlib.import_module("team.orders").orders_dag
+    with mock.patch("team.orders.LIMIT", 2), mock.patch("dags_root.team.orders.fetch", return_value="fake"):
+        result = run_dag(imported)
+    assert (result.xcoms["export"][2], result.xcoms["load"][1]) == (2, "fake")
