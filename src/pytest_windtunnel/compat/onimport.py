@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -16,7 +17,7 @@ class ImportWatch:
     def __init__(
         self, name: str, *, before: Callable[[], None] | None = None, after: Callable[[], None] | None = None
     ) -> None:
-        self._name, self._before, self._after = name, before, after
+        self.name, self._before, self._after = name, before, after
         self._finding = False
         sys.meta_path.insert(0, self)
 
@@ -25,7 +26,7 @@ class ImportWatch:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._finding:
+        if name != self.name or self._finding:
             return None
         self._finding = True
         try:
@@ -42,7 +43,14 @@ class ImportWatch:
         if self._before:
             self._before()
         module.__loader__ = module.__spec__.loader = loader  # type: ignore[union-attr]
-        loader.exec_module(module)
+        # An import makes objects that stay, and collecting among them costs a fifth of its time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            loader.exec_module(module)
+        finally:
+            if collecting:
+                gc.enable()
         self.cancel()
         if self._after:
             self._after()
