@@ -1,13 +1,19 @@
-"""The pytest hooks."""
+"""The hooks of every run. The others are registered by `collect.setup` when an option calls for them."""
 
 from __future__ import annotations
 
 import pytest
 
-from pytest_windtunnel import fixtures, settings
+from pytest_windtunnel import fixtures, hooks, settings
+from pytest_windtunnel.collect import setup
 from pytest_windtunnel.sandbox import lifecycle
 
 pytest_plugins = fixtures.MODULES
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    setup.refuse_rival(pluginmanager)
+    pluginmanager.add_hookspecs(hooks)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -16,4 +22,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    lifecycle.begin(early_config, settings.read_settings(early_config))
+    lifecycle.begin(early_config, settings.read_settings(early_config, early_config.known_args_namespace))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # A conftest's `pytest_plugins` loads us too late for the hook above.
+    if not lifecycle.has_begun(config):
+        lifecycle.begin(config, settings.read_settings(config, config.option))
+    setup.register(config, lifecycle.lifecycle_of(config).settings)
+
+
+def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
+    clean = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+    lifecycle.lifecycle_of(session.config).failed = exitstatus not in clean
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    if kept := lifecycle.lifecycle_of(config).kept_directory:
+        terminalreporter.line(f"The run's Airflow home is kept: {kept}")

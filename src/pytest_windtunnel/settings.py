@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 import os
 import re
@@ -131,6 +132,7 @@ class Settings:
     root: Path = field(default_factory=Path.cwd)
     # The fields that the user set. With none, the plugin waits until something uses Airflow.
     given: frozenset[str] = frozenset()
+    verbose: bool = False
 
     smoke: bool = _option(
         "airflow_smoke --airflow-smoke", "bool", "Add the smoke catalog to the run.")
@@ -271,11 +273,10 @@ def add_options(parser: pytest.Parser) -> None:
             group.addoption(option.flag, dest=f"windtunnel_{name}", default=None, help=option.help, **shape)
 
 
-def read_settings(config: pytest.Config) -> Settings:
-    """Works before conftests load, when flags are only in `known_args_namespace`."""
+def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
     values = {}
     for name, option in OPTIONS.items():
-        flagged = getattr(config.known_args_namespace, f"windtunnel_{name}", None)
+        flagged = getattr(flags, f"windtunnel_{name}", None)
         source = "key" if flagged is None else "flag"
         try:
             raw = config.getini(option.key) if flagged is None and option.key else flagged
@@ -286,7 +287,8 @@ def read_settings(config: pytest.Config) -> Settings:
             raise pytest.UsageError(f"{getattr(option, source)}: {error}") from None
     if "secrets_backend_kwargs" in values and "secrets_backend" not in values:
         raise pytest.UsageError("airflow_secrets_backend_kwargs: needs airflow_secrets_backend too")
-    return Settings(root=config.rootpath, given=frozenset(values), **values)
+    verbose = getattr(flags, "verbose", 0) > 0
+    return Settings(root=config.rootpath, given=frozenset(values), verbose=verbose, **values)
 
 
 def _convert(option: Option, raw: Any, base: Path) -> Any:

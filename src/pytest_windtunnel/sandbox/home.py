@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -68,15 +67,14 @@ class Sandbox:
             section, key, fallback=None
         )
 
-    def import_paths(self) -> list[str]:
+    def project_paths(self) -> list[str]:
         """What production appends to `sys.path` before it reads the local settings."""
         return [str(path) for path in (self.layout.config, self.layout.plugins) if path]
 
-    def extend_import_path(self, *folders: str) -> None:
-        shim = str(self.home / "local-settings")
-        if self.settings.local_settings and shim not in sys.path:
-            sys.path.insert(0, shim)
-        sys.path += [path for path in (*self.import_paths(), *folders) if path not in sys.path]
+    def import_path(self, path: list[str]) -> list[str]:
+        """`path` as it must be when Airflow loads."""
+        shim = [str(self.home / "local-settings")] if self.settings.local_settings else []
+        return list(dict.fromkeys([*shim, *path, *self.project_paths()]))
 
     def _export(self, values: dict[str, str] | dict[str, str | None]) -> None:
         for name, value in values.items():

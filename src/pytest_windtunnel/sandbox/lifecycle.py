@@ -121,13 +121,14 @@ class Lifecycle:
         if AIRFLOW >= OLDEST:
             sandbox = self.sandbox()
             sandbox.guard()
-            sandbox.extend_import_path()
+            sys.path[:] = sandbox.import_path(sys.path)
 
     def _after_airflow(self) -> None:
         if self._sandbox:
             from pytest_windtunnel.sandbox import database
 
-            self._sandbox.extend_import_path(os.environ["AIRFLOW__CORE__DAGS_FOLDER"])
+            if (dags := os.environ["AIRFLOW__CORE__DAGS_FOLDER"]) not in sys.path:
+                sys.path.append(dags)
             database.on_airflow_import(self._sandbox)
 
 

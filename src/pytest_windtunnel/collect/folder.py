@@ -1,0 +1,71 @@
+"""The hooks of any run that has a Dag folder."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_windtunnel.collect import scope, text
+from pytest_windtunnel.collect.verdict import FindingsItem
+from pytest_windtunnel.compat.version import VERSION
+from pytest_windtunnel.corpus.provider import provider_of
+from pytest_windtunnel.corpus.records import FileRecord
+
+
+class FolderPlugin:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._provider = provider_of(config)
+        self._provider.on_progress.append(self._show_progress)
+        self._shown_at: float | None = None
+
+    def pytest_sessionstart(self) -> None:
+        # Now is after the root conftests and before any test module: the state that files are parsed in.
+        if not scope.is_controller(self._config):
+            self._provider.parser  # noqa: B018
+
+    def pytest_report_header(self) -> str:
+        settings, layout = self._provider.settings, self._provider.sandbox.layout
+        found = {
+            "Dags": settings.dag_folder or settings.collect_folder,
+            "plugins": layout.plugins,
+            "config": layout.config,
+            "settings": layout.airflow_cfg,
+            "local settings": settings.local_settings,
+        }
+        parts = [f"{name}: {text.relative(str(path), settings)}" for name, path in found.items() if path]
+        return ", ".join([f"airflow: {VERSION}", *parts])
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if scope.fixture_users(session.items, "dag_corpus"):
+            self._provider.want_everything()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any]:
+        report = (yield).get_result()
+        if isinstance(item, FindingsItem) and call.when == "call":
+            report.windtunnel = item.results
+            if not item.config.getoption("log_level") and not item.config.getini("log_level"):
+                # Airflow 2 lowers the root logger's level, which would put every timing under each failure.
+                report.sections = [section for section in report.sections if "log" not in section[0]]
+
+    def _show_progress(self, record: FileRecord, done: int, total: int) -> None:
+        if record.output and self._config.getoption("capture") == "no":
+            sys.stdout.write(record.output)
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if not terminal or not terminal.isatty or hasattr(self._config, "workerinput"):
+            return
+        now = time.monotonic()
+        self._shown_at = self._shown_at or now + 0.5
+        if done == total or now > self._shown_at + 0.1:
+            # Drawn after whatever pytest has on the line, with the cursor put back before it.
+            line = "" if done == total else f" parsing Dag files: {done:,}/{total:,}"
+            self._shown_at = now
+            terminal._tw._file.write(f"\x1b[K{line}" + "\b" * len(line))
+            terminal.flush()

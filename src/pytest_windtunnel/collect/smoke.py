@@ -1,0 +1,105 @@
+"""The hooks that add the catalog to a run."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from pytest_windtunnel.checks.catalog import choose_checks
+from pytest_windtunnel.checks.finding import Check
+from pytest_windtunnel.collect import scope
+from pytest_windtunnel.collect.catalog import NODE_ID, Catalog, CatalogItem, marker_names
+from pytest_windtunnel.corpus.provider import provider_of
+
+_HOLDS_TESTS = re.compile(rb"(?i)\b(def|class|import)\s.*test")
+
+
+class SmokePlugin:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._provider = provider_of(config)
+        self._settings = self._provider.settings
+        # pytest cannot resolve a node id that has no path, so those are taken out of its arguments.
+        self._named = [arg for arg in config.args if arg == NODE_ID or arg.startswith(f"{NODE_ID}::")]
+        config.args[:] = [arg for arg in config.args if arg not in self._named]
+
+    def checks(self) -> list[Check]:
+        """Those that this run's arguments leave in scope."""
+        rules = [rule for rules in reversed(self._config.hook.pytest_airflow_rules()) for rule in rules]
+        checks = choose_checks(self._settings, rules)
+        if self._named and NODE_ID not in self._named:
+            nodes = {f"{NODE_ID}::{check.name}": check for check in checks}
+            if unknown := [arg for arg in self._named if arg not in nodes]:
+                raise pytest.UsageError(
+                    f"not found: {unknown[0]} is not an enabled item of the smoke catalog"
+                )
+            return [check for node, check in nodes.items() if node in self._named]
+        asked_for = any(scope.markers_ask_for(self._config, "smoke", marker_names(check)) for check in checks)
+        return checks if self._named or asked_for or not scope.names_files(self._config) else []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        # Airflow then loads while pytest collects. Of several workers, only one will need it.
+        alone = not hasattr(self._config, "workerinput") and not scope.is_controller(self._config)
+        if self.checks() and alone and not self._config.option.collectonly and not self._settings.cache:
+            self._provider.parser.template.start()
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if scope.names_files(self._config) and not self.checks():
+            terminalreporter.line(
+                "The smoke catalog was left out, because a file was named. -m smoke runs it."
+            )
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        """A Dag file called test_x.py is no test module, and must not be imported into pytest."""
+        path = collection_path
+        if "test" in path.name and path.suffix == ".py" and not self._settings.collect_folder:
+            inside = path.is_relative_to(self._provider.folder) and path.is_file()
+            return (inside and not _HOLDS_TESTS.search(path.read_bytes())) or None
+        return None
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None]:
+        # Before the yield, so that -k, -m and --deselect see the items.
+        if checks := self.checks():
+            catalog = Catalog.from_parent(
+                session, name="smoke", nodeid=NODE_ID, checks=checks, seconds=self._seconds()
+            )
+            items.extend(session.genitems(catalog))
+        yield
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        surviving = {item.name: item for item in session.items if isinstance(item, CatalogItem)}
+        for item in surviving.values():
+            self._provider.want(item.check.wants)
+        for check in [check for check in self.checks() if check.name in surviving][:1]:
+            surviving[check.name].leads = True
+
+    def _seconds(self) -> float:
+        """Enough for every file to use its whole timeout, and as much again."""
+        option = self._provider.sandbox.option("core", "dagbag_import_timeout") or ""
+        each = (
+            float(option)
+            if re.fullmatch(r"\d+\.?\d*", option) and float(option)
+            else self._settings.parse_timeout
+        )
+        total = each * max(1, _count_python_files(self._provider.folder))
+        return total + max(30, total)
+
+
+def _count_python_files(folder: Path) -> int:
+    seen, total = set(), 0
+    for path, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(path)) in seen:
+            folders.clear()
+        else:
+            seen.add(real)
+            total += sum(name.endswith(".py") for name in files)
+    return total

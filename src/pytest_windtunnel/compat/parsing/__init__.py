@@ -1,0 +1,1 @@
+"""What the Dag processor does with a folder, step by step."""

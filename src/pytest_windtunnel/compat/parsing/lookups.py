@@ -1,0 +1,108 @@
+"""Intercept Variable and Connection lookups.
+
+Every version asks the environment backend on every lookup, so that is the one place to listen and answer.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+from airflow.configuration import conf
+from airflow.models import Variable
+from airflow.secrets.environment_variables import EnvironmentVariablesBackend
+from airflow.secrets.metastore import MetastoreBackend
+
+from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.compat.version import AIRFLOW
+
+if AIRFLOW >= (3, 0):
+    from airflow.sdk import Variable as ParseVariable
+else:
+    ParseVariable = Variable
+
+_GET = inspect.signature(ParseVariable.get)
+_SET = inspect.signature(ParseVariable.set)
+
+
+class Listener(Protocol):
+    def answer(self, kind: str, key: str, found: str | None, *, optional: bool) -> str | None:
+        """The value to give, when Airflow's backend has `found`."""
+
+    def structure(self, key: str) -> Any:
+        """What stands in for the decoded value of a JSON Variable, or None if nothing does."""
+
+    def write(self, key: str, value: str) -> None: ...
+
+    def keys(self, prefix: str) -> list[str]: ...
+
+
+@contextmanager
+def listen(listener: Listener) -> Iterator[None]:
+    """Record and answer lookups. The database stays in reach."""
+    # The arguments of the `Variable.get` in progress, which the backend is not told.
+    asked: dict[str, Any] = {}
+
+    def variable(real: Callable[..., Any], self: Any, key: str, *args: Any, **kwargs: Any) -> str | None:
+        optional = "default" in asked or "default_var" in asked
+        value = listener.answer("variable", key, real(self, key, *args, **kwargs), optional=optional)
+        return "{}" if asked.get("deserialize_json") and listener.structure(key) is not None else value
+
+    def connection(
+        real: Callable[..., Any], self: Any, conn_id: str, *args: Any, **kwargs: Any
+    ) -> str | None:
+        return listener.answer("connection", conn_id, real(self, conn_id, *args, **kwargs), optional=False)
+
+    def get(real: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        given = _GET.bind(*args, **kwargs).arguments
+        asked.update(given)
+        try:
+            value = real(cls, *args, **kwargs)
+        finally:
+            asked.clear()
+        stand_in = listener.structure(given["key"]) if given.get("deserialize_json") else None
+        return value if stand_in is None else stand_in
+
+    def chosen(kind: str, real: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        found = real(self, *args, **kwargs)
+        if found is not None:
+            key = args[0] if args else kwargs.get("key") or kwargs["conn_id"]
+            listener.answer(kind, key, found if kind == "variable" else found.as_json(), optional=False)
+        return found
+
+    with ExitStack() as patches:
+        patches.enter_context(wrapped(EnvironmentVariablesBackend, "get_variable", variable))
+        patches.enter_context(wrapped(EnvironmentVariablesBackend, "get_conn_value", connection))
+        patches.enter_context(wrapped(ParseVariable, "get", get))
+        # A backend named by airflow_secrets_backend is asked first, and its hits go no further.
+        if backend := conf.getimport("secrets", "backend", fallback=None):
+            patches.enter_context(wrapped(backend, "get_variable", functools.partial(chosen, "variable")))
+            patches.enter_context(wrapped(backend, "get_connection", functools.partial(chosen, "connection")))
+        yield
+
+
+@contextmanager
+def without_database(listener: Listener) -> Iterator[None]:
+    """Keep what a file writes in its own process, where no other file can read it."""
+
+    def write(real: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        given = _SET.bind(*(args[1:] if AIRFLOW >= (3, 0) else args), **kwargs).arguments
+        value = given["value"]
+        listener.write(given["key"], json.dumps(value) if given.get("serialize_json") else str(value))
+
+    with ExitStack() as patches:
+        for name in ("get_variable", "get_connection"):
+            patches.enter_context(wrapped(MetastoreBackend, name, lambda *args, **kwargs: None))
+        patches.enter_context(wrapped(ParseVariable, "set", write))
+        if AIRFLOW >= (3, 3):
+            from airflow.sdk.execution_time import context
+
+            patches.enter_context(
+                wrapped(context, "_get_variable_keys", lambda real, prefix=None: listener.keys(prefix or ""))
+            )
+        yield

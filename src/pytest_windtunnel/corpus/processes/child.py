@@ -1,0 +1,59 @@
+"""The life of the process that parses one file. It reports in lines: a word, a space and JSON."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from pytest_windtunnel.compat.parsing import loading, lookups, processor
+from pytest_windtunnel.corpus import codec
+from pytest_windtunnel.corpus.inspection import Inspection
+from pytest_windtunnel.corpus.jobs import Job, Setup
+from pytest_windtunnel.corpus.records import FileRecord
+from pytest_windtunnel.corpus.usercode import Locator, UserCode
+
+# Asks a stuck child where it is. faulthandler answers even from inside a C call.
+WHERE_ARE_YOU = signal.SIGUSR2
+
+
+def run(job: Job, setup: Setup, user_code: UserCode, channel: int) -> None:
+    pid = os.getpid()
+
+    def say(word: str, text: str) -> None:
+        # A file may fork, and then both processes come back here.
+        if os.getpid() == pid:
+            with open(channel, "wb", closefd=False) as stream:
+                stream.write(f"\n{word} {text}\n".encode())
+
+    faulthandler.enable(channel, all_threads=False)
+    faulthandler.register(WHERE_ARE_YOU, channel, all_threads=False)
+    # Rare enough to leave the template's pages shared, and still there for a file that makes garbage.
+    gc.set_threshold(200_000)
+    gc.enable()
+    if job.root not in sys.path:
+        sys.path.append(job.root)
+    try:
+        inspection = Inspection(job, setup, user_code, lambda secrets: say("secrets", json.dumps([*secrets])))
+        say("importing", json.dumps(inspection.timeout))
+        with lookups.without_database(inspection.lookups):
+            inspection.load(loading.empty_bag(Path(job.path), Path(job.root)))
+            say("inspecting", json.dumps(max(inspection.timeout, processor.processor_timeout())))
+            record = inspection.record()
+    except BaseException as error:
+        record = FileRecord(job.path, failures=(Locator(job.path, user_code).failure(error),))
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream and not stream.closed:
+            stream.flush()
+    save_coverage()
+    say("record", codec.dumps(record))
+
+
+def save_coverage() -> None:
+    """`os._exit` skips the handler with which coverage.py would do this."""
+    if "coverage" in sys.modules and (measurement := sys.modules["coverage"].Coverage.current()):
+        measurement.save()

@@ -1,0 +1,99 @@
+"""Run a function in a process tree that cannot outlive this process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import NoReturn
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def fork(main: Callable[[], object]) -> int:
+    """The new process ends with `main`, and never returns into the caller's stack or exit handlers."""
+    with warnings.catch_warnings():
+        # Python 3.12 warns of xdist's idle receiver thread.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pid = os.fork()
+    if not pid:
+        _run_and_exit(main)
+    return pid
+
+
+def _run_and_exit(main: Callable[[], object]) -> NoReturn:
+    try:
+        main()
+    except BaseException:
+        os.write(2, traceback.format_exc().encode(errors="replace"))
+        os._exit(1)
+    os._exit(0)
+
+
+class Keeper:
+    def __init__(self, main: Callable[[], object], *, output: int, close: tuple[int, int]) -> None:
+        """`close` holds this process's end of a channel and `main`'s end; the keeper has neither."""
+        stop, self._stop = os.pipe()
+        owner = os.getpid()
+
+        def keep() -> None:
+            # A session of its own keeps Ctrl-C, and the terminal, away from Dag files.
+            os.setsid()
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD):
+                signal.signal(number, signal.SIG_DFL)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.close(self._stop)
+            os.close(close[0])
+            fork(main)
+            os.close(close[1])
+            _adopt_orphans()
+            while not select.select([stop], [], [], 0.2)[0] and os.getppid() == owner:
+                _reap()
+            _kill_descendants()
+
+        self._pid = fork(keep)
+        os.close(stop)
+
+    def close(self) -> None:
+        # A byte, not just the close: other forks of pytest hold this end too.
+        with contextlib.suppress(OSError):
+            os.write(self._stop, b".")
+        os.close(self._stop)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self._pid, 0)
+
+
+def _adopt_orphans() -> None:
+    """So that a daemon which a Dag file detaches is still a descendant."""
+    import psutil  # noqa: F401  (loaded now, while nobody is waiting for the keeper)
+
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _reap() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _kill_descendants() -> None:
+    import psutil
+
+    deadline = time.monotonic() + 1.5
+    while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.002)
+        _reap()

@@ -1,0 +1,12 @@
+"""The records behind the `dag_corpus` fixture."""
+
+from pytest_windtunnel.corpus.records import (
+    CorpusDag,
+    CorpusDagFileStat,
+    CorpusTask,
+    DagCorpus,
+    SecretsLookup,
+    dags_under,
+)
+
+__all__ = ["CorpusDag", "CorpusDagFileStat", "CorpusTask", "DagCorpus", "SecretsLookup", "dags_under"]
