@@ -4,9 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 
 import pytest
-
-from pytest_windtunnel.matchers import deferred, failed, not_run, skipped, succeeded, upstream_failed
-from pytest_windtunnel.taskinstance import DagRunDriveError, TriggerExecutionError, run_trigger
 from running.kit import (
     AIRFLOW,
     DAG,
@@ -22,6 +19,9 @@ from running.kit import (
     task,
     task_group,
 )
+
+from pytest_windtunnel.matchers import deferred, failed, not_run, skipped, succeeded, upstream_failed
+from pytest_windtunnel.taskinstance import DagRunDriveError, TriggerExecutionError, run_trigger
 
 START = datetime(2020, 1, 1, tzinfo=timezone.utc)
 

@@ -1,7 +1,6 @@
 import logging
 
 import pytest
-
 from running.kit import BaseHook, BaseOperator
 
 

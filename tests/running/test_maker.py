@@ -3,6 +3,7 @@ from datetime import datetime, timezone
 import pytest
 from airflow.models import DagModel, DagRun, TaskInstance
 from airflow.timetables.interval import CronDataIntervalTimetable
+from running.kit import AIRFLOW, Asset, BashOperator, Deferring, EmptyOperator, PythonOperator, task
 from sqlalchemy import select, text
 
 from pytest_windtunnel.taskinstance import (
@@ -11,7 +12,6 @@ from pytest_windtunnel.taskinstance import (
     ordered_task_instances,
     run_task_instance,
 )
-from running.kit import AIRFLOW, Asset, BashOperator, Deferring, EmptyOperator, PythonOperator, task
 
 
 def is_serialized(dag):

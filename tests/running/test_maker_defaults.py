@@ -5,9 +5,8 @@ import pytest
 from airflow.timetables.base import DagRunInfo, DataInterval, Timetable
 from airflow.timetables.interval import CronDataIntervalTimetable
 from airflow.timetables.trigger import CronTriggerTimetable
-from sqlalchemy.exc import IntegrityError
-
 from running.kit import DAG, EmptyOperator
+from sqlalchemy.exc import IntegrityError
 
 
 def utc(*parts):

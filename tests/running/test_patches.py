@@ -3,8 +3,8 @@ import sys
 from unittest import mock
 
 import pytest
-
 from running.kit import AIRFLOW
+
 from support import source
 
 if AIRFLOW >= (3, 2):

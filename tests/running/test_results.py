@@ -1,9 +1,9 @@
 import pytest
+from running.kit import BashOperator, task
 
 from pytest_windtunnel import types
 from pytest_windtunnel.matchers import TaskOutcome, failed, rendered, skipped, succeeded
 from pytest_windtunnel.results import task_key
-from running.kit import BashOperator, task
 
 
 def explode():

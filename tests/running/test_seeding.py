@@ -2,9 +2,9 @@ import os
 
 import pytest
 from airflow.configuration import conf
+from running.kit import BaseHook, Variable, task
 
 from pytest_windtunnel.config import airflow_config, env_var_name
-from running.kit import BaseHook, Variable, task
 
 
 def look_up():

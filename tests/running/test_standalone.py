@@ -1,9 +1,6 @@
 from datetime import datetime, timezone
 
 import pytest
-
-from pytest_windtunnel.matchers import TaskOutcome, failed, rendered, succeeded
-from pytest_windtunnel.taskinstance import DagRunDriveError
 from running.kit import (
     DAG,
     BaseHook,
@@ -17,6 +14,9 @@ from running.kit import (
     task_group,
     variable_or,
 )
+
+from pytest_windtunnel.matchers import TaskOutcome, failed, rendered, succeeded
+from pytest_windtunnel.taskinstance import DagRunDriveError
 
 DATE = datetime(2024, 3, 1, tzinfo=timezone.utc)
 

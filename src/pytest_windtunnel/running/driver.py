@@ -83,6 +83,8 @@ class _Driver:
         released_keys = {_key(ti) for ti in released}
         due = [ti for ti in self.tis if ti.state == "scheduled" or _key(ti) in released_keys]
         for ti in due:
+            if ti is not due[0]:  # A sibling may have failed or skipped it.
+                ti.refresh_from_db(session=self.session)
             self.execute(ti)
         if due or self.states() != before or self.fire_a_trigger() or self.skip_a_wait(started):
             self.reload()
@@ -94,7 +96,6 @@ class _Driver:
     def execute(self, ti: Any) -> None:
         __tracebackhide__ = True
         key = _key(ti)
-        ti.refresh_from_db(session=self.session)  # A sibling may have failed or skipped it.
         if ti.state != "scheduled":
             # The scheduler finishes an EmptyOperator itself, and starts some tasks deferred.
             if ti.state in ("success", "deferred"):

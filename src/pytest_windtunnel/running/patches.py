@@ -6,6 +6,7 @@ the module. While a task runs, the first copy borrows what differs in the second
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import sys
@@ -16,6 +17,7 @@ from unittest import mock
 
 _GENERATED = "unusual_prefix_"
 _MISSING = object()
+_real_path = functools.cache(os.path.realpath)
 
 
 @contextmanager
@@ -39,13 +41,13 @@ def _copies_of(path: str) -> list[dict[str, Any]]:
     endings = (stem, stem.replace("-", "_").replace(".", "_"))
     if stem == "__init__":
         endings += (os.path.basename(os.path.dirname(path)),)
-    modules = [module for name, module in list(sys.modules.items()) if name.endswith(endings)]
+    modules = [sys.modules.get(name) for name in list(sys.modules) if name.endswith(endings)]
     return [vars(m) for m in modules if inspect.ismodule(m) and _is_from(vars(m), path)]
 
 
 def _is_from(names: Mapping[str, Any], path: str) -> bool:
     file = names.get("__file__")
-    return isinstance(file, str) and os.path.realpath(file) == os.path.realpath(path)
+    return isinstance(file, str) and _real_path(file) == _real_path(path)
 
 
 def _is_generated(names: Mapping[str, Any]) -> bool:

@@ -7,18 +7,22 @@ import os
 import sqlite3
 import tempfile
 from contextlib import closing
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from pytest_windtunnel.compat import running as airflow
-from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.sandbox.migration import create_tables
+
+_TABLES = "SELECT printf('\"%w\"', name) FROM sqlite_master WHERE type = 'table'"
 
 
 class Sqlite:
     def __init__(self, path: Path, run_root: Path) -> None:
-        self._path = path
+        self._connection = sqlite3.connect(path, check_same_thread=False)
+        self._connection.execute("PRAGMA synchronous=OFF")
         self._run_root = run_root
 
     def create(self) -> None:
@@ -36,31 +40,31 @@ class Sqlite:
             if not _is_sound(template):
                 _build(template, self._run_root)
             with closing(sqlite3.connect(f"{template.as_uri()}?immutable=1", uri=True)) as source:
-                self._overwrite_with(source)
+                source.backup(self._connection)
 
-    def snapshot(self) -> sqlite3.Connection:
-        copy = sqlite3.connect(":memory:")
-        with closing(sqlite3.connect(self._path)) as live:
-            live.backup(copy)
-        return copy
+    def snapshot(self) -> dict[str, list[Any]]:
+        """The rows of each table that has any."""
+        execute = self._connection.execute
+        tables = [table for (table,) in execute(_TABLES)]
+        used = execute(
+            "SELECT " + ", ".join(f"EXISTS (SELECT 1 FROM {table})" for table in tables)
+        ).fetchall()[0]
+        return {table: execute(f"SELECT * FROM {table}").fetchall() for table in compress(tables, used)}
 
-    def restore(self, snapshot: sqlite3.Connection) -> None:
-        with closing(snapshot):
-            self._overwrite_with(snapshot)
-
-    def _overwrite_with(self, source: sqlite3.Connection) -> None:
-        """Through SQLite, so that connections which are open stay valid."""
-        with closing(sqlite3.connect(self._path)) as live:
-            live.execute("PRAGMA synchronous=OFF")
-            source.backup(live, progress=_refuse_to_wait)
+    def restore(self, snapshot: dict[str, list[Any]]) -> None:
+        """Row by row: after a copy of the file, every connection would read the schema again."""
+        current = self.snapshot()
+        with self._connection:  # It does not check foreign keys, so any order will do.
+            for table in current.keys() | snapshot.keys():
+                if (rows := snapshot.get(table, [])) != current.get(table, []):
+                    self._connection.execute(f"DELETE FROM {table}")
+                    for row in rows:
+                        self._connection.execute(
+                            f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", row
+                        )
 
     def close(self) -> None:
-        """The file goes with the sandbox's home."""
-
-
-def _refuse_to_wait(status: int, remaining: int, total: int) -> None:
-    if status in (5, 6):  # Busy or locked after five seconds; Python would try for ever.
-        raise WindtunnelError("The test left a database connection with uncommitted writes: close it.")
+        self._connection.close()
 
 
 def _digest(content: bytes) -> str:

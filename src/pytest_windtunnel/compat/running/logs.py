@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from pytest_windtunnel.compat.running.secrets import maskers
@@ -13,6 +14,10 @@ from pytest_windtunnel.compat.version import AIRFLOW
 
 _LEVELS = {"debug": 10, "warn": 30, "warning": 30, "error": 40, "exception": 40}
 _LEVELS |= {"critical": 50, "fatal": 50}
+_NEVER_SECRET = {"timestamp", "level", "logger", "loc", "exc_info", "dag_id", "task_id", "run_id"}
+
+# True in a thread while it does the API server's work.
+serving = ContextVar("serving", default=False)
 
 
 def redact(value: Any) -> Any:
@@ -34,11 +39,16 @@ def forwarded_to(*handler_types: type[logging.Handler]) -> Iterator[None]:
     import structlog
 
     def forward(logger: Any, method: str, event: dict[str, Any]) -> dict[str, Any]:
-        event = redact(event)
+        event = event | redact({key: event[key] for key in event.keys() - _NEVER_SECRET})
         record = _record(getattr(logger, "name", None), method, event)
         for handler in logging.getLogger().handlers:
             if isinstance(handler, handler_types) and record.levelno >= handler.level:
                 handler.handle(record)
+        return event
+
+    def drop_servers_chatter(logger: Any, method: str, event: dict[str, Any]) -> dict[str, Any]:
+        if serving.get() and method in ("debug", "info"):
+            raise structlog.DropEvent
         return event
 
     with ExitStack() as stack:
@@ -52,6 +62,8 @@ def forwarded_to(*handler_types: type[logging.Handler]) -> Iterator[None]:
         processors = structlog.get_config()["processors"]  # Live loggers share this list.
         processors.insert(-1, forward)
         stack.callback(processors.remove, forward)
+        processors.insert(0, drop_servers_chatter)
+        stack.callback(processors.remove, drop_servers_chatter)
         yield
 
 

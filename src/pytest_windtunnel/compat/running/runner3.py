@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from datetime import datetime, timezone
 from typing import Any
 from unittest import mock
@@ -9,11 +10,13 @@ from unittest import mock
 import structlog
 from airflow.sdk.api.datamodels._generated import TaskInstanceState
 from airflow.sdk.execution_time import task_runner
+from pydantic import TypeAdapter
 
 from pytest_windtunnel.compat.running.records import Attempt
 from pytest_windtunnel.compat.version import AIRFLOW
 
 _SEND_EMAIL = "_send_error_email_notification" if AIRFLOW >= (3, 2) else "_send_task_error_email"
+_adapter = functools.cache(TypeAdapter)
 
 
 def runtime_instance(task: Any, from_server: Any, **columns: Any) -> Any:
@@ -32,12 +35,14 @@ def run(ti: Any, *, callbacks: bool = True) -> Attempt:
     if AIRFLOW >= (3, 3):
         task_runner._register_deserialization_allowed_classes(ti.task.dag, log)
     context = ti.get_template_context()
-    state, msg, error = task_runner.run(ti, context, log)
+    # The runner compiles the same validator anew for every templated field.
+    with mock.patch.object(task_runner, "TypeAdapter", _adapter, create=True):
+        state, msg, error = task_runner.run(ti, context, log)
     if AIRFLOW >= (3, 1):
         context["exception"] = error
     if callbacks:
         # A test's failure must not mail the people on call.
-        with mock.patch.object(task_runner, _SEND_EMAIL):
+        with mock.patch.object(task_runner, _SEND_EMAIL, lambda *args, **kwargs: None):  # noqa: PT008
             task_runner.finalize(ti, state, context, log, error)
     return Attempt(state, error, ti, context, msg)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from airflow.models.taskreschedule import TaskReschedule
 from airflow.ti_deps.dep_context import DepContext
 from airflow.utils.state import DagRunState, State, TaskInstanceState
+from sqlalchemy.orm.attributes import set_committed_value
 
 from pytest_windtunnel.compat.running.clock import now
 from pytest_windtunnel.compat.version import AIRFLOW
@@ -90,7 +91,8 @@ def update(ti: Any, session: Any, **values: Any) -> None:
     row = [table.c[name] == getattr(ti, name) for name in key]
     session.execute(table.update().where(*row).values(**values))
     session.commit()
-    ti.refresh_from_db(session=session)
+    for name, value in values.items():
+        set_committed_value(ti, name, value)
 
 
 def call_back(callbacks: Any, context: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -121,8 +122,13 @@ def store_connections(values: Mapping[str, Mapping[str, Any]], session: Any) -> 
     session.commit()
 
 
+@functools.cache
+def _masker_getters() -> list[Any]:
+    return [import_module(name)._secrets_masker for name in _MASKERS]
+
+
 def maskers() -> list[Any]:
-    return [import_module(name)._secrets_masker() for name in _MASKERS]
+    return [get() for get in _masker_getters()]
 
 
 @contextmanager
