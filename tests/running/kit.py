@@ -12,6 +12,8 @@ if AIRFLOW >= (3, 0):
     from airflow.providers.standard.operators.empty import EmptyOperator
     from airflow.providers.standard.operators.python import PythonOperator
     from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
+    from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
+    from airflow.providers.standard.sensors.external_task import ExternalTaskSensor
     from airflow.providers.standard.sensors.python import PythonSensor
     from airflow.providers.standard.sensors.time_delta import TimeDeltaSensor
     from airflow.sdk import DAG, Asset, BaseOperator, Variable, get_current_context, task, task_group
@@ -24,6 +26,8 @@ else:
     from airflow.operators.empty import EmptyOperator
     from airflow.operators.python import PythonOperator, get_current_context
     from airflow.operators.trigger_dagrun import TriggerDagRunOperator
+    from airflow.sensors.date_time import DateTimeSensorAsync
+    from airflow.sensors.external_task import ExternalTaskSensor
     from airflow.sensors.python import PythonSensor
     from airflow.sensors.time_delta import TimeDeltaSensor
 
@@ -36,9 +40,24 @@ if AIRFLOW >= (3, 2):
     from airflow.sdk import exceptions
 
 __all__ = [
-    "AIRFLOW", "DAG", "Asset", "BaseHook", "BaseOperator", "BashOperator", "EmptyOperator", "PythonOperator",
-    "PythonSensor", "TimeDeltaSensor", "TriggerDagRunOperator", "Variable", "exceptions", "get_current_context",
-    "task", "task_group",
+    "AIRFLOW",
+    "DAG",
+    "Asset",
+    "BaseHook",
+    "BaseOperator",
+    "BashOperator",
+    "DateTimeSensorAsync",
+    "EmptyOperator",
+    "ExternalTaskSensor",
+    "PythonOperator",
+    "PythonSensor",
+    "TimeDeltaSensor",
+    "TriggerDagRunOperator",
+    "Variable",
+    "exceptions",
+    "get_current_context",
+    "task",
+    "task_group",
 ]  # fmt: skip
 
 

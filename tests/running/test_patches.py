@@ -69,9 +69,9 @@ def dag(request, tmp_path, monkeypatch, session):
 def test_every_kind_of_patch_by_dotted_path_reaches_the_run_and_then_ends(dag, run_dag, monkeypatch):
     with (
         mock.patch("team.orders.Client") as client,
-        mock.patch("team.orders.fetch", lambda: "fake fetch"),
+        mock.patch("team.orders.fetch", lambda: "fake fetch"),  # noqa: PT008
         mock.patch("team.orders.Ledger.total", autospec=True, return_value="fake total"),
-        mock.patch("team.orders.Export.target", lambda self: "fake target"),
+        mock.patch("team.orders.Export.target", lambda self: "fake target"),  # noqa: PT008
         mock.patch("team.orders.LIMIT", 2),
     ):
         client.return_value.name = "fake client"

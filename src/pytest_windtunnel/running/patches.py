@@ -38,7 +38,7 @@ def borrowed(task: Any) -> Iterator[None]:
 
 def _copies_of(path: str) -> list[dict[str, Any]]:
     stem = os.path.splitext(os.path.basename(path))[0]
-    endings = (stem, stem.replace("-", "_").replace(".", "_"))
+    endings: tuple[str, ...] = (stem, stem.replace("-", "_").replace(".", "_"))
     if stem == "__init__":
         endings += (os.path.basename(os.path.dirname(path)),)
     modules = [sys.modules.get(name) for name in list(sys.modules) if name.endswith(endings)]

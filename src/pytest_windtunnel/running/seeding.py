@@ -59,7 +59,7 @@ def _check_field(conn_id: str, name: str, value: Any) -> None:
         raise TypeError(
             f"Connection {conn_id!r}: {name} must be {kind.__name__}, not {type(value).__name__}."
         )
-    if name == "extra" and value is not None and not _is_json_object(value):
+    if name == "extra" and value is not None and not _is_json_object(str(value)):
         raise ValueError(f"Connection {conn_id!r}: extra must be the text of a JSON object.")
 
 

@@ -15,6 +15,7 @@ from sqlalchemy import create_engine, exc, text
 from sqlalchemy.engine import make_url
 from sqlalchemy.pool import NullPool
 
+from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.errors import WindtunnelError
 
 _TABLES = (
@@ -37,7 +38,8 @@ def _server_url(given: str) -> Any:
         )
     named = url.drivername.partition("+")[2]
     driver = next((name for name in ([named] if named else ["psycopg2", "psycopg"]) if find_spec(name)), None)
-    if driver is None:
+    # Airflow 3 also makes an async engine, as it is imported.
+    if driver is None or (AIRFLOW >= (3, 0) and not find_spec("asyncpg")):
         raise pytest.UsageError(
             "airflow_db_url: Airflow's Postgres drivers are missing; install apache-airflow-providers-postgres."
         )

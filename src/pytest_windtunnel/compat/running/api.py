@@ -104,7 +104,7 @@ class _Client(Client):
 
 @functools.cache
 def client() -> Any:
-    routes.common()
+    routes.prepare()
     task_runner.__class__ = _TaskRunnerModule
     made = _Client(base_url=None, token="", dry_run=True, transport=_Transport())
     made.base_url = "http://in-process.invalid./"

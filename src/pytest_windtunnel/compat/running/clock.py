@@ -122,10 +122,9 @@ def skipping_waits() -> Iterator[Clock]:
             # Not getattr: the old names of moved modules forward with a warning.
             names = vars(sys.modules[name]) if name in sys.modules else {}
             if name in _SLEEPERS and names.get("time") is time:
-                change = {"time": _Time(clock, _SLEEPERS[name])}
+                stack.enter_context(
+                    mock.patch.object(sys.modules[name], "time", _Time(clock, _SLEEPERS[name]))
+                )
             elif name in _TIMEZONE_MODULES and "utcnow" in names:
-                change = {"utcnow": ahead(names["utcnow"])}
-            else:
-                continue
-            stack.enter_context(mock.patch.multiple(sys.modules[name], **change))
+                stack.enter_context(mock.patch.object(sys.modules[name], "utcnow", ahead(names["utcnow"])))
         yield clock

@@ -20,6 +20,18 @@ _NEVER_SECRET = {"timestamp", "level", "logger", "loc", "exc_info", "dag_id", "t
 serving = ContextVar("serving", default=False)
 
 
+class _CurrentStdout:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stdout, name)
+
+
+def prepare() -> None:
+    """Airflow keeps the `sys.stdout` of its import, which may be a `capsys` that soon closes."""
+    for handler in logging.getLogger().handlers:
+        if type(handler) is logging.StreamHandler and handler.name == "default":
+            handler.stream = _CurrentStdout()
+
+
 def redact(value: Any) -> Any:
     for masker in maskers():
         value = masker.redact(value)

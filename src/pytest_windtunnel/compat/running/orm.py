@@ -8,8 +8,9 @@ from typing import Any
 from airflow import settings
 from sqlalchemy import delete, event, inspect, select
 from sqlalchemy.engine import Engine
-from sqlalchemy.orm import close_all_sessions, configure_mappers
+from sqlalchemy.orm import configure_mappers
 from sqlalchemy.orm.attributes import set_committed_value
+from sqlalchemy.orm.session import _sessions
 
 from pytest_windtunnel.compat.version import AIRFLOW
 
@@ -20,7 +21,10 @@ def session() -> Any:
 
 
 def close_sessions() -> None:
-    close_all_sessions()
+    """Airflow's only: the test may have sessions on databases of its own."""
+    for open_session in list(_sessions.values()):
+        if open_session.bind is settings.engine:
+            open_session.close()
 
 
 def watch_connections(before: Callable[[str], None]) -> None:

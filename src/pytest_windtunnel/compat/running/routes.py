@@ -29,6 +29,12 @@ def find(method: str, path: str) -> tuple[Any, dict[str, str]] | None:
     return None
 
 
+def prepare() -> None:
+    common()
+    if "freezegun" in sys.modules:  # Pydantic cannot define a model while it fakes `datetime`.
+        _all()
+
+
 def _table(router: Any, prefix: str = "") -> _Table:
     # Since 0.137, FastAPI no longer flattens the routers that a router includes.
     routes = getattr(routing, "iter_route_contexts", iter)(router.routes)

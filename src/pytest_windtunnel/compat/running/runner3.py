@@ -12,6 +12,7 @@ from airflow.sdk.api.datamodels._generated import TaskInstanceState
 from airflow.sdk.execution_time import task_runner
 from pydantic import TypeAdapter
 
+from pytest_windtunnel.compat.running import relay
 from pytest_windtunnel.compat.running.records import Attempt
 from pytest_windtunnel.compat.version import AIRFLOW
 
@@ -36,7 +37,7 @@ def run(ti: Any, *, callbacks: bool = True) -> Attempt:
         task_runner._register_deserialization_allowed_classes(ti.task.dag, log)
     context = ti.get_template_context()
     # The runner compiles the same validator anew for every templated field.
-    with mock.patch.object(task_runner, "TypeAdapter", _adapter, create=True):
+    with relay.opened_for(ti), mock.patch.object(task_runner, "TypeAdapter", _adapter, create=True):
         state, msg, error = task_runner.run(ti, context, log)
     if AIRFLOW >= (3, 1):
         context["exception"] = error

@@ -13,6 +13,7 @@ from airflow.utils import types
 from airflow.utils.state import DagRunState
 from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm.attributes import set_committed_value
 
 from pytest_windtunnel.compat.running.clock import aware, now
 from pytest_windtunnel.compat.running.dags import is_dag
@@ -111,6 +112,7 @@ def reload(run: Any, dag: Any, session: Any) -> tuple[Any, list[Any]]:
     if fresh is None:
         raise ValueError(f"Run {run.run_id!r} of Dag {run.dag_id!r} is not in the database.")
     fresh.dag = dag
+    set_committed_value(fresh, "_state", DagRunState(fresh.state))
     for ti in tis:
         ti.task = dag.task_dict.get(ti.task_id)
     return fresh, list(tis)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 from datetime import datetime
 from typing import Any, NamedTuple
+from unittest import mock
 
+from airflow.models.taskinstance import TaskInstance
 from airflow.models.taskreschedule import TaskReschedule
 from airflow.ti_deps.dep_context import DepContext
 from airflow.utils.state import DagRunState, State, TaskInstanceState
@@ -73,8 +75,10 @@ def admit(ti: Any, session: Any, **ignored: bool) -> bool:
     """Check an instance's dependencies as a worker does, and count the try if they are met."""
     ti.refresh_from_db(session=session)
     new_try = ti.try_number == 0 or ti.state == TaskInstanceState.UP_FOR_RETRY
-    if not ti.check_and_change_state_before_execution(session=session, **ignored):
-        return False
+    # Nothing queued it, which the metric would report with a warning in the test's log.
+    with mock.patch.object(TaskInstance, "emit_state_change_metric"):
+        if not ti.check_and_change_state_before_execution(session=session, **ignored):
+            return False
     if new_try:
         update(ti, session, try_number=ti.try_number + 1)
     return True

@@ -26,6 +26,7 @@ elif AIRFLOW >= (3, 0):
 else:
     _MASKERS = ["airflow.utils.log.secrets_masker"]
 
+_SHORTEST_MASK = 5  # As Airflow 3 has it; a shorter one would blot out ordinary words.
 CONNECTION_FIELDS = ("conn_type", "host", "schema", "login", "password", "port", "extra")
 
 
@@ -41,7 +42,11 @@ def answer_from(
 
     def get_variable(self: Any, key: str, *args: Any, **kwargs: Any) -> str | None:
         value = stored_variable(self, key, *args, **kwargs) if has_rows() else None
-        return variables.get(key) if value is None else value
+        if value is None and (value := variables.get(key)) and len(value) >= _SHORTEST_MASK:
+            # An export may hold production's values: keep them out of logs and rendered fields.
+            for masker in maskers():
+                masker.add_mask(value)
+        return value
 
     def get_connection(self: Any, conn_id: str, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

@@ -14,14 +14,11 @@ from airflow.sdk.api.client import ServerResponseError
 from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time.comms import ErrorResponse
 from airflow.sdk.execution_time.supervisor import (
-    ActivitySubprocess,
     InProcessTestSupervisor,
     set_supervisor_comms,
 )
 
 from pytest_windtunnel.compat.running import api
-
-_IN_PROCESS = -1  # A child process numbers its requests from 0.
 
 # The supervisor's own log quotes each message, secrets included.
 _silent = structlog.wrap_logger(structlog.ReturnLogger(), processors=[lambda *_: ""])
@@ -43,7 +40,8 @@ class Supervisor(InProcessTestSupervisor):
     def send(self, msg: Any) -> Any:
         __tracebackhide__ = True
         try:
-            self._handle_request(msg, None, _IN_PROCESS)
+            with api.serving():
+                self._handle_request(msg, _silent, 0)
         except ServerResponseError as error:
             detail = {
                 "status_code": error.response.status_code,
@@ -60,17 +58,10 @@ class Supervisor(InProcessTestSupervisor):
     async def asend(self, msg: Any) -> Any:
         return self.send(msg)
 
-    def _handle_request(self, msg: Any, log: Any, req_id: int) -> None:
-        with api.serving():
-            super()._handle_request(msg, _silent, req_id)
-
     def send_msg(self, msg: Any, request_id: int, error: Any = None, **options: Any) -> None:
-        if request_id == _IN_PROCESS:
-            # Decoded afresh, as off the wire: the supervisor leaves some dates as text.
-            decoded = msg and type(msg).model_validate(msg.model_dump(**options, warnings=False))
-            self._thread.reply = (decoded, error)
-        else:  # From a virtualenv's interpreter, over the socket.
-            ActivitySubprocess.send_msg(self, msg, request_id, error, **options)
+        # Decoded afresh, as off the wire: the supervisor leaves some dates as text.
+        decoded = msg and type(msg).model_validate(msg.model_dump(**options, warnings=False))
+        self._thread.reply = (decoded, error)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from typing import Any
 from uuid import UUID
@@ -20,7 +20,6 @@ from sqlalchemy import select
 from pytest_windtunnel.compat.running import api, runner3, scheduler
 from pytest_windtunnel.compat.running.records import RETURN_KEY, Attempt
 from pytest_windtunnel.compat.running.supervisor import supervising
-from pytest_windtunnel.compat.version import AIRFLOW
 
 render = runner3.render
 
@@ -40,17 +39,10 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
             columns["id"], os.getpid(), datetime.now(timezone.utc)
         )
         supervisor.ti = runner3.runtime_instance(task, from_server, **columns)
-        with supervisor._setup_subprocess_socket() if _has_child(task) else nullcontext():
-            attempt = runner3.run(supervisor.ti)
+        attempt = runner3.run(supervisor.ti)
         supervisor.update_task_state_if_needed()
     ti.refresh_from_db(session=session)
     return attempt
-
-
-def _has_child(task: Any) -> bool:
-    """Whether the task starts another Python, which reaches the supervisor by a socket."""
-    kind = task.operator_class if task.is_mapped else type(task)
-    return AIRFLOW >= (3, 1) and hasattr(kind, "_execute_python_callable_in_subprocess")
 
 
 @contextmanager
