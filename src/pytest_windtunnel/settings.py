@@ -192,6 +192,12 @@ class Settings:
         "Serialize only this many Dags in a smoke-only run; 0 means all.", default=0, parse=_count)
     sample_seed: str = _option(
         "airflow_serialization_sample_seed", "string", "Decides which Dags the sample holds.", default="0")
+    baseline: Path | None = _option(
+        "airflow_smoke_baseline", "path",
+        "The file of accepted findings, in place of airflow-baseline.txt in the root.")
+    accept: bool = _option(
+        "--airflow-smoke-accept", "bool",
+        "Record today's findings in the baseline, and drop its entries that no longer match.")
     report: Path | None = _option(
         "--airflow-smoke-report", "path", "Write the findings to this file as SARIF.")
 
@@ -227,6 +233,14 @@ class Settings:
         "airflow_secrets_backend", "string", "A secrets backend for the sandbox. Your real one is never used.")
     secrets_backend_kwargs: str | None = _option(
         "airflow_secrets_backend_kwargs", "string", "JSON arguments for airflow_secrets_backend.")
+    variables_files: tuple[Path, ...] = _option(
+        "airflow_variables_files", "paths", "Files of Variables, as Airflow exports them: JSON, YAML or .env.")
+    connections_files: tuple[Path, ...] = _option(
+        "airflow_connections_files", "paths", "Files of Connections, as Airflow exports them: JSON, YAML or .env.")
+    pools_files: tuple[Path, ...] = _option(
+        "airflow_pools_files", "paths", "Files of pools, as Airflow exports them.")
+    astro_files: tuple[Path, ...] = _option(
+        "airflow_astro_files", "paths", "Astro's airflow_settings.yaml, with Variables, Connections and pools.")
     parse_secrets: str = _option(
         "airflow_parse_secrets --airflow-parse-secrets", "string",
         "`metastore` answers lookups during a parse from seeds and placeholders; `off` leaves them to Airflow.",

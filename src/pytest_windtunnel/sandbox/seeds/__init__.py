@@ -1,0 +1,55 @@
+"""Variables, Connections and pools from the team's export files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_windtunnel.settings import Settings
+
+PREFIXES = {"variable": "AIRFLOW_VAR_", "connection": "AIRFLOW_CONN_"}
+
+
+class Values(dict[str, str]):
+    """An entry named like an environment variable answers to its key in any case, as in Airflow."""
+
+    def __init__(self, prefix: str) -> None:
+        super().__init__()
+        self.prefix = prefix
+
+    def __missing__(self, key: str) -> str:
+        if (value := super().get(self.prefix + str(key).upper())) is None:
+            raise KeyError(key)
+        return value
+
+    def __contains__(self, key: object) -> bool:
+        return self.get(key) is not None
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+
+@dataclass(frozen=True, repr=False)
+class Seeds:
+    variables: Mapping[str, str] = field(default_factory=dict)
+    # Each a URI or JSON text, as in AIRFLOW_CONN_*.
+    connections: Mapping[str, str] = field(default_factory=dict)
+    # -1 slots means no limit.
+    pools: Mapping[str, int] = field(default_factory=dict)
+
+
+def read_seeds(settings: Settings) -> Seeds:
+    if not (
+        settings.astro_files or settings.variables_files or settings.connections_files or settings.pools_files
+    ):
+        return Seeds()
+    from pytest_windtunnel.sandbox.seeds.reader import read_files
+
+    variables, connections = Values(PREFIXES["variable"]), Values(PREFIXES["connection"])
+    pools: dict[str, int] = {}
+    read_files(settings, {"Variable": variables, "Connection": connections, "pool": pools})
+    return Seeds(variables, connections, pools)
