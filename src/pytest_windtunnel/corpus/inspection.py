@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class Inspection:
 
     def load(self, bag: Any) -> None:
         scene, path = self.scene, self._job.path
-        before = set(sys.modules)
+        newest = next(reversed(sys.modules))
         started = time.perf_counter()
         if refusal := loading.refusal(path, Path(self._job.root)):
             loaded = loading.Loaded([], [refusal])
@@ -45,7 +46,8 @@ class Inspection:
                 loaded = loading.load_file(bag, path, safe_mode=processor.safe_mode())
         self.seconds = time.perf_counter() - started
         scene.dags = loaded.dags
-        scene.modules = scene.locator.user_code.modules(sys.modules.keys() - before)
+        # Copying sys.modules beforehand would touch, and so copy, a thousand of the template's pages.
+        scene.modules = scene.locator.user_code.modules([*takewhile(newest.__ne__, reversed(sys.modules))])
         scene.failures = [
             self._failure(error) for error in (*loaded.errors, *loading.storage_errors(loaded.dags))
         ]
@@ -97,6 +99,9 @@ class Inspection:
         failure = self.scene.locator.failure(error.error, at, getattr(error.dag, "dag_id", None))
         if loading.is_timeout(error.error):
             return replace(failure, kind="timeout", message=TIMED_OUT.format(self.timeout))
+        if failure.kind == "AirflowTimetableInvalid" and error.dag is not None:
+            schedule = describe.describe_dag(error.dag)["schedule"]
+            return replace(failure, message=f"{failure.message} (its schedule is {schedule!r})")
         return failure
 
     def _describe(self, dag: Any) -> CorpusDag:

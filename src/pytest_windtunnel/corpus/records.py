@@ -107,6 +107,8 @@ class SecretsLookup:
     location: Location = Location("")
     # "found", "missing" or "placeholder".
     outcome: str = "found"
+    # What else the file took from a placeholder: a "value" that does not quote it, such as 1, or a "branch".
+    guess: str = ""
 
 
 @dataclass(frozen=True)
@@ -181,8 +183,8 @@ class DagCorpus:
         return f"<DagCorpus of {len(self.dags)} Dags, {len(self.import_errors)} import errors>"
 
     def observations(self, topic: str) -> Iterator[Observation]:
-        for source in (*self.survey.files, self.survey):
-            yield from (each for each in source.observations if each.topic == topic)
+        for noted in (*(record.observations for record in self.survey.files), self.survey.observations):
+            yield from (each for each in noted if each.topic == topic)
 
 
 def dags_under(corpus: DagCorpus, dag_folder: str | Path, subdir: str | Path) -> Mapping[str, CorpusDag]:

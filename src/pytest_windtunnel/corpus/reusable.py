@@ -39,7 +39,8 @@ def keeps_to_itself(scene: Scene) -> bool:
     if list(scene.trees) != [scene.job.path] or set(scene.modules.values()) - {scene.job.path}:
         return False
     nodes = list(ast.walk(scene.trees[scene.job.path]))
-    modules, imported = set(), set()
+    modules: set[str] = set()
+    imported: set[str] = set()
     for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):
             package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -151,8 +152,12 @@ def _describe(error: BaseException) -> str:
         # Its full text quotes the whole schema and the whole Dag.
         where = ".".join(map(str, getattr(error, "absolute_path", ())))
         text = f"{type(error).__name__}: {where}: {getattr(error, 'message', '')}"
+    elif len(error.args) > 1 and type(error.args[1]).__module__.startswith("attr"):
+        # attrs adds the whole definition of the field.
+        text = f"{type(error).__name__}: {error.args[0]}"
     else:
         qualified = "".join(traceback.format_exception_only(type(error), error)).strip()
         text = type(error).__name__ + qualified.partition(type(error).__name__)[2]
+    text = re.sub(r" at 0x[0-9a-f]{6,}", "", text)
     # Cut between words, since half of a secret would no longer be recognised and masked.
     return text if len(text) <= _LONGEST_MESSAGE else text[:_LONGEST_MESSAGE].rsplit(None, 1)[0] + " [cut]"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from datetime import timedelta
 from typing import Any
 
@@ -30,7 +31,7 @@ def describe_dag(dag: Any) -> dict[str, Any]:
 def _schedule(dag: Any) -> str | None:
     given = dag.schedule if AIRFLOW >= (3, 0) else dag.schedule_interval
     if given is None or isinstance(given, str | timedelta):
-        return given and str(given)
+        return None if given is None else str(given)
     cron = getattr(dag.timetable, "expression", None) or getattr(dag.timetable, "_expression", None)
     return cron if isinstance(cron, str) else type(dag.timetable).__name__
 
@@ -76,8 +77,6 @@ def _stable_module(cls: type) -> str:
 
 def param_problems(dag: Any, values: dict[str, Any]) -> list[str]:
     """Why a run of `dag` with this conf would be refused."""
-    import copy
-
     declared = sorted(dag.params)
     problems = [
         f"has no param {name!r} (it has {', '.join(declared) or 'none'})"

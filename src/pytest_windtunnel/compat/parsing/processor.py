@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,25 @@ def load_plugins() -> dict[str, str]:
     """The processor loads plugins before it forks, to find listeners. Returns the errors by source."""
     plugins_manager.ensure_plugins_loaded()
     return dict(plugins_manager.get_import_errors() if AIRFLOW >= (3, 2) else plugins_manager.import_errors)
+
+
+def use_private_database(fill: Callable[[Path], None]) -> None:
+    """On Airflow 2 a Dag file may query the database. Each process that does gets a SQLite file of its own."""
+    if AIRFLOW >= (3, 0):
+        return
+    from sqlalchemy import event
+
+    home = Path(settings.AIRFLOW_HOME)
+    os.environ["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = f"sqlite:///{home / 'parse.db'}"
+    settings.configure_vars()
+    settings.configure_orm(disable_connection_pool=True)
+
+    @event.listens_for(settings.engine, "do_connect")
+    def connect(dialect: Any, record: Any, args: list[str], params: Any) -> None:
+        path = home / f"parse-{os.getpid()}.db"
+        if not path.exists():
+            fill(path)
+        args[0] = str(path)
 
 
 def become_parser() -> None:

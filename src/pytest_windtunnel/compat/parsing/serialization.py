@@ -42,7 +42,7 @@ def sample_dags() -> list[Any]:
         from airflow.providers.standard.operators.empty import EmptyOperator
         from airflow.sdk import DAG, TaskGroup, task
     else:
-        from airflow.decorators import task
+        from airflow.decorators import task  # type: ignore[no-redef]
         from airflow.models.dag import DAG
         from airflow.operators.bash import BashOperator
         from airflow.operators.empty import EmptyOperator

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import gc
 import json
 import os
+import posix
 import signal
 import sys
+import warnings
 from pathlib import Path
+from typing import NoReturn
 
 from pytest_windtunnel.compat.parsing import loading, lookups, processor
 from pytest_windtunnel.corpus import codec
@@ -21,7 +25,7 @@ from pytest_windtunnel.corpus.usercode import Locator, UserCode
 WHERE_ARE_YOU = signal.SIGUSR2
 
 
-def run(job: Job, setup: Setup, user_code: UserCode, channel: int) -> None:
+def run(job: Job, setup: Setup, user_code: UserCode, channel: int) -> NoReturn:
     pid = os.getpid()
 
     def say(word: str, text: str) -> None:
@@ -32,6 +36,9 @@ def run(job: Job, setup: Setup, user_code: UserCode, channel: int) -> None:
 
     faulthandler.enable(channel, all_threads=False)
     faulthandler.register(WHERE_ARE_YOU, channel, all_threads=False)
+    # Deprecations are no part of a verdict, and would crowd out what the file itself printed.
+    warnings.showwarning = lambda *args, **kwargs: None
+    _report_exits(channel, pid)
     # Rare enough to leave the template's pages shared, and still there for a file that makes garbage.
     gc.set_threshold(200_000)
     gc.enable()
@@ -51,6 +58,17 @@ def run(job: Job, setup: Setup, user_code: UserCode, channel: int) -> None:
             stream.flush()
     save_coverage()
     say("record", codec.dumps(record))
+    posix._exit(0)
+
+
+def _report_exits(channel: int, pid: int) -> None:
+    def _exit(status: int) -> NoReturn:
+        if os.getpid() == pid:
+            with contextlib.suppress(OSError):
+                faulthandler.dump_traceback(channel, all_threads=False)
+        posix._exit(status)
+
+    os._exit = _exit
 
 
 def save_coverage() -> None:

@@ -16,8 +16,17 @@ def main(setup: Setup, channel: int, job: Job | None) -> None:
         template.serve(setup, channel)
     else:
         user_code = UserCode(setup.folders)
+        # What Airflow says as it starts is not the file's output.
+        output, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+        _redirect(nowhere)
         pristine.start_airflow(setup, user_code)
         from pytest_windtunnel.corpus.processes import child
 
+        _redirect(output)
         child.run(job, setup, user_code, channel)
     os._exit(0)
+
+
+def _redirect(fd: int) -> None:
+    os.dup2(fd, 1)
+    os.dup2(fd, 2)

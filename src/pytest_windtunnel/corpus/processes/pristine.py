@@ -9,8 +9,10 @@ import logging
 import os
 import sys
 import warnings
+from contextlib import closing
 from dataclasses import replace
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import CodeType
 
 from pytest_windtunnel.compat.onimport import ImportWatch
@@ -79,7 +81,7 @@ def leave_no_bytecode(user_code: UserCode) -> None:
             return self.source_to_code(self.get_data(self.path), self.path)
         return cached(self, fullname)
 
-    SourceFileLoader.get_code = get_code  # type: ignore[method-assign]
+    SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
 
 
 def start_airflow(setup: Setup, user_code: UserCode) -> dict[str, str]:
@@ -93,6 +95,7 @@ def start_airflow(setup: Setup, user_code: UserCode) -> dict[str, str]:
     from pytest_windtunnel.corpus.secrets import Lookups
     from pytest_windtunnel.corpus.usercode import Locator
 
+    processor.use_private_database(_fill_database)
     secrets: set[str] = set()
     answers = Lookups(Locator("<plugins>", user_code), "", setup.seeds, Placeholders(), secrets.update)
     before = set(sys.modules)
@@ -104,6 +107,13 @@ def start_airflow(setup: Setup, user_code: UserCode) -> dict[str, str]:
             _forget(name)
     processor.become_parser()
     return {source: Masker(secrets).text(str(error)) for source, error in errors.items()}
+
+
+def _fill_database(path: Path) -> None:
+    from pytest_windtunnel.sandbox.sqlite import Sqlite
+
+    with closing(Sqlite(path, path.parent)) as database:
+        database.create()
 
 
 def _forget(name: str) -> None:
