@@ -22,7 +22,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    lifecycle.begin(early_config, settings.read_settings(early_config, early_config.known_args_namespace))
+    chosen = settings.read_settings(early_config, early_config.known_args_namespace)
+    lifecycle.begin(early_config, chosen)
+    setup.before_conftests(early_config, chosen)
 
 
 def pytest_configure(config: pytest.Config) -> None:

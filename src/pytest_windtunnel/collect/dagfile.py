@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_windtunnel.checks import integrity, roundtrip
+from pytest_windtunnel.checks.catalog import INTEGRITY, ROUNDTRIP
 from pytest_windtunnel.checks.finding import Finding
 from pytest_windtunnel.collect import text
 from pytest_windtunnel.collect.cases import MalformedCases, read_cases
@@ -43,6 +45,7 @@ class DagFileItem(FindingsItem):
     def __init__(self, *, file: DagFile, params: dict[str, Any] | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._file, self._params = file, params
+        self.checks |= {ROUNDTRIP: True} if params is None else {}
 
     def runtest(self) -> None:
         __tracebackhide__ = True
@@ -53,17 +56,14 @@ class DagFileItem(FindingsItem):
         wants = frozenset({SERIALIZE if self._params is None else "params"})
         job = Job(str(self.path), str(self._file.root), wants, arguments={"params": self._params})
         # A file that production would not import is never run.
-        records = tuple(
-            self.provider.parser.parse([] if self._file.skipped else [job.path], lambda path: job)
-        )
-        for record in records:
-            self.provider.progress(record, 1, 1)
+        records = () if self._file.skipped else (self.provider.parse_file(job),)
         return assemble(Survey(job.root, Listing(), records))
 
     def _findings(self, corpus: DagCorpus) -> Iterator[Finding]:
         settings = self.provider.settings
-        yield from integrity.find(corpus, settings)
-        yield from roundtrip.find(corpus, settings)
+        # Under the catalog's names, so that one comment or baseline entry serves both.
+        yield from (replace(each, check=INTEGRITY) for each in integrity.find(corpus, settings))
+        yield from (replace(each, check=ROUNDTRIP) for each in roundtrip.find(corpus, settings))
         for problem in corpus.observations("params"):
             fix = "Correct the case in PYTEST_DAG_CASES, or the Dag's params."
             yield Finding(problem.location, f"Dag {problem.dag_id!r} {problem.quotes[0]}", fix)

@@ -43,7 +43,7 @@ class PerFilePlugin:
     def _files(self) -> dict[Path, bool]:
         """Each file that gets items, and whether safe mode skips it."""
         try:
-            listing = self._provider.parser.list_folder(self._root)
+            listing = self._provider.list_folder(self._root)
         except WindtunnelError as error:
             self._fault = str(error)
             return {}

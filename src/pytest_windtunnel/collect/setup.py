@@ -13,18 +13,29 @@ from pytest_windtunnel.settings import Settings
 _RIVAL = "pytest_airflow_in_a_box"
 
 
+def before_conftests(config: pytest.Config, settings: Settings) -> None:
+    if settings.cache and (settings.dag_folder or settings.collect_folder):
+        from pytest_windtunnel.corpus.cache.opening import watch_conftests
+
+        watch_conftests(config)
+
+
 def register(config: pytest.Config, settings: Settings) -> None:
     config.addinivalue_line("markers", "smoke: an item of the Airflow smoke catalog")
     timeouts.register(config)
     workers.register(config)
+    if (settings.accept or settings.report) and not (settings.smoke or settings.collect_folder):
+        flag = "--airflow-smoke-accept" if settings.accept else "--airflow-smoke-report"
+        raise pytest.UsageError(f"{flag} needs the catalog: add --airflow-smoke")
     if not (settings.smoke or settings.dag_folder or settings.collect_folder) or config.option.help:
         return
     from pytest_windtunnel.collect.folder import FolderPlugin
-    from pytest_windtunnel.collect.summary import SummaryPlugin
+    from pytest_windtunnel.collect.summary import SummaryPlugin, register_records
 
     config.pluginmanager.register(FolderPlugin(config))
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(SummaryPlugin(settings))
+        register_records(config, settings)
     if settings.collect_folder:
         from pytest_windtunnel.collect.perfile import PerFilePlugin
 

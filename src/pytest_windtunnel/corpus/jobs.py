@@ -14,6 +14,8 @@ SERIALIZE = "serialize"
 # Send the serialized Dag itself, not only the outcome.
 PAYLOAD = "payload"
 
+# The kind of failure with which a child asks for a template that has preloaded nothing.
+NEEDS_SPARE = "needs spare"
 TIMED_OUT = "timed out: still running after the parse timeout of {:g} s"
 
 
@@ -43,6 +45,8 @@ class Setup:
     seeds: Seeds
     # Whether the user set airflow_dag_parse_timeout, which then outranks the processor's own limit.
     own_timeout: bool
+    # Whether to note what each parse reads.
+    caching: bool = False
     # The files of conftests and of other plugins that wrap a parse, for an interpreter that did not inherit them.
     conftests: tuple[str, ...] = ()
     wrappers: tuple[Callable[..., Any], ...] = ()

@@ -9,17 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_windtunnel.corpus.jobs import Job, Setup
-from pytest_windtunnel.corpus.processes.client import Template, TemplateLost
+from pytest_windtunnel.corpus.placeholders import furthest
+from pytest_windtunnel.corpus.processes.client import SpareTookOver, Template, TemplateLost
 from pytest_windtunnel.corpus.records import Failure, FileRecord, Listing, Location
 
 
 class Parser:
-    def __init__(self, setup: Setup, *, use_placeholders: bool) -> None:
+    def __init__(self, setup: Setup, *, use_placeholders: bool, fresh: bool = False) -> None:
         self.setup = setup
         # Why the parse had to fall back to one file at a time.
         self.notes: list[str] = []
         self._use_placeholders = use_placeholders
-        self._template = Template(setup)
+        self._template = Template(setup, fresh=fresh)
+
+    def in_new_interpreter(self, environ: dict[str, str]) -> Parser:
+        setup = replace(self.setup, environ={**self.setup.environ, **environ})
+        return Parser(setup, use_placeholders=self._use_placeholders, fresh=True)
 
     @property
     def template(self) -> Template:
@@ -48,9 +53,13 @@ class Parser:
             width = width or self.template.usual_width
             deadline = time.monotonic() + seconds if seconds else None
             try:
+                if len(todo) == len(paths) > 1 and not self.notes:
+                    self.template.expect(paths, make_job(paths[0]).root)
                 for record in self._with_placeholders(list(todo), make_job, width, deadline):
                     del todo[record.path]
                     yield record
+            except SpareTookOver:
+                continue
             except TemplateLost as error:
                 self.close()
                 if width > 1 or seconds:
@@ -68,17 +77,24 @@ class Parser:
         self, paths: list[str], make_job: Callable[[str], Job], width: int, deadline: float | None
     ) -> Iterator[FileRecord]:
         fresh, again = deque(paths), deque[Job]()
-        failed: dict[str, FileRecord] = {}
+        best: dict[str, FileRecord] = {}
 
         def next_job() -> Job | None:
             return again.popleft() if again else make_job(fresh.popleft()) if fresh else None
 
         for job, record in self.template.parse(next_job, width, deadline):
             following = job.placeholders.after(record) if self._use_placeholders else None
-            if record.failures and not (job.placeholders.forms or job.placeholders.needed):
-                # Later tries are guesses, and their errors would only confuse.
-                failed[job.path] = record
+            earlier = best.get(job.path)
+            best[job.path] = furthest(earlier, record)
+            if earlier:
+                # Each try decided what came next, so the outcome rests on what all of them read.
+                both = (
+                    None
+                    if earlier.inputs is None or record.inputs is None
+                    else record.inputs | earlier.inputs
+                )
+                best[job.path] = replace(best[job.path], inputs=both)
             if following:
                 again.append(replace(job, placeholders=following))
             else:
-                yield failed.pop(job.path) if record.failures else record
+                yield best.pop(job.path)

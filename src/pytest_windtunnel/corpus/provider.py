@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,9 +14,11 @@ import pytest
 from pytest_windtunnel.corpus import startstate
 from pytest_windtunnel.corpus.assemble import assemble
 from pytest_windtunnel.corpus.builder import survey_folder
-from pytest_windtunnel.corpus.jobs import PAYLOAD, SERIALIZE
+from pytest_windtunnel.corpus.cache import opening
+from pytest_windtunnel.corpus.cache.parses import FACTS, ParseCache
+from pytest_windtunnel.corpus.jobs import PAYLOAD, SERIALIZE, Job
 from pytest_windtunnel.corpus.parser import Parser
-from pytest_windtunnel.corpus.records import DagCorpus, FileRecord, Survey
+from pytest_windtunnel.corpus.records import DagCorpus, FileRecord, Listing, Survey
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.sandbox.lifecycle import sandbox_of
 
@@ -35,17 +38,41 @@ class Provider:
         self.sample_size = self.settings.sample_size
         # Records that the live dag_bag has produced already.
         self.known: dict[str, FileRecord] = {}
+        # Files that were loaded on placeholders, until a test report has carried the news.
+        self.on_placeholders: list[FileRecord] = []
         self.on_progress: list[Callable[[FileRecord, int, int], None]] = [_log_progress]
         self._config = config
+        self._cache: ParseCache | None = None
         self._built: DagCorpus | WindtunnelError | None = None
 
     @cached_property
     def parser(self) -> Parser:
         """Its first use fixes the state in which all files are parsed."""
-        setup = startstate.capture(self._config, self.sandbox)
+        conftests = opening.stop_watching(self._config)
+        setup = startstate.capture(self._config, self.sandbox, caching=conftests is not None)
         parser = Parser(setup, use_placeholders=self.settings.parse_secrets != "off")
         self.sandbox.on_close(parser.close)
+        if conftests:
+            self._cache = opening.open_cache(self._config, parser, self.settings, conftests)
         return parser
+
+    @property
+    def cache(self) -> ParseCache | None:
+        return self.parser and self._cache
+
+    def list_folder(self, folder: Path) -> Listing:
+        return (self.cache or self.parser).list_folder(folder)
+
+    def parse_file(self, job: Job) -> FileRecord:
+        if self.cache:
+            job = replace(job, wants=job.wants | FACTS)
+            if record := self.cache.get(job):
+                return record
+        (record,) = self.parser.parse([job.path], lambda path: job)
+        if self.cache:
+            self.cache.put(job, record)
+        self.progress(record, 1, 1)
+        return record
 
     @property
     def is_built(self) -> bool:
@@ -69,6 +96,7 @@ class Provider:
                     self._shared() if hasattr(self._config, "workerinput") else self._survey()
                 )
                 _log_timings(self._built)
+                self.on_placeholders += (each for each in self._built.survey.files if each.placeholders)
             except WindtunnelError as error:
                 self._built = error
         if isinstance(self._built, WindtunnelError):
@@ -112,6 +140,7 @@ class Provider:
             wants=self.wants,
             sample_size=self.sample_size,
             known=self.known,
+            cache=self.cache,
             progress=self.progress,
         )
 

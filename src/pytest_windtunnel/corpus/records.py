@@ -138,6 +138,8 @@ class FileRecord:
     output: str = ""
     # Things to warn of: a second try was needed, or an observer could not do its work.
     notes: tuple[str, ...] = ()
+    # For the cache: fingerprints of what the parse read, or None if that cannot be checked later.
+    inputs: dict[str, str] | None = None
 
     @property
     def placeholders(self) -> list[SecretsLookup]:
@@ -151,6 +153,15 @@ class Listing:
     # Not ignored, but passed over by safe mode.
     skipped: tuple[str, ...] = ()
     plugin_errors: dict[str, str] = field(default_factory=dict)
+    inputs: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the template says once Airflow is up."""
+
+    parsing_processes: int = 1
+    inputs: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)

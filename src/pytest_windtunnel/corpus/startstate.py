@@ -16,7 +16,7 @@ from pytest_windtunnel.sandbox.layout import bundle_root
 from pytest_windtunnel.sandbox.seeds import Seeds
 
 
-def capture(config: pytest.Config, sandbox: Sandbox) -> Setup:
+def capture(config: pytest.Config, sandbox: Sandbox, *, caching: bool) -> Setup:
     settings = sandbox.settings
     sandbox.guard()
     hooks = getattr(config.hook, WRAP_HOOK).get_hookimpls()
@@ -30,6 +30,7 @@ def capture(config: pytest.Config, sandbox: Sandbox) -> Setup:
         folders=(*roots, *sandbox.project_paths()),
         seeds=Seeds() if settings.parse_secrets == "off" else sandbox.seeds,
         own_timeout="parse_timeout" in settings.given,
+        caching=caching,
         conftests=tuple(dict.fromkeys([*conftests, *(hook.function.__code__.co_filename for hook in hooks)])),
         wrappers=tuple(hook.function for hook in reversed(hooks)),
     )

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
-from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from airflow.serialization import serialized_objects
@@ -33,37 +31,3 @@ def first_run(scheduler_dag: Any) -> Any:
     if hasattr(timetable, "next_dagrun_info_v2"):
         return timetable.next_dagrun_info_v2(last_dagrun_info=None, restriction=restriction)
     return timetable.next_dagrun_info(last_automated_data_interval=None, restriction=restriction)
-
-
-def sample_dags() -> list[Any]:
-    """Dags in the common styles, so that Airflow fills its lazy imports and caches once, before the forks."""
-    if AIRFLOW >= (3, 0):
-        from airflow.providers.standard.operators.bash import BashOperator
-        from airflow.providers.standard.operators.empty import EmptyOperator
-        from airflow.sdk import DAG, TaskGroup, task
-    else:
-        from airflow.decorators import task  # type: ignore[no-redef]
-        from airflow.models.dag import DAG
-        from airflow.operators.bash import BashOperator
-        from airflow.operators.empty import EmptyOperator
-        from airflow.utils.task_group import TaskGroup
-
-    def work(value: object = None) -> None: ...
-
-    dags = []
-    for schedule in ("5 4 * * 1-5", timedelta(hours=1)):
-        start = datetime(2024, 1, 1, tzinfo=timezone.utc)
-        options = {
-            "params": {"name": "value"},
-            "default_args": {"retry_delay": timedelta(1)},
-            "tags": ["tag"],
-        }
-        with warnings.catch_warnings(), DAG("sample", schedule=schedule, start_date=start, **options) as dag:
-            warnings.simplefilter("ignore")
-            with TaskGroup("group") as group:
-                BashOperator(task_id="bash", bash_command="echo {{ ds }}")
-            EmptyOperator(task_id="empty") >> group >> task(work).expand(value=task(work)())
-        dag.validate()
-        dag.resolve_template_files()
-        dags.append(dag)
-    return dags

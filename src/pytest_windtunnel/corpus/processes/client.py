@@ -5,26 +5,39 @@ from __future__ import annotations
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from pytest_windtunnel.corpus.jobs import Job, Setup
+from pytest_windtunnel.corpus.jobs import NEEDS_SPARE, Job, Setup
 from pytest_windtunnel.corpus.masking import Masker, secrets_in
 from pytest_windtunnel.corpus.processes import pristine, spawn, template
 from pytest_windtunnel.corpus.processes.keeper import Keeper
 from pytest_windtunnel.corpus.processes.outcome import to_record
-from pytest_windtunnel.corpus.records import FileRecord, Listing
+from pytest_windtunnel.corpus.records import FileRecord, Listing, Start
 from pytest_windtunnel.corpus.usercode import UserCode
 from pytest_windtunnel.errors import WindtunnelError
 
 _TIME_TO_START = 120.0
+# What a hidden module could cause. A file is not blamed for one of these until it fails without any hidden.
+_DOUBTFUL = (NEEDS_SPARE, "AttributeError", "ImportError", "KeyError", "NameError", "TypeError")
 
 
 class TemplateLost(WindtunnelError):
     """The machinery failed, which says nothing yet about any file."""
+
+
+class TemplateDied(TemplateLost):
+    def __str__(self) -> str:
+        return "the template process died"
+
+
+class SpareTookOver(TemplateDied):
+    """Most likely a library hung or crashed as it was preloaded. The files in flight must be asked for again."""
 
 
 class Template:
@@ -33,63 +46,91 @@ class Template:
         self._setup = setup = replace(setup, environ={**setup.environ, **(environ or {})})
         self._user_code = UserCode(setup.folders)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        ours, theirs = (end.detach() for end in socket.socketpair())
+        pairs = [[end.detach() for end in socket.socketpair()] for _ in ("main", "spare")]
+        ours, theirs = map(list, zip(*pairs, strict=True))
 
         def main() -> None:
             if fresh:
                 spawn.execute(setup, theirs)
             pristine.shed_pytest(setup)
-            template.serve(setup, theirs)
+            template.serve(setup, *theirs)
 
-        self._control = Connection(ours)
-        with Connection(theirs):
-            self._keeper = Keeper(main, output=self._log.fileno(), close=(ours, theirs))
-        self._started = False
-        self._width: int | None = None
+        self._keeper = Keeper(main, output=self._log.fileno(), ours=ours, theirs=theirs)
+        self._main, self._spare = map(Connection, ours)
+        self._asked_to_start = False
+        # Once libraries are preloaded, there is also a copy of the template that has none.
+        self.has_spare = False
         self.closed = False
 
     def start(self) -> None:
         """Have it import Airflow, without waiting."""
-        if not self._started:
-            self._started = True
-            self._send(_TIME_TO_START)
+        if not self._asked_to_start:
+            self._asked_to_start = True
+            with suppress(TemplateLost):
+                self._send(self._main, _TIME_TO_START)
+
+    @cached_property
+    def started(self) -> Start:
+        self.start()
+        try:
+            return self._receive(self._main)
+        except TemplateLost:
+            problem = "Airflow cannot start with this project's settings and plugins"
+            raise WindtunnelError(f"{problem}:\n{self._last_words()}") from None
 
     @property
     def usual_width(self) -> int:
-        """Airflow's `parsing_processes`."""
-        self.start()
-        if self._width is None:
-            try:
-                self._width = self._receive()
-            except TemplateLost:
-                raise WindtunnelError(
-                    f"Airflow cannot start with this project's settings and plugins:\n{self._last_words()}"
-                ) from None
-        return self._width
+        return self.started.parsing_processes
 
     def list_folder(self, folder: Path) -> Listing:
-        self._request("list", folder)
-        if isinstance(reply := self._receive(), str):
+        self._request(self._main, "list", folder)
+        if isinstance(reply := self._receive(self._main), str):
             raise WindtunnelError(f"Airflow cannot list the Dag folder, and neither will production: {reply}")
         return reply
 
+    def expect(self, paths: Sequence[str], root: str) -> None:
+        """Lets it import ahead what these files share."""
+        self._request(self._main, "expect", (paths, root))
+
     def parse(
-        self, next_job: Callable[[], Job | None], width: int, deadline: float | None = None
+        self,
+        next_job: Callable[[], Job | None],
+        width: int,
+        deadline: float | None = None,
+        *,
+        spare: bool = False,
     ) -> Iterator[tuple[Job, FileRecord]]:
         """Jobs are asked for as late as possible, so that each can use what the earlier ones found."""
-        self._request("width", width)
+        channel = self._spare if spare else self._main
+        self._request(channel, "width", width)
         known = _environment_secrets(self._setup.environ)
         pending = 0
+        # Those that could tell that a library was preloaded.
+        again: list[Job] = []
         try:
             while True:
                 while pending < (2 * width if width > 1 else 1) and (job := next_job()):
-                    self._send(("parse", job))
+                    self._send(channel, ("parse", job))
                     pending += 1
-                if not pending:
+                if not pending and not again:
                     return
-                outcome = self._receive(deadline)
+                if not pending:
+                    jobs, again = iter(again), []
+                    yield from self.parse(partial(next, jobs, None), width, deadline, spare=True)
+                    continue
+                outcome = self._receive(channel, deadline)
                 pending -= 1
-                yield outcome.job, to_record(outcome, self._user_code, known)
+                record = to_record(outcome, self._user_code, known)
+                if self.has_spare and not spare and any(each.kind in _DOUBTFUL for each in record.failures):
+                    again.append(outcome.job)
+                else:
+                    yield outcome.job, record
+        except TemplateDied:
+            if self.has_spare and not spare:
+                self._main.close()
+                self._main, self.has_spare, pending = self._spare, False, 0
+                raise SpareTookOver from None
+            raise
         finally:
             # Answers that nobody waits for would be taken for those of the next request.
             if pending:
@@ -99,31 +140,33 @@ class Template:
         if not self.closed:
             self.closed = True
             self._keeper.close()
-            self._control.close()
-            self._log.close()
+            for resource in (self._main, self._spare, self._log):
+                resource.close()
 
-    def _request(self, request: str, argument: object) -> None:
-        if self.usual_width:
-            self._send((request, argument))
+    def _request(self, channel: Connection, request: str, argument: object) -> None:
+        if self.started:
+            self._send(channel, (request, argument))
 
-    def _send(self, message: object) -> None:
+    def _send(self, channel: Connection, message: object) -> None:
         try:
-            self._control.send(message)
+            channel.send(message)
         except OSError:
-            raise TemplateLost("the template process died") from None
+            raise TemplateDied from None
 
-    def _receive(self, deadline: float | None = None) -> Any:
+    def _receive(self, channel: Connection, deadline: float | None = None) -> Any:
+        if deadline and (time.monotonic() > deadline or not channel.poll(deadline - time.monotonic())):
+            raise TemplateLost("it ran past airflow_dag_bag_fanout_timeout")
         try:
-            if deadline and (
-                time.monotonic() > deadline or not self._control.poll(deadline - time.monotonic())
-            ):
-                raise TemplateLost("it ran past airflow_dag_bag_fanout_timeout")
-            return self._control.recv()
+            message = channel.recv()
         except (EOFError, OSError):
-            raise TemplateLost("the template process died") from None
+            raise TemplateDied from None
         except BaseException:
             self.close()
             raise
+        if message == template.SPARE_IS_READY:
+            self.has_spare = True
+            return self._receive(channel, deadline)
+        return message
 
     def _last_words(self) -> str:
         """The end of its output, without the frames of libraries."""

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 
 from pytest_windtunnel.corpus.jobs import Job, Setup
+from pytest_windtunnel.corpus.preload.stash import Stash
 from pytest_windtunnel.corpus.processes import pristine, template
 from pytest_windtunnel.corpus.usercode import UserCode
 
 
-def main(setup: Setup, channel: int, job: Job | None) -> None:
+def main(setup: Setup, channels: list[int], job: Job | None) -> None:
     pristine.shed_pytest(setup)
     setup = pristine.load_conftests(setup)
     if job is None:
-        template.serve(setup, channel)
+        template.serve(setup, *channels)
     else:
         user_code = UserCode(setup.folders)
         # What Airflow says as it starts is not the file's output.
@@ -23,7 +24,7 @@ def main(setup: Setup, channel: int, job: Job | None) -> None:
         from pytest_windtunnel.corpus.processes import child
 
         _redirect(output)
-        child.run(job, setup, user_code, channel)
+        child.run(job, setup, user_code, channels[0], Stash(user_code, setup.environ))
     os._exit(0)
 
 

@@ -37,8 +37,10 @@ def _run_and_exit(main: Callable[[], object]) -> NoReturn:
 
 
 class Keeper:
-    def __init__(self, main: Callable[[], object], *, output: int, close: tuple[int, int]) -> None:
-        """`close` holds this process's end of a channel and `main`'s end; the keeper has neither."""
+    def __init__(
+        self, main: Callable[[], object], *, output: int, ours: list[int], theirs: list[int]
+    ) -> None:
+        """`ours` are this process's ends of the channels, and `theirs` are `main`'s; the keeper holds neither."""
         stop, self._stop = os.pipe()
         owner = os.getpid()
 
@@ -50,17 +52,16 @@ class Keeper:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(output, 1)
             os.dup2(output, 2)
-            os.close(self._stop)
-            os.close(close[0])
+            _close(self._stop, *ours)
             fork(main)
-            os.close(close[1])
+            _close(*theirs)
             _adopt_orphans()
             while not select.select([stop], [], [], 0.2)[0] and os.getppid() == owner:
                 _reap()
             _kill_descendants()
 
         self._pid = fork(keep)
-        os.close(stop)
+        _close(stop, *theirs)
 
     def close(self) -> None:
         # A byte, not just the close: other forks of pytest hold this end too.
@@ -69,6 +70,11 @@ class Keeper:
         os.close(self._stop)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(self._pid, 0)
+
+
+def _close(*fds: int) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 def _adopt_orphans() -> None:

@@ -23,6 +23,8 @@ class Outcome:
     record: bytes | None = None
     secrets: list[str] = field(default_factory=list)
     output: bytes = b""
+    # Those that the child had to import for itself.
+    libraries: list[str] = field(default_factory=list)
     # faulthandler's account of where the child was.
     stack: bytes = b""
     seconds: float = 0.0

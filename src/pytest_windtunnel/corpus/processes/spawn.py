@@ -21,12 +21,12 @@ main(*arguments)
 """
 
 
-def execute(setup: Setup, channel: int, job: Job | None = None) -> NoReturn:
+def execute(setup: Setup, channels: list[int], job: Job | None = None) -> NoReturn:
     # A file without a name, since the setup holds secrets.
     with tempfile.TemporaryFile() as orders:
         pickle.dump([*setup.path, os.path.dirname(sys.modules["pytest_windtunnel"].__path__[0])], orders)
-        pickle.dump((replace(setup, wrappers=()), channel, job), orders)
+        pickle.dump((replace(setup, wrappers=()), channels, job), orders)
         orders.seek(0)
-        os.set_inheritable(orders.fileno(), True)
-        os.set_inheritable(channel, True)
+        for fd in (orders.fileno(), *channels):
+            os.set_inheritable(fd, True)
         os.execve(sys.executable, [sys.executable, "-c", _ENTRY, str(orders.fileno())], setup.environ)

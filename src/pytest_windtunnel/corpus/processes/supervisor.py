@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from pytest_windtunnel.corpus.jobs import Job, Setup
+from pytest_windtunnel.corpus.preload.stash import Stash
 from pytest_windtunnel.corpus.processes import child, spawn
 from pytest_windtunnel.corpus.processes.keeper import fork
 from pytest_windtunnel.corpus.processes.outcome import Outcome
@@ -88,6 +89,8 @@ class _Child:
             self.outcome.record = text
         elif word == b"secrets":
             self.outcome.secrets += json.loads(text)
+        elif word == b"libraries":
+            self.outcome.libraries = json.loads(text)
         elif word in (b"importing", b"inspecting"):
             self.outcome.imported, self.outcome.limit = word == b"inspecting", float(text)
             self._deadline = time.monotonic() + (
@@ -129,19 +132,31 @@ class _Child:
 
 
 class Supervisor:
-    def __init__(self, setup: Setup, user_code: UserCode, control: int) -> None:
+    def __init__(self, setup: Setup, user_code: UserCode, stash: Stash, channels: list[int]) -> None:
         self.width = 1
+        self.paused = False
+        # To pytest. The first is listened to, and a child keeps none.
+        self.channels = channels
         self.queue: deque[Job] = deque()
-        self._setup, self._user_code, self._control = setup, user_code, control
+        self._setup, self._user_code, self._stash = setup, user_code, stash
         self._running: list[_Child] = []
         self._dying: list[int] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running
+
+    def forget(self) -> None:
+        """For a fork of the template, which has neither its jobs nor its children."""
+        self.queue.clear()
+        self._dying.clear()
 
     def step(self) -> Iterator[Outcome]:
         """Waits until a child or the control channel has something to say, and yields what has finished."""
         self._fill()
         owners = {fd: each for each in self._running for fd in each.open}
         poll = select.poll()
-        for fd in (*owners, self._control):
+        for fd in (*owners, self.channels[0]):
             poll.register(fd, select.POLLIN)
         closing = any(not each.open for each in self._running)
         for fd, _ in poll.poll((2 if closing else 50) if self._running else None):
@@ -162,17 +177,20 @@ class Supervisor:
         yield from outcomes
 
     def _fill(self) -> None:
-        while self.queue and len(self._running) < self.width:
+        while self.queue and not self.paused and len(self._running) < self.width:
             self._start(self.queue.popleft())
 
     def _start(self, job: Job) -> None:
         def main(channel: int) -> None:
-            os.close(self._control)
-            child.run(job, self._setup, self._user_code, channel)
+            for fd in self.channels:
+                os.close(fd)
+            child.run(job, self._setup, self._user_code, channel, self._stash)
 
         self._running.append(_Child(Outcome(job), main))
 
     def _try_unforked(self, first: Outcome) -> None:
         """Some libraries do not survive a fork, which is no fault of the file."""
         outcome = Outcome(first.job, first_signal=-first.status)
-        self._running.append(_Child(outcome, lambda channel: spawn.execute(self._setup, channel, first.job)))
+        self._running.append(
+            _Child(outcome, lambda channel: spawn.execute(self._setup, [channel], first.job))
+        )

@@ -1,0 +1,1 @@
+"""Reuse the parse of a file when nothing that it read has changed."""
