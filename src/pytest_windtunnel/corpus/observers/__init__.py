@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from pytest_windtunnel.corpus.observers.scene import Observer
 
 # Each topic is a module of this package with an `OBSERVER`.
-TOPICS = ("source", "params")
+TOPICS = ("source", "params", "variance", "stability", "network")
+# Joins the parts of a path within one quote.
+SEPARATOR = "\x1f"
 
 
 def observers(wants: Iterable[str]) -> dict[str, Observer]:

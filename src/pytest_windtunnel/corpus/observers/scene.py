@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 from pytest_windtunnel.corpus.jobs import Job
 from pytest_windtunnel.corpus.records import Failure, Location, Observation
 from pytest_windtunnel.corpus.usercode import Locator
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -35,6 +37,13 @@ class Scene:
     scheduler_dags: dict[str, Any] = field(default_factory=dict)
     observations: list[Observation] = field(default_factory=list)
     _origins: dict[int, tuple[Any, Location]] = field(default_factory=dict)
+    _shared: dict[object, Any] = field(default_factory=dict)
+
+    def shared(self, make: Callable[[Scene], T]) -> T:
+        """Work that is done once for a file, whichever observers ask for it."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return self._shared[make]
 
     def origin(self, dag_or_task: Any) -> Location:
         """The line that made it."""

@@ -1,0 +1,171 @@
+import pytest
+from checks.spellings import ON_3, Spelling, Verdicts, each, fine
+
+ITEM = "test_dag_version_is_stable"
+EMPTY = "EmptyOperator(task_id='t')"
+HELPERS = {
+    "dags/shared/clock.py": """
+        import uuid
+        from datetime import date, datetime, timedelta, timezone
+        from time import time
+
+        def hours_back(hours):
+            return datetime.now(timezone.utc) - timedelta(hours=hours)
+
+        def first_of_month():
+            return datetime.combine(date.today().replace(day=1), datetime.min.time())
+
+        def stamp():
+            return int(time()) // 86400
+
+        def token():
+            return uuid.uuid4().hex
+    """,
+    "dags/shared/tables.py": """
+        def unique(names):
+            return list(set(names))
+    """,
+}
+UNSTABLE = {
+    "now_through_a_helper": Spelling(
+        "start_date of Dag",
+        EMPTY,
+        dag="schedule='@daily', start_date=hours_back(48)",
+        before="from shared.clock import hours_back",
+    ),
+    "month_in_default_args": Spelling(
+        "start_date of",
+        "EmptyOperator(task_id='t', start_date=first_of_month())",
+        before="from shared.clock import first_of_month",
+    ),
+    "today_in_a_param": Spelling(
+        "params.as_of of Dag",
+        EMPTY,
+        dag="schedule=None, params={'as_of': Param(pendulum.today().to_date_string())}",
+        before="import pendulum",
+    ),
+    "day_in_a_nested_field": Spelling(
+        "env of task 't'",
+        "BashOperator(task_id='t', bash_command='true', env={'DAY': str(clock.stamp())})",
+        before="from shared import clock",
+    ),
+    "year_in_the_description": Spelling(
+        "description of Dag",
+        EMPTY,
+        dag="schedule=None, description=time.strftime('%Y')",
+        before="import time",
+    ),
+    "uuid_in_a_taskflow_argument": Spelling(
+        "op_args of task",
+        "task(lambda name: name, task_id='t')(token())",
+        before="from shared.clock import token",
+    ),
+    "random_choice_of_queue": Spelling(
+        "queue of task", "EmptyOperator(task_id='t', queue=random.choice('abc'))", before="import random"
+    ),
+    "random_task_id": Spelling(
+        "the set of task ids", "EmptyOperator(task_id=token())", before="from shared.clock import token"
+    ),
+    "set_joined_in_a_command": Spelling(
+        "bash_command of task",
+        "BashOperator(task_id='t', bash_command=' '.join(TABLES))",
+        before="TABLES = {'orders', 'refunds', 'carts', 'stock', 'vendors'}",
+    ),
+    "set_from_a_helper_chained": Spelling(
+        "downstream_task_ids of task",
+        """
+        last = EmptyOperator(task_id='start')
+        for name in unique('abcdef'):
+            last = last >> EmptyOperator(task_id=name)
+        """,
+        before="from shared.tables import unique",
+    ),
+    "hash_of_a_name": Spelling(
+        "priority_weight of task", "EmptyOperator(task_id='t', priority_weight=hash('orders') % 1000)"
+    ),
+    "function_in_a_dataclass": Spelling(
+        "op_kwargs of task",
+        "PythonOperator(task_id='t', python_callable=print, op_kwargs={'rank': Rank(lambda: 1)})",
+        before="from dataclasses import make_dataclass; Rank = make_dataclass('Rank', ['score'])",
+    ),
+    "object_in_an_f_string": Spelling(
+        "doc_md of task", "EmptyOperator(task_id='t', doc_md=f'Uses {Client()}')", before="class Client: ..."
+    ),
+}
+STABLE = {
+    "clock_only_logged": fine(EMPTY, before="import logging; logging.info('%s', datetime.now())"),
+    "seeded_random": fine(
+        "EmptyOperator(task_id='t', retries=random.Random('t').randint(1, 9))", before="import random"
+    ),
+    "sets_that_airflow_sorts": fine(
+        "for name in NAMES: EmptyOperator(task_id=name)",
+        dag="schedule=None, tags=list(NAMES)",
+        before="NAMES = {'north', 'south', 'east', 'west'}",
+    ),
+    "text_like_an_address": fine("BashOperator(task_id='t', bash_command='echo at 0x7f00deadbeef')"),
+    "tap_kept_in_a_class": fine(
+        "EmptyOperator(task_id='t', doc=str(Clock().convert(0).tm_year))",
+        before="import time\nclass Clock:\n    convert = time.gmtime",
+    ),
+}
+COUNT = "open(__file__ + '.count', 'a').write('.')\n"
+NO_SUSPECTS = {
+    "clock_and_set_in_a_task": fine(
+        """
+        @task
+        def work():
+            return hours_back(1), ','.join({'a', 'b'})
+        work()
+        """,
+        before=COUNT + "from shared.clock import hours_back",
+    ),
+    "set_only_searched_or_sorted": fine(
+        "EmptyOperator(task_id='t', doc=str(sorted(NAMES)), retries=int('a' in NAMES))",
+        before=COUNT + "NAMES = {'a', 'b', 'c'}",
+    ),
+    "only_logging": fine(EMPTY, before=COUNT + "import logging; logging.getLogger('x').warning('parsed')"),
+}
+NEW_ID = {
+    "dated_dag_id": Spelling(
+        "the ids of this file's Dags differ",
+        f"with DAG(f'd{{datetime.now():%Y%m%d}}', schedule=None): {EMPTY}",
+        dag=None,
+    )
+}
+
+
+@pytest.fixture(scope="module")
+def folder(new_project):
+    return new_project()
+
+
+@pytest.fixture(scope="module")
+def verdicts(folder):
+    return Verdicts(folder, ITEM, UNSTABLE, STABLE, NO_SUSPECTS, NEW_ID, files=HELPERS)
+
+
+@each(UNSTABLE)
+def test_a_field_that_varies_fails_where_airflow_has_versions_and_warns_before(verdicts, name):
+    (verdicts.assert_fails if ON_3 else verdicts.assert_warns)(name)
+
+
+def test_a_dag_id_that_varies_fails_on_every_airflow(verdicts):
+    verdicts.assert_fails("dated_dag_id")
+
+
+def test_the_finding_shows_both_values_and_the_line_that_reads_the_clock(verdicts):
+    text = verdicts.failed("now_through_a_helper") + verdicts.warned("now_through_a_helper")
+    assert "one parse: '20" in text
+    assert "another:   '20" in text
+    assert "reads the clock at dags/shared/clock.py:6" in text
+    assert text.count("differs between parses") == 1
+
+
+@each(STABLE)
+def test_a_suspect_whose_dag_stays_the_same_passes(verdicts, name):
+    verdicts.assert_silent(name)
+
+
+@each(NO_SUSPECTS)
+def test_a_file_that_cannot_vary_is_parsed_once(verdicts, folder, name):
+    assert folder.read(f"dags/{name}.py.count") == "."
