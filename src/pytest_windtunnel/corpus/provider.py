@@ -58,7 +58,7 @@ class Provider:
 
     @property
     def cache(self) -> ParseCache | None:
-        return self.parser and self._cache
+        return self._cache if self.parser else None
 
     def list_folder(self, folder: Path) -> Listing:
         return (self.cache or self.parser).list_folder(folder)

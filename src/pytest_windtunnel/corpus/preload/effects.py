@@ -41,9 +41,10 @@ class Effects:
 class Baseline:
     """The contents of modules and their classes, before an import."""
 
-    def __init__(self) -> None:
+    def __init__(self, modules: Mapping[str, Any]) -> None:
         self._copies: dict[str, list[tuple[Any, dict[str, Any]]]] = {}
         self._environ, self._path = dict(os.environ), list(sys.path)
+        self.remember(modules)
 
     def remember(self, modules: Mapping[str, Any]) -> None:
         for name, module in modules.items():
@@ -61,9 +62,11 @@ class Baseline:
     def changes(self, modules: Iterable[str]) -> Effects:
         effects = Effects()
         for owner, copy in (pair for name in modules for pair in self._copies.get(name, ())):
-            with contextlib.suppress(Exception):
+            try:
                 if vars(owner) == copy:
                     continue
+            except Exception:
+                pass  # A changed value that cannot be compared, such as an array.
             for name, value in list(vars(owner).items()):
                 if value is (before := copy.get(name, _ABSENT)):
                     continue

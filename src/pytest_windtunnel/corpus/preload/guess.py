@@ -17,7 +17,8 @@ _IMPORT = re.compile(rb"^(?:import +([\w.]+)|from +([\w.]+) +import +(\([^)]*\)|
 _NAME = re.compile(rb"(?:^|[(,])\s*([a-z_]\w*)")
 
 
-def shared_imports(paths: Iterable[str], root: str, user_code: UserCode) -> list[str]:
+def shared_imports(paths: Iterable[str], root: str, user_code: UserCode) -> tuple[list[str], list[str]]:
+    """The names of library modules, and the paths of the user's own helpers."""
     folders = [folder for folder in (*sys.path, root) if os.path.join(folder, "") in user_code]
 
     @functools.cache
@@ -33,6 +34,7 @@ def shared_imports(paths: Iterable[str], root: str, user_code: UserCode) -> list
 
     imports = functools.cache(_imports)
     users: Counter[str] = Counter()
+    helpers: Counter[str] = Counter()
     for path in paths:
         libraries: dict[str, None] = {}
         files = [path] if path.endswith(".py") else []
@@ -43,7 +45,12 @@ def shared_imports(paths: Iterable[str], root: str, user_code: UserCode) -> list
                 else:
                     files += [each for each in own if each not in files]
         users.update(list(libraries))
-    return [module for module, count in users.most_common() if count > 1]
+        helpers.update(files[1:])
+    return _repeated(users), _repeated(helpers)
+
+
+def _repeated(counts: Counter[str]) -> list[str]:
+    return [name for name, count in counts.most_common() if count > 1]
 
 
 def _imports(path: str) -> list[str]:

@@ -39,7 +39,7 @@ class Stash:
         self._user_code, self._environ = user_code, environ
         self._modules: dict[str, tuple[Any, _Batch, int]] = {}
         self._tried: set[str] = set()
-        self._baseline = Baseline()
+        self._baseline: Baseline | None = None
         self._path = list(sys.path)
         self._shown: set[str] = set()
         self._redone: list[_Batch] = []
@@ -52,18 +52,32 @@ class Stash:
         return name in self._modules
 
     def is_new(self, name: str) -> bool:
-        return name not in self._tried and name not in self._modules and name not in sys.modules
+        if name in self._tried or name in self._modules or name in sys.modules:
+            return False
+        package, _, child = name.rpartition(".")
+        parent = self._modules[package][0] if package in self._modules else sys.modules.get(package)
+        # `from package import name` is often of a function.
+        return parent is None or ("__path__" in vars(parent) and child not in vars(parent))
+
+    def forget_baseline(self) -> None:
+        """For when the template itself has changed modules, which no library is to be blamed for."""
+        self._baseline = None
 
     def load(self, name: str, looked_up: list[object]) -> None:
         """`looked_up` grows with each Variable or Connection lookup."""
         self._tried.add(name)
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
-            self._baseline.remember(sys.modules)
-        threads, lookups = threading.active_count(), len(looked_up)
-        visible, started = set(sys.modules), time.perf_counter()
-        with tracing(self._user_code, self._environ) as trace, contextlib.suppress(Exception, SystemExit):
-            importlib.import_module(name)
+        with tracing(self._user_code, self._environ) as trace:
+            if not self._baseline:
+                self._baseline = Baseline(
+                    {name: each[0] for name, each in self._modules.items()} | sys.modules
+                )
+            threads, lookups = threading.active_count(), len(looked_up)
+            visible, started = set(sys.modules), time.perf_counter()
+            with contextlib.suppress(Exception, SystemExit):
+                importlib.import_module(name)
+        seconds = time.perf_counter() - started
         names = [each for each in sys.modules if each not in visible]
         fresh = {each: sys.modules[each] for each in names if each not in self._modules}
         effects = self._baseline.changes(list(sys.modules) if fresh else ())
@@ -75,7 +89,7 @@ class Stash:
         )
         unshareable |= any(batch.unshareable for batch in self._redone)
         # Production's processor imports Airflow's own modules ahead too.
-        seconds = 0.0 if name.startswith("airflow.") else time.perf_counter() - started
+        seconds = 0.0 if name.startswith("airflow.") else seconds
         batch = _Batch(names, effects, trace, seconds, unshareable)
         for each in (effects, *(earlier.effects for earlier in reversed(self._redone))):
             each.undo()
@@ -104,12 +118,13 @@ class Stash:
             return None
         real = getattr(self._modules[name][0], "__dict__", {}).get("__spec__")
         spec = copy.copy(real) if real and real.name == name else ModuleSpec(name, None)
-        spec.loader = _Revealer(real and real.loader, self._reveal)  # type: ignore[assignment]
+        spec.loader = _Revealer(real and real.loader, self._reveal)
         return spec
 
     def _reveal(self, name: str) -> None:
         sys.modules.pop(name, None)
-        wanted, reached = [name], {}
+        wanted = [name]
+        reached: dict[_Batch, int] = {}
         for each in wanted:
             if each in self._modules and each not in self._shown and each not in sys.modules:
                 _, batch, index = self._modules[each]

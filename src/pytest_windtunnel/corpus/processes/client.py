@@ -23,8 +23,6 @@ from pytest_windtunnel.corpus.usercode import UserCode
 from pytest_windtunnel.errors import WindtunnelError
 
 _TIME_TO_START = 120.0
-# What a hidden module could cause. A file is not blamed for one of these until it fails without any hidden.
-_DOUBTFUL = (NEEDS_SPARE, "AttributeError", "ImportError", "KeyError", "NameError", "TypeError")
 
 
 class TemplateLost(WindtunnelError):
@@ -56,7 +54,8 @@ class Template:
             template.serve(setup, *theirs)
 
         self._keeper = Keeper(main, output=self._log.fileno(), ours=ours, theirs=theirs)
-        self._main, self._spare = map(Connection, ours)
+        self._main: Connection = Connection(ours[0])
+        self._spare: Connection = Connection(ours[1])
         self._asked_to_start = False
         # Once libraries are preloaded, there is also a copy of the template that has none.
         self.has_spare = False
@@ -121,7 +120,7 @@ class Template:
                 outcome = self._receive(channel, deadline)
                 pending -= 1
                 record = to_record(outcome, self._user_code, known)
-                if self.has_spare and not spare and any(each.kind in _DOUBTFUL for each in record.failures):
+                if self.has_spare and not spare and _is_doubtful(record):
                     again.append(outcome.job)
                 else:
                     yield outcome.job, record
@@ -183,6 +182,13 @@ class Template:
         for kind, values in (("variable", seeds.variables), ("connection", seeds.connections)):
             secrets.update(*(secrets_in(kind, value) for value in values.values()))
         return Masker(secrets).text("\n".join(lines[-20:])) or "It ended without a word."
+
+
+def _is_doubtful(record: FileRecord) -> bool:
+    """A file is not blamed for what a hidden module could cause, until it also fails with none hidden."""
+    kinds = {failure.kind for failure in record.failures}
+    lacks_values = any(lookup.outcome != "found" for lookup in record.lookups)
+    return NEEDS_SPARE in kinds or (not lacks_values and not kinds.isdisjoint(("AttributeError", "KeyError")))
 
 
 def _environment_secrets(environ: dict[str, str]) -> frozenset[str]:

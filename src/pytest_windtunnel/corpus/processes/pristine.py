@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import gc
 import importlib.util
 import logging
@@ -72,13 +73,19 @@ def load_conftests(setup: Setup) -> Setup:
     return replace(setup, wrappers=tuple(reversed(wrappers)))
 
 
+@functools.cache
+def compiled(source: bytes, path: str) -> CodeType:
+    """Children inherit what the template has compiled. Code holds no state, so nothing else is shared."""
+    return compile(source, path, "exec", dont_inherit=True)
+
+
 def leave_no_bytecode(user_code: UserCode) -> None:
     """The user's folders are not ours to write to, and a stale .pyc must not decide a verdict."""
     cached = SourceFileLoader.get_code
 
     def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
         if self.path in user_code:
-            return self.source_to_code(self.get_data(self.path), self.path)
+            return compiled(self.get_data(self.path), self.path)
         return cached(self, fullname)
 
     SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]

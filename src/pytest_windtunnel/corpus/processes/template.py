@@ -73,9 +73,7 @@ class _Server:
             while self._control.poll():
                 self._answer(*self._control.recv())
             if supervisor.queue and supervisor.is_idle:
-                warmer.rehearse(supervisor.queue[0].wants)
-                if warmer.due:
-                    warmer.preload()
+                warmer.prepare(supervisor.queue[0].wants)
                 if self._expects_many:
                     self._expects_many = False
                     gather_pages()
@@ -95,7 +93,7 @@ class _Server:
             self._control.send(self._list(argument))
         elif not self._is_spare:
             paths, root = argument
-            self._warmer.due += shared_imports(paths, root, self._user_code)
+            self._warmer.expect(*shared_imports(paths, root, self._user_code))
             self._expects_many = len(paths) >= _MANY
 
     def _list(self, folder: Path) -> Listing | str:

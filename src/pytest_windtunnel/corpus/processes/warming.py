@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import faulthandler
 import gc
@@ -19,10 +20,13 @@ from pytest_windtunnel.corpus.inspection import Inspection
 from pytest_windtunnel.corpus.jobs import Job, Setup
 from pytest_windtunnel.corpus.placeholders import Placeholders
 from pytest_windtunnel.corpus.preload.stash import Stash
+from pytest_windtunnel.corpus.processes import pristine
 from pytest_windtunnel.corpus.secrets import Lookups
 from pytest_windtunnel.corpus.usercode import Locator, UserCode
 
 _MADV_COLLAPSE = 25
+# Stopping the children for a preload takes about as long as importing this many modules.
+_WORTH_PRELOADING = 25
 _HUGE_PAGE = 2 << 20
 
 
@@ -38,17 +42,25 @@ class Warmer:
         patching.keep_installed()
         shortcuts.install()
 
-    def rehearse(self, wants: frozenset[str]) -> None:
-        if wants in self._rehearsed:
-            return
-        self._rehearsed.add(wants)
+    def prepare(self, wants: frozenset[str]) -> None:
+        if wants not in self._rehearsed:
+            self._rehearsed.add(wants)
+            self._rehearse(wants)
+        token = abc.get_cache_token()
+        if self.due:
+            self._preload()
+        # Registering with any ABC empties the caches of all, and each child would walk every class to refill them.
+        if token != abc.get_cache_token():
+            self._rehearse(wants)
+
+    def _rehearse(self, wants: frozenset[str]) -> None:
         spec = importlib.util.find_spec("pytest_windtunnel.compat.parsing.sample")
         sample = Path((spec and spec.origin) or "")
         job = Job(str(sample), str(sample.parent), wants, arguments={"params": {}})
         # The user's settings may reject the sample, which costs only speed.
         with contextlib.suppress(Exception), shortcuts.without_policies():
             inspection = Inspection(
-                job, replace(self._setup, wrappers=()), UserCode([str(sample)]), set().update
+                job, replace(self._setup, wrappers=()), UserCode([str(sample)]), lambda secrets: None
             )
             with lookups.without_database(inspection.lookups):
                 inspection.load(loading.empty_bag(sample, sample.parent))
@@ -57,15 +69,24 @@ class Warmer:
             name for name in sys.modules if name.startswith("unusual_prefix_") and name.endswith("_sample")
         ]:
             del sys.modules[name]
+        self.stash.forget_baseline()
         # A collection in a child would otherwise copy every page that holds an object.
         gc.freeze()
 
-    def hear(self, imported: list[str]) -> None:
-        """A child had to import these libraries. The second time, the template takes them over."""
-        self._imported.update(imported)
-        self.due += [name for name in imported if self._imported[name] == 2 and self.stash.is_new(name)]
+    def expect(self, libraries: list[str], helpers: list[str]) -> None:
+        self.due += libraries
+        for path in helpers:
+            with contextlib.suppress(OSError, SyntaxError, ValueError):
+                pristine.compiled(Path(path).read_bytes(), path)
 
-    def preload(self) -> None:
+    def hear(self, imported: list[str]) -> None:
+        """A child had to import these libraries. Once that has cost enough, the template takes them over."""
+        self.due += [
+            name for name in imported if self._imported[name] >= _WORTH_PRELOADING and self.stash.is_new(name)
+        ]
+        self._imported.update(dict.fromkeys(imported, len(imported)))
+
+    def _preload(self) -> None:
         asked: list[object] = []
         listener = _Counting(Locator("<template>", self._user_code), asked, self._setup)
         for name in self.due:
@@ -82,7 +103,7 @@ class Warmer:
 
 class _Counting(Lookups):
     def __init__(self, locator: Locator, asked: list[object], setup: Setup) -> None:
-        super().__init__(locator, "", setup.seeds, Placeholders(), set().update)
+        super().__init__(locator, "", setup.seeds, Placeholders(), lambda secrets: None)
         self._asked = asked
 
     def answer(self, kind: str, key: str, found: str | None, *, optional: bool) -> str | None:
