@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import pytest
 
@@ -15,11 +13,13 @@ from pytest_windtunnel.checks import (
     integrity,
     io_calls,
     lookups,
+    network,
     owner,
     pools,
     roundtrip,
     schedule,
     snapshot,
+    stability,
     tags,
     varying,
 )
@@ -28,16 +28,19 @@ from pytest_windtunnel.corpus.jobs import PAYLOAD, SERIALIZE
 from pytest_windtunnel.settings import Settings
 
 INTEGRITY = "test_dag_bag_integrity"
+ROUNDTRIP = "test_dag_serialization_roundtrip"
 SNAPSHOT = "test_dag_serialization_snapshot"
 
 CATALOG = (
     Check(INTEGRITY, integrity.find, db_test=True),
-    Check("test_dag_serialization_roundtrip", roundtrip.find, (SERIALIZE,)),
+    Check(ROUNDTRIP, roundtrip.find, (SERIALIZE,)),
     Check("test_schedule_sanity", schedule.find, (SERIALIZE,)),
     Check("test_pool_references_exist", pools.find, db_test=True),
     Check("test_no_top_level_variable_access", lookups.find, ("source",), lambda s: s.forbid_variable_access),
     Check("test_no_top_level_io", io_calls.find, ("source",), lambda s: s.forbid_io),
     Check("test_no_runtime_varying_dag_args", varying.find, ("source",), lambda s: s.forbid_varying_args),
+    Check("test_dag_version_is_stable", stability.find, ("variance", "stability", "network")),
+    Check("test_no_top_level_network", network.find, ("network",)),
     Check("test_forbid_catchup", catchup.find, (), lambda s: s.forbid_catchup),
     Check("test_no_unbounded_expand", expand.find, (), lambda s: s.forbid_unbounded_expand),
     Check("test_dag_id_pattern", dag_ids.find, (), lambda s: s.dag_id_pattern),
@@ -47,9 +50,9 @@ CATALOG = (
 )
 
 
-def choose_checks(settings: Settings, rules: Iterable[Callable[..., Any]]) -> list[Check]:
+def choose_checks(settings: Settings, rules: Iterable[Check]) -> list[Check]:
     checks = {check.name: check for check in CATALOG}
-    for check in map(_house_rule, rules):
+    for check in rules:
         if checks.setdefault(check.name, check) is not check:
             raise pytest.UsageError(f"pytest_airflow_rules: two checks are named {check.name}; rename yours")
     if unknown := [name for name in settings.disabled if name not in checks]:
@@ -65,14 +68,3 @@ def choose_checks(settings: Settings, rules: Iterable[Callable[..., Any]]) -> li
             "Add -o airflow_serialization_sample_size=0."
         )
     return chosen
-
-
-def _house_rule(rule: Callable[..., Any]) -> Check:
-    name = getattr(rule, "__name__", "")
-    if not callable(rule) or not name.isidentifier():
-        raise pytest.UsageError(f"pytest_airflow_rules must return named functions, and {rule!r} is not one")
-    takes_settings = len(inspect.signature(rule).parameters) > 1
-    return Check(
-        f"test_{name.removeprefix('test_')}",
-        lambda corpus, settings: (rule(corpus, settings) if takes_settings else rule(corpus)) or (),
-    )

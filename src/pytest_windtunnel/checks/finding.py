@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -24,6 +25,17 @@ class Finding:
     detail: str = ""
     # The name of the warning's class in `errors`.
     category: str = "SmokeWarning"
+    # The name by which comments and the baseline know it. Left empty, it is that of the item.
+    check: str = ""
+
+    def __post_init__(self) -> None:
+        # A house rule may well pass the Dag, the task or a path.
+        place = getattr(self.location, "location", self.location)
+        if isinstance(place, str | os.PathLike):
+            place = Location(os.fspath(place))
+        if not isinstance(place, Location) or not isinstance(self.message, str):
+            raise TypeError("Finding takes a place, such as dag.location or task.location, and then a message")
+        object.__setattr__(self, "location", place)
 
 
 @dataclass(frozen=True)

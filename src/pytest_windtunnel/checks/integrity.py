@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pytest_windtunnel.checks.finding import Finding
 from pytest_windtunnel.corpus.jobs import TIMED_OUT
+from pytest_windtunnel.corpus.placeholders import keys_to_seed, quotes_placeholder
 from pytest_windtunnel.corpus.records import DagCorpus, Failure, FileRecord, Location
 from pytest_windtunnel.settings import Settings
 
@@ -17,6 +18,7 @@ _FIXES = {
     "AirflowDagCycleException": "Remove one of the dependencies that form the cycle.",
     "AirflowClusterPolicyViolation": "Change the Dag so that the cluster policy accepts it.",
     "AirflowTimetableInvalid": "Correct the Dag's schedule.",
+    "WrapParseError": "Correct the hook in conftest.py. The Dag file itself was not checked.",
     "SyntaxError": "Correct the syntax.",
     "ImportError": "Import the name from where the installed version keeps it.",
 }
@@ -49,11 +51,13 @@ def _failure(failure: Failure, record: FileRecord, settings: Settings) -> Findin
     if failure.kind in ("timeout", "crash", "exit", "SystemExit", "EOFError") or settings.verbose:
         detail += f"\nIts output:\n{record.output}" if record.output.strip() else ""
     fix = _FIXES.get(failure.kind, _USUAL_FIX)
-    if failure.missing_module:
+    if failure.missing_module and not quotes_placeholder(failure.missing_module):
         fix = _missing_module_fix(failure.missing_module, settings)
-    elif record.placeholders:
-        keys = ", ".join(f"{lookup.kind.capitalize()} {lookup.key!r}" for lookup in record.placeholders)
-        fix = f"It ran on a placeholder, and may need the real value. Seed {keys} in an export file or the environment."
+    elif keys := keys_to_seed(record, failure):
+        fix = (
+            f"It ran on placeholders, and may need a real value: seed {', '.join(keys)} in an export file or "
+            "the environment. If it connects at import, patch that client with pytest_airflow_wrap_parse."
+        )
     # Only the same words from the same helper, or the same missing package, are sure to be one fault.
     cause = failure.missing_module or (failure.location.via and f"{failure.location.via} {message}")
     return Finding(

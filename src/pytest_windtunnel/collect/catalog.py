@@ -8,9 +8,11 @@ from typing import Any
 
 import pytest
 
-from pytest_windtunnel.checks.catalog import INTEGRITY
+from pytest_windtunnel.checks.catalog import CATALOG, INTEGRITY
 from pytest_windtunnel.checks.finding import Check, Finding
+from pytest_windtunnel.checks.rules import house_rules
 from pytest_windtunnel.collect.verdict import FindingsItem
+from pytest_windtunnel.corpus.jobs import SERIALIZE
 from pytest_windtunnel.corpus.records import DagCorpus
 from pytest_windtunnel.errors import SmokeColocationWarning, WindtunnelError
 from pytest_windtunnel.sandbox.database import stored_pools
@@ -39,6 +41,7 @@ class CatalogItem(FindingsItem):
     def __init__(self, *, check: Check, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.check = check
+        self.checks = {check.name: SERIALIZE in check.wants}
         # One surviving item speaks for the whole catalog, so that a fault of the folder is told once.
         self.leads = False
         self.colocation_advice: str | None = None
@@ -53,6 +56,7 @@ class CatalogItem(FindingsItem):
             raise WindtunnelError(f"{self.name} must yield pytest_windtunnel.Finding objects, not {odd[0]!r}")
         if self.colocation_advice:
             self.warn(SmokeColocationWarning(self.colocation_advice))
+        self.results["known"] = [check.name for check in (*CATALOG, *house_rules(self.config))]
         self.conclude(findings, corpus)
 
     def _corpus(self) -> DagCorpus:

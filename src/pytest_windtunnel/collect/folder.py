@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import sys
 import time
+import warnings
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 import pytest
 
 from pytest_windtunnel.collect import scope, text
+from pytest_windtunnel.collect.summary import unseeded_keys
 from pytest_windtunnel.collect.verdict import FindingsItem
 from pytest_windtunnel.compat.version import VERSION
-from pytest_windtunnel.corpus.provider import provider_of
+from pytest_windtunnel.corpus.provider import log, provider_of
 from pytest_windtunnel.corpus.records import FileRecord
+from pytest_windtunnel.errors import SmokeWarning
 
 
 class FolderPlugin:
@@ -22,6 +26,13 @@ class FolderPlugin:
         self._provider = provider_of(config)
         self._provider.on_progress.append(self._show_progress)
         self._shown_at: float | None = None
+        levels = ("log_level", "log_cli_level", "log_file_level")
+        if not config.pluginmanager.has_plugin("logging") or not any(
+            config.getoption(name) or config.getini(name) for name in levels
+        ):
+            # Airflow 2 lowers the root logger's level, which would put every timing under each failure.
+            config.add_cleanup(partial(log.setLevel, log.level))
+            log.setLevel("WARNING")
 
     def pytest_sessionstart(self) -> None:
         # Now is after the root conftests and before any test module: the state that files are parsed in.
@@ -43,17 +54,22 @@ class FolderPlugin:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if scope.fixture_users(session.items, "dag_corpus"):
             self._provider.want_everything()
+        hooks = self._config.hook.pytest_airflow_wrap_parse.get_hookimpls()
+        for hook in hooks if not scope.is_controller(self._config) else ():
+            if hook.function not in self._provider.parser.setup.wrappers:
+                late = "was loaded too late to wrap any parse. Move it to the conftest.py in pytest's root."
+                warnings.warn(f"pytest_airflow_wrap_parse of {hook.plugin_name} {late}", SmokeWarning, 1)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any]:
         report = (yield).get_result()
+        if self._provider.on_placeholders and not isinstance(item, FindingsItem):
+            report.windtunnel = {"placeholders": unseeded_keys(self._provider.on_placeholders)}
+            self._provider.on_placeholders.clear()
         if isinstance(item, FindingsItem) and call.when == "call":
             report.windtunnel = item.results
-            if not item.config.getoption("log_level") and not item.config.getini("log_level"):
-                # Airflow 2 lowers the root logger's level, which would put every timing under each failure.
-                report.sections = [section for section in report.sections if "log" not in section[0]]
 
     def _show_progress(self, record: FileRecord, done: int, total: int) -> None:
         if record.output and self._config.getoption("capture") == "no":

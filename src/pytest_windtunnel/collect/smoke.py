@@ -11,6 +11,7 @@ import pytest
 
 from pytest_windtunnel.checks.catalog import choose_checks
 from pytest_windtunnel.checks.finding import Check
+from pytest_windtunnel.checks.rules import house_rules
 from pytest_windtunnel.collect import scope
 from pytest_windtunnel.collect.catalog import NODE_ID, Catalog, CatalogItem, marker_names
 from pytest_windtunnel.corpus.provider import provider_of
@@ -29,8 +30,7 @@ class SmokePlugin:
 
     def checks(self) -> list[Check]:
         """Those that this run's arguments leave in scope."""
-        rules = [rule for rules in reversed(self._config.hook.pytest_airflow_rules()) for rule in rules]
-        checks = choose_checks(self._settings, rules)
+        checks = choose_checks(self._settings, house_rules(self._config))
         if self._named and NODE_ID not in self._named:
             nodes = {f"{NODE_ID}::{check.name}": check for check in checks}
             if unknown := [arg for arg in self._named if arg not in nodes]:

@@ -2,12 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import pytest
 
-from pytest_windtunnel.collect.text import count, printable, relative
+from pytest_windtunnel.collect.text import count, for_terminal, printable, relative
+from pytest_windtunnel.corpus.records import FileRecord
 from pytest_windtunnel.settings import Settings
+
+
+def unseeded_keys(records: Iterable[FileRecord]) -> dict[str, list[str]]:
+    """By the path of each file that ran on placeholders."""
+    return {
+        printable(record.path): [printable(f"{each.kind.capitalize()} {each.key}") for each in lookups]
+        for record in records
+        if record.lookups and (lookups := record.placeholders)
+    }
+
+
+def register_records(config: pytest.Config, settings: Settings) -> None:
+    """The plugins that write files, of which a run must have one each."""
+    if settings.smoke or settings.collect_folder:
+        from pytest_windtunnel.collect.accepting.ledger import LedgerPlugin
+        from pytest_windtunnel.collect.reports import ReportsPlugin
+
+        config.pluginmanager.register(LedgerPlugin(config, settings))
+        config.pluginmanager.register(ReportsPlugin(settings))
 
 
 class SummaryPlugin:
@@ -23,12 +44,8 @@ class SummaryPlugin:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._placeholders:
-            files = sorted(relative(path, self._settings) for path in self._placeholders)
-            keys = sorted({key for keys in self._placeholders.values() for key in keys})
-            terminalreporter.line(
-                printable(f"{count(len(files), 'file')} ran on placeholders: {', '.join(files)}"), yellow=True
-            )
-            terminalreporter.line(printable(f"    Not seeded: {', '.join(keys)}"), yellow=True)
+            for line in self._placeholder_lines():
+                terminalreporter.line(for_terminal(line), yellow=True)
         if summary := self._summary:
             sizes = ", ".join(
                 count(summary[key], noun)
@@ -36,3 +53,14 @@ class SummaryPlugin:
             )
             reused = f" ({summary['reused']:,} reused from the cache)" if self._settings.cache else ""
             terminalreporter.line(f"Dag folder: {sizes} in {summary['seconds']:.1f} s{reused}")
+
+    def _placeholder_lines(self) -> list[str]:
+        files = {relative(path, self._settings): keys for path, keys in sorted(self._placeholders.items())}
+        heading = f"{count(len(files), 'file')} ran on placeholders:"
+        if self._settings.verbose:
+            lines = [heading, *(f"    {path}: {', '.join(keys)}" for path, keys in files.items())]
+        else:
+            lines = [f"{heading} {', '.join(files)}"]
+        keys = ", ".join(sorted({key for keys in files.values() for key in keys}))
+        advice = "Seed them with airflow_variables_files, airflow_connections_files or the environment."
+        return [*lines, f"    Not seeded: {keys}", f"    {advice}"]

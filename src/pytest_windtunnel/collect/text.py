@@ -6,20 +6,31 @@ import os
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
+from pytest_windtunnel.checks.catalog import INTEGRITY
 from pytest_windtunnel.checks.finding import Finding
 from pytest_windtunnel.corpus.records import Location
 from pytest_windtunnel.settings import Settings
 
 _PLACES_SHOWN = 10
 _DETAIL_LINES = 60
+# Without -v, an item shows a few findings whole, more while they are short, and then one line of each.
+_ALWAYS_WHOLE = 5
+_WHOLE_LINES = 24
+_HEADLINES = 15
+_IMPORT_ERRORS = 100
 # A file name or an exception must not be able to drive the terminal.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def for_terminal(text: str) -> str:
+    """CI runners obey a line that starts with :: or holds ##[ or ##vso[, whoever printed it."""
+    return re.sub(r"(?m)^[^\S\n]*(?=::)|##(?:vso)?(?=\[)", r"\g<0>\\", printable(text))
 
 
 def relative(text: str, settings: Settings) -> str:
@@ -50,18 +61,42 @@ def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
 
 def render(findings: Iterable[Finding], settings: Settings) -> str:
     groups = by_cause(findings)
-    blocks = []
+    blocks = ["\n".join(_lines(group, settings)) for group in groups]
+    heights = accumulate(block.count("\n") + 2 for block in blocks)
+    whole = len(groups) if settings.verbose else max(_ALWAYS_WHOLE, sum(h <= _WHOLE_LINES for h in heights))
+    lines = []
     # Neighbours that need the same fix are told it once.
-    for fix, run in groupby(groups, key=lambda group: group[0].fix):
-        blocks += ["\n".join(_lines(group, settings)) for group in run]
-        blocks += [textwrap.indent(relative(fix, settings), "    ")] if fix else []
-    return printable("\n".join(blocks))
+    for fix, run in groupby(range(min(whole, len(groups))), key=lambda index: groups[index][0].fix):
+        lines += [blocks[index] for index in run]
+        lines += [textwrap.indent(relative(fix, settings), "    ")] if fix else []
+    return for_terminal("\n".join([*lines, *_briefly(groups[whole:], settings)]))
+
+
+def _briefly(groups: Sequence[Sequence[Finding]], settings: Settings) -> Iterator[str]:
+    if not groups:
+        return
+    most = _IMPORT_ERRORS if groups[0][0].check == INTEGRITY else _HEADLINES
+    for group in groups[:most]:
+        yield headline(group[0], settings) + (f" ({len(group):,} times in all)" if len(group) > 1 else "")
+    rest = [finding for group in groups[most:] for finding in group]
+    files = count(len({finding.location.path for finding in rest}), "file")
+    yield f"{f'And {len(rest):,} more in {files}. ' if rest else ''}-v shows each finding with its fix."
+
+
+def sentence(finding: Finding, settings: Settings) -> str:
+    via = finding.location.via
+    return relative(finding.message, settings) + (f" (through {place(via, settings)})" if via else "")
 
 
 def headline(finding: Finding, settings: Settings) -> str:
-    via = finding.location.via
-    through = f" (through {place(via, settings)})" if via else ""
-    return f"{place(finding.location, settings)}: {relative(finding.message, settings)}{through}"
+    return f"{place(finding.location, settings)}: {sentence(finding, settings)}"
+
+
+def detail_lines(finding: Finding, settings: Settings) -> list[str]:
+    detail = relative(finding.detail, settings).splitlines()
+    if len(detail) > _DETAIL_LINES and not settings.verbose:
+        detail[_DETAIL_LINES - 10 : -10] = [f"[{len(detail) - _DETAIL_LINES} more lines; -v shows them]"]
+    return detail
 
 
 def _lines(group: Sequence[Finding], settings: Settings) -> Iterator[str]:
@@ -73,10 +108,7 @@ def _lines(group: Sequence[Finding], settings: Settings) -> Iterator[str]:
         yield f"      {place(Location(frame.path, frame.line), settings)} in {frame.function}: {frame.source}"
     if len(first.frames) == 1 and first.frames[0].source:
         yield f"      {first.frames[0].source}"
-    detail = relative(first.detail, settings).splitlines()
-    if len(detail) > _DETAIL_LINES and not settings.verbose:
-        detail[_DETAIL_LINES - 10 : -10] = [f"[{len(detail) - _DETAIL_LINES} more lines; -v shows them]"]
-    yield from (f"      {line}" for line in detail)
+    yield from (f"      {line}" for line in detail_lines(first, settings))
     if len(group) > 1:
         yield f"    {_spread(group, settings)}"
 

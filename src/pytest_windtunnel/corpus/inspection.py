@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import json
 import sys
 import time
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_windtunnel.compat.parsing import describe, loading, lookups, origins, processor, serialization
-from pytest_windtunnel.corpus import sampling
+from pytest_windtunnel.corpus import sampling, wrapping
 from pytest_windtunnel.corpus.jobs import PAYLOAD, SERIALIZE, TIMED_OUT, Job, Setup
 from pytest_windtunnel.corpus.observers import observers
 from pytest_windtunnel.corpus.observers.scene import Scene
@@ -83,13 +82,7 @@ class Inspection:
                 if observer.watch:
                     stack.enter_context(observer.watch(self.scene))
             for wrapper in self._setup.wrappers:
-                arguments = (
-                    {"path": Path(self._job.path)} if "path" in inspect.signature(wrapper).parameters else {}
-                )
-                enter = (
-                    contextlib.contextmanager(wrapper) if inspect.isgeneratorfunction(wrapper) else wrapper
-                )
-                stack.enter_context(enter(**arguments) or contextlib.nullcontext())
+                wrapping.enter(stack, wrapper, self._job.path)
             yield
 
     def _failure(self, error: loading.LoadError) -> Failure:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from pytest_windtunnel.corpus import codec, reusable
 from pytest_windtunnel.corpus.inspection import Inspection
 from pytest_windtunnel.corpus.jobs import Job
 from pytest_windtunnel.corpus.masking import Masker
-from pytest_windtunnel.corpus.placeholders import Placeholders
+from pytest_windtunnel.corpus.placeholders import Placeholders, furthest
 from pytest_windtunnel.corpus.provider import Provider
 from pytest_windtunnel.corpus.records import FileRecord
 from pytest_windtunnel.corpus.usercode import UserCode
@@ -74,17 +75,20 @@ class _Filler:
 
     def load(self, path: str) -> None:
         secrets: set[str] = set()
-        job, import_path = self._job(path), list(sys.path)
-        while True:
-            inspection = Inspection(job, self._setup, self._user_code, secrets.update)
-            inspection.load(self.bag)
-            scene = inspection.scene
-            so_far = FileRecord(path, failures=tuple(scene.failures), lookups=inspection.lookups.seen)
-            following = self._following(job.placeholders, so_far)
-            if not following:
-                break
-            self.bag.import_errors.pop(path, None)
-            job = Job(path, self._root, job.wants, placeholders=following)
+        import_path = list(sys.path)
+        job = self._job(path)
+        inspection, so_far = self._try(job, secrets)
+        best, best_job = so_far, job
+        while following := self._following(job.placeholders, so_far):
+            self._undo(inspection)
+            inspection, so_far = self._try(job := replace(job, placeholders=following), secrets)
+            if furthest(best, so_far) is so_far:
+                best, best_job = so_far, job
+        if best is not so_far:
+            self._undo(inspection)
+            inspection, so_far = self._try(best_job, secrets)
+        scene = inspection.scene
+        self._provider.on_placeholders += [so_far] if so_far.placeholders else []
         if secrets:
             self.bag.import_errors.update(
                 {name: Masker(secrets).text(text) for name, text in self.bag.import_errors.items()}
@@ -96,6 +100,23 @@ class _Filler:
         # Failures and lookups may come from this process's database, paths or other Dags.
         if self._pristine and not (so_far.failures or so_far.lookups or reusable.uses_patched_classes(scene)):
             self._provider.known[path] = codec.loads(FileRecord, codec.dumps(inspection.record()))
+
+    def _try(self, job: Job, secrets: set[str]) -> tuple[Inspection, FileRecord]:
+        inspection = Inspection(job, self._setup, self._user_code, secrets.update)
+        inspection.load(self.bag)
+        failures = tuple(inspection.scene.failures)
+        return inspection, FileRecord(job.path, failures=failures, lookups=inspection.lookups.seen)
+
+    def _undo(self, inspection: Inspection) -> None:
+        """The next try must run the helpers again, which hold the values of this one."""
+        self.bag.import_errors.pop(inspection.scene.locator.path, None)
+        for dag in inspection.scene.dags:
+            self.bag.dags.pop(dag.dag_id, None)
+        for name in inspection.scene.modules:
+            module = sys.modules.pop(name, None)
+            parent, _, child = name.rpartition(".")
+            if module and getattr(sys.modules.get(parent), child, None) is module:
+                delattr(sys.modules[parent], child)
 
     def _following(self, placeholders: Placeholders, record: FileRecord) -> Placeholders | None:
         return None if self._provider.settings.parse_secrets == "off" else placeholders.after(record)

@@ -1,103 +1,129 @@
-"""Stand-in values for Variables and Connections that nobody seeded, so that the rest of a file is still checked."""
+"""Decide which unseeded lookups get a placeholder in the next try at a file, and in which form."""
 
 from __future__ import annotations
 
-import json
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from pytest_windtunnel.corpus.records import Failure, FileRecord
+from pytest_windtunnel.corpus.standins import FORMS, MARK, name_of, names_in, quotes_placeholder
 
-# A finding that quotes this is about our stand-in, not about the user's Dag.
-MARK = "placeholder__"
-# When the file chokes on one form, the next is tried: a name, a number, JSON, a schedule, a date.
-_FORMS = ("{name}", "1", "{{}}", "[]", "@daily", "2024-01-01")
+__all__ = ["MARK", "Placeholders", "furthest", "keys_to_seed", "quotes_placeholder"]
+
 _NOT_FOUND = re.compile(
     r"VARIABLE_NOT_FOUND|CONNECTION_NOT_FOUND|Variable .* does not exist|conn_id .* isn't defined"
 )
-_MOST_TRIES = 25
+# No other value would cure these.
+_NOT_ABOUT_VALUES = {
+    "timeout",
+    "crash",
+    "exit",
+    "NameError",
+    "SyntaxError",
+    "IndentationError",
+    "ImportError",
+}
+_MOST_TRIES = 40
 
 
 @dataclass(frozen=True)
 class Placeholders:
-    """Which lookups get a stand-in in one try at a file. The first try gives none."""
+    """The first try gives none, so a file that gets by without a key is parsed as it is."""
 
     tries: int = 0
-    # Keys that the file reads with a default of None, and then cannot do without.
-    needed: frozenset[str] = frozenset()
+    # By "kind key": whether it gets one. Of keys not met yet, those that have no default do.
+    chosen: dict[str, bool] = field(default_factory=dict)
+    # By placeholder name: its place in FORMS.
     forms: dict[str, int] = field(default_factory=dict)
+    # The keys that were given one on purpose, in order, and the error that the latest was to cure.
+    tried: tuple[str, ...] = ()
+    to_cure: str = ""
+    # The placeholder whose form was changed last.
+    suspect: str = ""
 
-    def value(self, kind: str, key: str, *, optional: bool) -> str | None:
-        if not self.tries or (optional and key not in self.needed):
-            return None
-        name = _name(key)
-        if kind == "connection":
-            fields = {"conn_type": "generic", "host": f"{name}.invalid", "login": name, "password": name}
-            return json.dumps({**fields, "schema": name, "port": 1, "extra": "{}"})
-        return _FORMS[self.forms.get(key, 0)].format(name=name)
+    def stands_in(self, kind: str, key: str, *, optional: bool) -> bool:
+        return self.chosen.get(f"{kind} {key}", bool(self.tries) and not optional)
 
     def after(self, record: FileRecord) -> Placeholders | None:
-        """What to try next for a file that failed, or None if no stand-in could help."""
-        if not record.failures or self.tries >= _MOST_TRIES:
+        """What to try next, or None if the file is done or no placeholder could help it."""
+        trouble = _trouble(record)
+        if not trouble or not _is_about_values(trouble) or self.tries >= _MOST_TRIES:
             return None
-        failure = record.failures[0]
-        missing = [lookup.key for lookup in record.lookups if lookup.outcome == "missing"]
-        if not self.tries and missing and _NOT_FOUND.search(failure.message):
-            return Placeholders(1)
-        if (key := self._culprit(record, failure)) and (form := self.forms.get(key, 0) + 1) < len(_FORMS):
-            return Placeholders(self.tries + 1, self.needed, {**self.forms, key: form})
-        if missing and "NoneType" in failure.message and missing[-1] not in self.needed:
-            return Placeholders(self.tries + 1, self.needed | {missing[-1]}, self.forms)
+        return self._with_another_key(record, trouble) or self._with_another_form(record, trouble)
+
+    def _with_another_key(self, record: FileRecord, trouble: Failure) -> Placeholders | None:
+        missing = [f"{each.kind} {each.key}" for each in record.lookups if each.outcome == "missing"]
+        untried = [key for key in missing if key not in self.tried]
+        if not (record.failures and untried and _lacks_a_value(trouble)) or names_in(trouble.message):
+            return None
+        chosen = {**dict.fromkeys(missing, False), **self.chosen, untried[-1]: True}
+        if self.tried and _signature(trouble) == self.to_cure:
+            chosen[self.tried[-1]] = False
+        return Placeholders(
+            self.tries + 1, chosen, self.forms, (*self.tried, untried[-1]), _signature(trouble)
+        )
+
+    def _with_another_form(self, record: FileRecord, trouble: Failure) -> Placeholders | None:
+        if trouble.message.endswith("default_args must be a dict"):
+            # Airflow 2 does not say what it got: a member of that name, or else a whole JSON Variable.
+            wholes = [name_of("json", name_of(each.key)) for each in reversed(record.placeholders)]
+            for name in [*(name_of("default_args", whole) for whole in wholes), *wholes]:
+                if name not in self.forms:
+                    return replace(
+                        self, tries=self.tries + 1, forms={**self.forms, name: FORMS.index("mapping")}
+                    )
+        # Most forms cannot be told in a message, so an error after a change is put down to that change.
+        for name in names_in(trouble.message) or filter(None, [self.suspect]):
+            if record.placeholders and (form := self.forms.get(name, 0) + 1) < len(FORMS):
+                return replace(self, tries=self.tries + 1, forms={**self.forms, name: form}, suspect=name)
         return None
 
-    def _culprit(self, record: FileRecord, failure: Failure) -> str | None:
-        if failure.kind in ("timeout", "crash", "exit") or failure.missing_module:
-            return None
-        keys = [lookup.key for lookup in record.placeholders if lookup.kind == "variable"]
-        named = [key for key in keys if re.search(rf"{_name(key)}\b", failure.message)]
-        if named:
-            return named[0]
-        if keys and (failure.kind == "JSONDecodeError" or not self.forms):
-            return keys[-1] if failure.kind in ("JSONDecodeError", "AirflowTimetableInvalid") else None
-        return next(reversed(self.forms), None)
+
+def furthest(earlier: FileRecord | None, later: FileRecord) -> FileRecord:
+    """The try to report. The errors of wrong guesses, which stop the file no later, would only confuse."""
+    return later if earlier is None or _progress(later) > _progress(earlier) else earlier
 
 
-def _name(key: str) -> str:
-    return MARK + re.sub(r"\W", "_", key, flags=re.ASCII)
+def keys_to_seed(record: FileRecord, failure: Failure) -> list[str]:
+    """The unseeded keys that may be to blame for a failure: those that it quotes, or else all."""
+    if not _is_about_values(failure):
+        return []
+    stems = [name.removesuffix("_") for name in names_in(failure.message)]
+    lookups = record.placeholders
+    quoted = [each for each in lookups if any(s.startswith(name_of(each.key)[:-1]) for s in stems)]
+    return [f"{each.kind.capitalize()} {each.key!r}" for each in quoted or lookups]
 
 
-class AnyText(str):
-    """A member of a JSON Variable of unknown shape: text, a number, or a mapping again."""
-
-    def __getitem__(self, key: Any) -> Any:
-        return self if isinstance(key, str) else str(self)[key]
-
-    def __iter__(self) -> Any:
-        return iter([self])
-
-    def __index__(self) -> int:
-        return 1
-
-    def __float__(self) -> float:
-        return 1.0
-
-    def get(self, key: object, default: object = None) -> object:
-        return self if default is None else default
-
-    def items(self) -> list[tuple[str, AnyText]]:
-        return [(str(self), self)]
+def _progress(record: FileRecord) -> tuple[object, ...]:
+    if not record.failures:
+        return (3, not _trouble(record))
+    failure = record.failures[0]
+    if _NOT_FOUND.search(failure.message):
+        return (0, len(record.lookups))
+    if failure.dag_id:
+        return (2, -len(record.failures))
+    return (1, [frame.line for frame in failure.frames])
 
 
-class AnyMapping(dict[Any, Any]):
-    """A JSON Variable that has whichever key it is asked for."""
+def _trouble(record: FileRecord) -> Failure | None:
+    of_dags = (
+        dag.serialize_failure or dag.deserialize_failure or dag.first_run_failure for dag in record.dags
+    )
+    quoting = [failure for failure in of_dags if failure and names_in(failure.message)]
+    return next(iter((*record.failures, *quoting)), None)
 
-    def __init__(self, text: str = "") -> None:
-        super().__init__()
-        self._text = text
 
-    def __missing__(self, key: object) -> object:
-        return 1 if self._text == "1" else AnyText(self._text)
+def _is_about_values(failure: Failure) -> bool:
+    return quotes_placeholder(failure.message) or not (
+        failure.kind in _NOT_ABOUT_VALUES or failure.missing_module
+    )
 
-    def get(self, key: object, default: object = None) -> object:
-        return self[key] if default is None else default
+
+def _lacks_a_value(failure: Failure) -> bool:
+    """Airflow says so, or the file chokes on an empty default, or it complains in its own words."""
+    own_words = failure.frames and re.search(r"\b(raise|assert|exit)\b", failure.frames[-1].source)
+    return bool(own_words or _NOT_FOUND.search(failure.message) or re.search("None|''", failure.message))
+
+
+def _signature(failure: Failure) -> str:
+    return f"{[frame.line for frame in failure.frames]} {failure.message}"

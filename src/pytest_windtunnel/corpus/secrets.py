@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pytest_windtunnel.corpus.masking import secrets_in
-from pytest_windtunnel.corpus.placeholders import AnyMapping, Placeholders
+from pytest_windtunnel.corpus.placeholders import Placeholders
 from pytest_windtunnel.corpus.records import SecretsLookup
+from pytest_windtunnel.corpus.standins import StandIn
 from pytest_windtunnel.corpus.usercode import Locator
-from pytest_windtunnel.sandbox.seeds import Seeds
+from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds
 
 
 class Lookups:
@@ -30,12 +31,13 @@ class Lookups:
         self._placeholders = placeholders
         self._reveal = reveal
         self._written: dict[str, str] = {}
-        self._stood_in: dict[str, str] = {}
+        self._stand_ins: dict[tuple[str, str], StandIn] = {}
         self._seen: dict[SecretsLookup, None] = {}
 
     @property
     def seen(self) -> tuple[SecretsLookup, ...]:
-        return tuple(self._seen)
+        guesses = {name: stand_in.guess for name, stand_in in self._stand_ins.items()}
+        return tuple(replace(each, guess=guesses.get((each.kind, each.key), "")) for each in self._seen)
 
     def answer(self, kind: str, key: str, found: str | None, *, optional: bool) -> str | None:
         key = str(key)
@@ -46,18 +48,14 @@ class Lookups:
         outcome = "missing" if value is None else "found"
         if value is not None:
             self._reveal(secrets_in(kind, value))
-        elif (value := self._placeholders.value(kind, key, optional=optional)) is not None:
-            outcome = "placeholder"
-            if kind == "variable":
-                self._stood_in[key] = value
+        elif self._placeholders.stands_in(kind, key, optional=optional):
+            made = StandIn(kind, key, self._placeholders.forms, self._locator.user_code)
+            value, outcome = self._stand_ins.setdefault((kind, key), made).text, "placeholder"
         self._note(kind, key, outcome)
         return value
 
-    def structure(self, key: str) -> Any:
-        if key not in self._stood_in:
-            return None
-        value = self._stood_in[key]
-        return json.loads(value) if value in ("{}", "[]") else AnyMapping(value)
+    def decoded(self, text: str) -> Any:
+        return next((each.decoded() for each in self._stand_ins.values() if each.json_text == text), None)
 
     def write(self, key: str, value: str) -> None:
         self._written[key] = value
@@ -65,7 +63,9 @@ class Lookups:
 
     def keys(self, prefix: str) -> list[str]:
         self._note("variable", f"{prefix}*", "found")
-        return sorted(key for key in {*self._seeds["variable"], *self._written} if key.startswith(prefix))
+        # Airflow lists rows, never the environment.
+        rows = {key for key in self._seeds["variable"] if not key.startswith(PREFIXES["variable"])}
+        return sorted(key for key in {*rows, *self._written} if key.startswith(prefix))
 
     def _note(self, kind: str, key: str, outcome: str) -> None:
         places = [(frame.f_code.co_filename, frame.f_lineno) for frame in self._locator.stack()]

@@ -6,11 +6,13 @@ import difflib
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from pytest_windtunnel.checks.finding import Finding
+from pytest_windtunnel.checks.snapshot.changes import in_words
 from pytest_windtunnel.checks.snapshot.normalize import normalize, render
 from pytest_windtunnel.corpus.files import write_atomically
-from pytest_windtunnel.corpus.placeholders import MARK
+from pytest_windtunnel.corpus.placeholders import quotes_placeholder
 from pytest_windtunnel.corpus.records import CorpusDag, DagCorpus, Location
 from pytest_windtunnel.settings import Settings
 
@@ -22,7 +24,7 @@ def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
     assert folder
     places = {corpus.survey.folder: "<dags>", str(settings.root): "<root>"}
     for dag in corpus.dags.values():
-        if not dag.sampled or MARK in dag.dag_id:
+        if not dag.sampled or quotes_placeholder(dag.dag_id):
             continue
         path = folder / f"{dag.dag_id}.json"
         if dag.serialized is None:
@@ -30,9 +32,11 @@ def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
             fix = "Make it pass test_dag_serialization_roundtrip."
             yield Finding(dag.location, message, fix, detail=dag.serialization_error or "")
             continue
-        current = render(normalize(dag.serialized, places))
+        current = normalize(dag.serialized, places)
         try:
-            yield from _update(path, current) if settings.update_snapshots else _compare(dag, path, current)
+            yield from (
+                _update(path, render(current)) if settings.update_snapshots else _compare(dag, path, current)
+            )
         except OSError as error:
             yield Finding(
                 Location(str(path)), f"the snapshot is out of reach: {error.strerror}", cause=error.strerror
@@ -47,26 +51,44 @@ def _update(path: Path, current: str) -> list[Finding]:
     return []
 
 
-def _compare(dag: CorpusDag, path: Path, current: str) -> Iterator[Finding]:
+def _compare(dag: CorpusDag, path: Path, current: Any) -> Iterator[Finding]:
     if not path.exists():
         yield Finding(
             dag.location, f"Dag {dag.dag_id!r} has no snapshot {path}", _UPDATE, cause="no snapshot"
         )
         return
     try:
-        committed = render(json.loads(path.read_bytes()))
+        committed = json.loads(path.read_bytes())
     except ValueError as error:
         fix = "Restore the file, or write it anew with --airflow-smoke-update."
         yield Finding(
             Location(str(path), getattr(error, "lineno", None)), "the snapshot is not valid JSON", fix
         )
         return
-    if committed != current:
+    current = _trusting(committed, current)
+    if (before := render(committed)) != (after := render(current)):
         sides = f"{path.name} (committed)", f"{path.name} (current)"
-        diff = "".join(difflib.unified_diff(committed.splitlines(True), current.splitlines(True), *sides))
-        yield Finding(
-            dag.location, f"Dag {dag.dag_id!r} differs from its snapshot {path}", _UPDATE, detail=diff
-        )
+        diff = "".join(difflib.unified_diff(before.splitlines(True), after.splitlines(True), *sides))
+        words = in_words(committed, current) or ["only the order or the spelling of values changed"]
+        # Which tasks a placeholder makes, and in what order, says nothing about production.
+        unsure = any(quotes_placeholder(task.task_id) for task in dag.tasks)
+        message = f"Dag {dag.dag_id!r} differs from its snapshot {path}"
+        fix = "A placeholder may be the cause. Seed the file's Variables to be sure." if unsure else _UPDATE
+        yield Finding(dag.location, message, fix, unsure, detail="\n".join([*words, diff]))
+
+
+def _trusting(committed: Any, current: Any) -> Any:
+    """`current`, with the committed value wherever either has a placeholder: the true one is unknown there."""
+    if isinstance(committed, dict) and isinstance(current, dict):
+        return {key: _trusting(committed.get(key), value) for key, value in current.items()}
+    if isinstance(committed, list) and isinstance(current, list):
+        if len(committed) == len(current) and any(isinstance(each, dict | list) for each in current):
+            return list(map(_trusting, committed, current))
+        if any(isinstance(each, dict | list) for each in current):
+            return current
+    elif committed is None or isinstance(current, dict | list):
+        return current
+    return committed if quotes_placeholder(render([committed, current])) else current
 
 
 def _orphans(corpus: DagCorpus, folder: Path, settings: Settings) -> Iterator[Finding]:
@@ -74,7 +96,10 @@ def _orphans(corpus: DagCorpus, folder: Path, settings: Settings) -> Iterator[Fi
     if survey.folder in survey.listing.files:
         return  # One file says nothing about the Dags of the others.
     # A snapshot does not name its file, so any file that went wrong may be the one that makes its Dag.
-    unsure = any(record.failures or any(MARK in dag.dag_id for dag in record.dags) for record in survey.files)
+    unsure = any(
+        record.failures or any(quotes_placeholder(dag.dag_id) for dag in record.dags)
+        for record in survey.files
+    )
     for path in sorted(folder.glob("*.json")):
         if path.stem in corpus.dags or not _is_snapshot(path):
             continue

@@ -22,6 +22,11 @@ def render(snapshot: Any) -> str:
     return json.dumps(snapshot, indent=2, sort_keys=True) + "\n"
 
 
+def without_accidents(text: str) -> str:
+    """Without addresses, the run's temporary home and the order of sets."""
+    return _BRACES.sub(_sorted_set, _ACCIDENTS.sub("", _HOME.sub("<airflow_home>", text)))
+
+
 def normalize(serialized: Mapping[str, Any], folders: Mapping[str, str]) -> dict[str, Any]:
     """`folders` maps the absolute paths of this checkout to the names that stand for them."""
     names = {sys.prefix: "<python>", **folders}
@@ -31,7 +36,7 @@ def normalize(serialized: Mapping[str, Any], folders: Mapping[str, str]) -> dict
     def clean(value: Any, key: str = "") -> Any:
         if isinstance(value, str):
             text = paths.sub(lambda match: names[match[0]], _HOME.sub("<airflow_home>", value))
-            return _BRACES.sub(_sorted_set, _ACCIDENTS.sub("", text))
+            return without_accidents(text)
         if isinstance(value, list):
             members = [clean(member) for member in value]
             return sorted(members, key=render) if key in _UNORDERED else members

@@ -82,9 +82,9 @@ def load_file(bag: Any, path: str, *, safe_mode: bool) -> Loaded:
             return Loaded([], [LoadError(path, error)])
     texts = [text for name, text in bag.import_errors.items() if known.get(name) != text]
     errors = log.errors or [LoadError(path, Refused(text)) for text in texts]
-    return Loaded(
-        sorted((dag for dag in dags if bag.dags.get(dag.dag_id) is dag), key=lambda d: d.dag_id), errors
-    )
+    # Airflow 2 lists a SubDag twice when the file also holds it in a variable.
+    bagged = {dag.dag_id: dag for dag in dags if bag.dags.get(dag.dag_id) is dag}
+    return Loaded([bagged[dag_id] for dag_id in sorted(bagged)], errors)
 
 
 @contextmanager

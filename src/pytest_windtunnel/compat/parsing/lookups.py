@@ -10,6 +10,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from airflow.configuration import conf
@@ -26,6 +27,9 @@ else:
     ParseVariable = Variable
 
 _GET = inspect.signature(ParseVariable.get)
+_DEFAULT = _GET.parameters["default" if AIRFLOW >= (3, 0) else "default_var"]
+# Of the `Variable.get` in progress, which the backend is not told.
+_HAS_DEFAULT = ContextVar("has_default", default=False)
 _SET = inspect.signature(ParseVariable.set)
 
 
@@ -33,8 +37,8 @@ class Listener(Protocol):
     def answer(self, kind: str, key: str, found: str | None, *, optional: bool) -> str | None:
         """The value to give, when Airflow's backend has `found`."""
 
-    def structure(self, key: str) -> Any:
-        """What stands in for the decoded value of a JSON Variable, or None if nothing does."""
+    def decoded(self, text: str) -> Any:
+        """What a placeholder decodes to as JSON; None for any other text."""
 
     def write(self, key: str, value: str) -> None: ...
 
@@ -44,13 +48,9 @@ class Listener(Protocol):
 @contextmanager
 def listen(listener: Listener) -> Iterator[None]:
     """Record and answer lookups. The database stays in reach."""
-    # The arguments of the `Variable.get` in progress, which the backend is not told.
-    asked: dict[str, Any] = {}
 
     def variable(real: Callable[..., Any], self: Any, key: str, *args: Any, **kwargs: Any) -> str | None:
-        optional = "default" in asked or "default_var" in asked
-        value = listener.answer("variable", key, real(self, key, *args, **kwargs), optional=optional)
-        return "{}" if asked.get("deserialize_json") and listener.structure(key) is not None else value
+        return listener.answer("variable", key, real(self, key, *args, **kwargs), optional=_HAS_DEFAULT.get())
 
     def connection(
         real: Callable[..., Any], self: Any, conn_id: str, *args: Any, **kwargs: Any
@@ -59,14 +59,17 @@ def listen(listener: Listener) -> Iterator[None]:
 
     def get(real: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        given = _GET.bind(*args, **kwargs).arguments
-        asked.update(given)
+        given = dict(zip(_GET.parameters, args, strict=False)) | kwargs
+        token = _HAS_DEFAULT.set(given.get(_DEFAULT.name, _DEFAULT.default) is not _DEFAULT.default)
         try:
-            value = real(cls, *args, **kwargs)
+            return real(cls, *args, **kwargs)
         finally:
-            asked.clear()
-        stand_in = listener.structure(given["key"]) if given.get("deserialize_json") else None
-        return value if stand_in is None else stand_in
+            _HAS_DEFAULT.reset(token)
+
+    def decode(real: Callable[..., Any], self: Any, s: str, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        stand_in = listener.decoded(s)
+        return real(self, s, *args, **kwargs) if stand_in is None else stand_in
 
     def chosen(kind: str, real: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
         found = real(self, *args, **kwargs)
@@ -79,6 +82,7 @@ def listen(listener: Listener) -> Iterator[None]:
         patches.enter_context(wrapped(EnvironmentVariablesBackend, "get_variable", variable))
         patches.enter_context(wrapped(EnvironmentVariablesBackend, "get_conn_value", connection))
         patches.enter_context(wrapped(ParseVariable, "get", get))
+        patches.enter_context(wrapped(json.JSONDecoder, "decode", decode))
         # A backend named by airflow_secrets_backend is asked first, and its hits go no further.
         if backend := conf.getimport("secrets", "backend", fallback=None):
             patches.enter_context(wrapped(backend, "get_variable", functools.partial(chosen, "variable")))

@@ -75,6 +75,14 @@ def use_private_database(fill: Callable[[Path], None]) -> None:
         args[0] = str(path)
 
 
+def mend_encryption() -> None:
+    """Before 3.2 a Connection cannot even be built from the environment without it."""
+    if AIRFLOW < (3, 2):
+        from pytest_windtunnel.compat.running.secrets import load_encryption_key
+
+        load_encryption_key()
+
+
 def become_parser() -> None:
     """On Airflow 3 a Dag file has no database, and asks its supervisor instead."""
     if AIRFLOW >= (3, 0):

@@ -103,6 +103,7 @@ def start_airflow(setup: Setup, user_code: UserCode) -> dict[str, str]:
     from pytest_windtunnel.corpus.usercode import Locator
 
     processor.use_private_database(_fill_database)
+    processor.mend_encryption()
     secrets: set[str] = set()
     answers = Lookups(Locator("<plugins>", user_code), "", setup.seeds, Placeholders(), secrets.update)
     before = set(sys.modules)

@@ -1,0 +1,79 @@
+"""Keep a placeholder from failing a check, and a real value from showing in a finding."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_windtunnel.checks.catalog import CATALOG, INTEGRITY, SNAPSHOT
+from pytest_windtunnel.checks.finding import Finding
+from pytest_windtunnel.corpus.masking import Masker, secrets_in
+from pytest_windtunnel.corpus.placeholders import quotes_placeholder
+from pytest_windtunnel.corpus.records import FileRecord
+from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds
+
+# About what a file does at import, whichever values it gets.
+_ALWAYS_SURE = {
+    INTEGRITY,
+    "test_no_top_level_variable_access",
+    "test_no_top_level_io",
+    "test_no_top_level_network",
+    "test_no_runtime_varying_dag_args",
+}
+# These judge numbers, dates and schedules, in which a placeholder cannot be seen.
+_JUDGE_VALUES = {"test_schedule_sanity", SNAPSHOT}
+_BUILT_IN = {check.name for check in CATALOG}
+
+
+def allow_for_placeholders(finding: Finding, record: FileRecord | None) -> Finding | None:
+    """None for a finding about a placeholder, and a warning for one that may be."""
+    if finding.check in (INTEGRITY, SNAPSHOT):
+        # An import error always stands, and a snapshot's difference leaves placeholders out.
+        pass
+    elif finding.check not in _ALWAYS_SURE and quotes_placeholder(finding.message + finding.detail):
+        return None
+    if finding.warning or not record or not is_in_doubt(finding.check, record):
+        return finding
+    keys = ", ".join(f"{each.kind.capitalize()} {each.key!r}" for each in record.placeholders)
+    return replace(finding, warning=True, fix=f"A placeholder may be the cause. Seed {keys} to be sure.")
+
+
+def is_in_doubt(check: str, record: FileRecord) -> bool:
+    """Whether real values could change what `check` says of this file."""
+    if not record.lookups or not record.placeholders or check in _ALWAYS_SURE:
+        return False
+    guesses = {each.guess for each in record.placeholders}
+    if "branch" in guesses:
+        return True
+    if check == "test_required_dag_tags":
+        return any(quotes_placeholder(tag) for dag in record.dags for tag in dag.tags)
+    if check == "test_forbid_catchup":
+        # Airflow takes any placeholder for True.
+        path = Path(record.path)
+        return path.suffix == ".py" and bool(re.search(rb"catchup\s*=(?!\s*(True|False))", path.read_bytes()))
+    if check in _BUILT_IN or check.startswith("dag-import"):
+        return check in _JUDGE_VALUES and "value" in guesses
+    # A house rule may have read any field.
+    ids = (name for dag in record.dags for name in (dag.dag_id, *(task.task_id for task in dag.tasks)))
+    return "value" in guesses or any(map(quotes_placeholder, (*ids, *_settings_of(record))))
+
+
+def masker_for(record: FileRecord, seeds: Seeds) -> Masker:
+    """For the values in fields that checks need whole, such as a pool. Other text was masked in the parse."""
+    secrets: set[str] = set()
+    for each in record.lookups:
+        seeded = seeds.variables if each.kind == "variable" else seeds.connections
+        if value := os.environ.get(PREFIXES[each.kind] + each.key.upper()) or seeded.get(each.key):
+            secrets |= secrets_in(each.kind, value)
+    fields = "\n".join(set(_settings_of(record))) if secrets else ""
+    return Masker(secret for secret in secrets if secret in fields)
+
+
+def _settings_of(record: FileRecord) -> Iterator[str]:
+    for dag in record.dags:
+        yield from (*dag.tags, dag.schedule or "", dag.description)
+        for task in dag.tasks:
+            yield from (task.owner, task.pool, task.queue, *task.email)

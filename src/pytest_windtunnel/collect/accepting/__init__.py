@@ -1,0 +1,1 @@
+"""The two ways to live with a finding: a comment in place, and the baseline."""
