@@ -5,7 +5,6 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-import pytest
 from running.kit import AIRFLOW
 
 EXAMPLES = {
@@ -46,7 +45,6 @@ def example(name):
     return next(path for path in paths if path.exists())
 
 
-@pytest.mark.skipif(AIRFLOW == (3, 0), reason="its own `dags test` fails with a current FastAPI")
 def test_examples_end_as_under_airflow_dags_test(project):
     (project.path / "dags").mkdir()
     for name in EXAMPLES.values():

@@ -77,6 +77,14 @@ def test_a_triggered_run_is_created_once(dag_maker, session):
     ]
 
 
+def test_triggering_an_unknown_dag_fails_the_task(dag_maker):
+    with dag_maker():
+        TriggerDagRunOperator(task_id="start", trigger_dag_id="absent", retries=1)
+    result = dag_maker.run()
+    assert result == {"start": failed()}
+    assert not isinstance(result.errors["start"], UnboundLocalError)
+
+
 def test_a_task_reads_its_inlets_events(dag_maker):
     orders = Asset("s3://bucket/orders")
     with dag_maker():

@@ -45,8 +45,9 @@ TESTS = f"""
 
     def test_pools_and_folders(dag_maker, airflow_home, airflow_dags_folder, pytestconfig):
         with dag_maker():
-            task(task_id="load", pool="it's; a pool")(lambda: 1)()
+            task(task_id="load", pool="warehouse")(lambda: 1)()
         assert dag_maker.run().success
+        assert dag_maker.session.scalar(text("SELECT pool FROM slot_pool WHERE slots = 3")) == "it's; a pool"
         assert (airflow_home / "airflow.db").exists()
         assert airflow_dags_folder == pytestconfig.rootpath / "dags"
 
@@ -83,7 +84,7 @@ def run(new_project):
     project = new_project().write({"test_all.py": TESTS, "dags/.keep": ""})
     project.ini(
         airflow_dags_folder="dags",
-        airflow_pools="it's; a pool = 2",
+        airflow_pools=["warehouse = 2", "it's; a pool = 3"],
         airflow_environments=["here = dags", "away = nowhere"],
     )
     return project.run("--strict-markers")

@@ -9,7 +9,7 @@ from unittest import mock
 
 import structlog
 from airflow.sdk.api.datamodels._generated import TaskInstanceState
-from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time import comms, task_runner
 from pydantic import TypeAdapter
 
 from pytest_windtunnel.compat.running import relay
@@ -38,7 +38,10 @@ def run(ti: Any, *, callbacks: bool = True) -> Attempt:
     context = ti.get_template_context()
     # The runner compiles the same validator anew for every templated field.
     with relay.opened_for(ti), mock.patch.object(task_runner, "TypeAdapter", _adapter, create=True):
-        state, msg, error = task_runner.run(ti, context, log)
+        try:
+            state, msg, error = task_runner.run(ti, context, log)
+        except Exception as crash:
+            state, msg, error = _report_crash(ti, crash)
     if AIRFLOW >= (3, 1):
         context["exception"] = error
     if callbacks:
@@ -46,6 +49,18 @@ def run(ti: Any, *, callbacks: bool = True) -> Attempt:
         with mock.patch.object(task_runner, _SEND_EMAIL, lambda *args, **kwargs: None):  # noqa: PT008
             task_runner.finalize(ti, state, context, log, error)
     return Attempt(state, error, ti, context, msg)
+
+
+def _report_crash(ti: Any, crash: Exception) -> tuple[Any, Any, BaseException]:
+    """Before 3.3, an error in deferring or in triggering a run ends the worker, and so the try."""
+    ti.end_date = datetime.now(timezone.utc)
+    if ti._ti_context_from_server.should_retry:
+        ti.state, msg = TaskInstanceState.UP_FOR_RETRY, comms.RetryTask(end_date=ti.end_date)
+    else:
+        ti.state, msg = TaskInstanceState.FAILED, comms.TaskState(state="failed", end_date=ti.end_date)
+    task_runner.SUPERVISOR_COMMS.send(msg)
+    # On its way out the runner trips over the state that it never set.
+    return ti.state, msg, (isinstance(crash, UnboundLocalError) and crash.__context__) or crash
 
 
 def render(ti: Any, context: Any) -> Any:

@@ -91,7 +91,8 @@ def staged(task: Any, scene: Scene) -> Iterator[Any]:
 
     ti.xcom_pull = xcom_pull
     try:
-        yield ti
+        with worker2.own_task_session():
+            yield ti
     finally:
         collect(scene)
 

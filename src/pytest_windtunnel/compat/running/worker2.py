@@ -9,12 +9,18 @@ from unittest import mock
 
 from airflow.models.taskinstance import TaskInstance, set_current_context
 from airflow.models.xcom import XCom
+from airflow.utils import task_instance_session
 from airflow.utils.state import TaskInstanceState
 from sqlalchemy import select
 
 from pytest_windtunnel.compat.running import scheduler
 from pytest_windtunnel.compat.running.clock import now
 from pytest_windtunnel.compat.running.records import RETURN_KEY, Attempt
+
+
+def own_task_session() -> Any:
+    """Rendering outside a run leaves a session in this global, and the next run refuses to start."""
+    return mock.patch.object(task_instance_session, "__current_task_instance_session", None)
 
 
 def execute(ti: Any, task: Any, session: Any) -> Attempt:
@@ -24,7 +30,7 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
     ti.task = task
     error = None
     # A test's failure must not mail the people on call.
-    with mock.patch.object(TaskInstance, "email_alert"):
+    with mock.patch.object(TaskInstance, "email_alert"), own_task_session():
         try:
             ti._run_raw_task(session=session)
         except BaseException as raised:  # Airflow has recorded the failure; the caller sorts it.
@@ -39,7 +45,8 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
 @contextmanager
 def context_of(ti: Any, task: Any, session: Any) -> Iterator[Any]:
     """The instance's template context, with no change of state."""
-    yield lasting_context(ti, task, session)
+    with own_task_session():
+        yield lasting_context(ti, task, session)
 
 
 def lasting_context(ti: Any, task: Any, session: Any) -> Any:
