@@ -66,10 +66,10 @@ def checked_entries(
     def was_checked(path: str, check: str) -> bool:
         # The file itself, or the zip that holds it.
         record = next(filter(None, (records.get(str(at)) for at in (path, *Path(path).parents))), None)
+        # Any Dag file may lead to a finding in a file that is not one.
         makers = [record] if record else survey.files if _exists(path) else []
         if any(each.failures or is_in_doubt(check, each) for each in makers):
-            # A file that production ignores has no record, and needs no other file to have imported.
-            return not record and is_folder and _is_dag_source(path, survey.folder)
+            return False
         if checks[check] and not all(dag.sampled for each in makers for dag in each.dags):
             return False
         if record or not is_folder:
@@ -88,10 +88,6 @@ def checked_entries(
             if entry.check in names and was_checked(entry.file(settings), names[entry.check])
         }
     )
-
-
-def _is_dag_source(path: str, folder: str) -> bool:
-    return path.endswith(".py") and Path(path).is_relative_to(folder)
 
 
 def _plain(path: str) -> str:

@@ -80,10 +80,13 @@ def parse_yaml(text: str, as_written: bool = False) -> Table:
         table = Table()
         for key, value in node.value:
             name = loader.construct_scalar(key)
-            table[name], table.lines[name] = (
-                loader.construct_object(value, deep=True),
-                key.start_mark.line + 1,
-            )
+            table.lines[name] = key.start_mark.line + 1
+            try:
+                table[name] = loader.construct_object(value, deep=True)
+            except (ValueError, KeyError, IndexError):
+                raise Malformed(
+                    table.line(name), "has a value that YAML cannot read; put it in quotes"
+                ) from None
         return table
 
     def scalar(loader: Any, node: Any) -> Any:
