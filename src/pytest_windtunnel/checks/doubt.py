@@ -19,7 +19,9 @@ from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds
 _ALWAYS_SURE = {
     INTEGRITY,
     "test_no_top_level_variable_access",
+    "test_dag_version_is_stable",
     "test_no_top_level_io",
+    "test_no_top_level_network",
     "test_no_top_level_network",
     "test_no_runtime_varying_dag_args",
 }
@@ -30,15 +32,29 @@ _BUILT_IN = {check.name for check in CATALOG}
 
 def allow_for_placeholders(finding: Finding, record: FileRecord | None) -> Finding | None:
     """None for a finding about a placeholder, and a warning for one that may be."""
-    if finding.check in (INTEGRITY, SNAPSHOT):
-        # An import error always stands, and a snapshot's difference leaves placeholders out.
-        pass
-    elif finding.check not in _ALWAYS_SURE and quotes_placeholder(finding.message + finding.detail):
+    if _is_about_a_placeholder(finding, record):
         return None
     if finding.warning or not record or not is_in_doubt(finding.check, record):
         return finding
     keys = ", ".join(f"{each.kind.capitalize()} {each.key!r}" for each in record.placeholders)
     return replace(finding, warning=True, fix=f"A placeholder may be the cause. Seed {keys} to be sure.")
+
+
+def _is_about_a_placeholder(finding: Finding, record: FileRecord | None) -> bool:
+    # A snapshot's difference leaves placeholders out, and nothing is known of a house rule's words.
+    if finding.check in (*_ALWAYS_SURE, SNAPSHOT) or not _is_built_in(finding.check):
+        return False
+    words = finding.message + (finding.detail if finding.check == "test_schedule_sanity" else "")
+    if record and quotes_placeholder(words) and finding.check != "test_dag_id_pattern":
+        # An id that only says whose fault it is does not count.
+        for dag in record.dags:
+            for subject in (f"Dag {dag.dag_id!r}", *(f"task {task.task_id!r}" for task in dag.tasks)):
+                words = words.replace(subject, "", 1)
+    return quotes_placeholder(words)
+
+
+def _is_built_in(check: str) -> bool:
+    return check in _BUILT_IN or check.startswith("dag-")
 
 
 def is_in_doubt(check: str, record: FileRecord) -> bool:
@@ -54,7 +70,7 @@ def is_in_doubt(check: str, record: FileRecord) -> bool:
         # Airflow takes any placeholder for True.
         path = Path(record.path)
         return path.suffix == ".py" and bool(re.search(rb"catchup\s*=(?!\s*(True|False))", path.read_bytes()))
-    if check in _BUILT_IN or check.startswith("dag-import"):
+    if _is_built_in(check):
         return check in _JUDGE_VALUES and "value" in guesses
     # A house rule may have read any field.
     ids = (name for dag in record.dags for name in (dag.dag_id, *(task.task_id for task in dag.tasks)))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytest_windtunnel.corpus import stability
+from pytest_windtunnel.corpus import stability, unimported
 from pytest_windtunnel.corpus.cache.parses import FACTS, ParseCache
 from pytest_windtunnel.corpus.jobs import Job
 from pytest_windtunnel.corpus.parser import Parser
@@ -67,6 +67,7 @@ def survey_folder(
         folder=str(folder),
         listing=listing,
         files=tuple(replace(record, inputs=None) if cache else record for record in sample.trim(records)),
+        observations=tuple(unimported.observe(listing, records, parser.setup, root)) if "lost" in wants else (),
         producer_pid=os.getpid(),
         producer_worker=os.environ.get("PYTEST_XDIST_WORKER", "master"),
         seconds=time.perf_counter() - started,

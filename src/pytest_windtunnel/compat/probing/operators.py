@@ -34,9 +34,13 @@ def class_of(task: Any) -> type:
 
 
 @functools.cache
-def lineage(cls: type) -> frozenset[str]:
-    """The names of Airflow's classes among its bases. They keep their names, but not their modules."""
+def _lineage(cls: Any) -> frozenset[str]:
     return frozenset(base.__name__ for base in cls.__mro__ if base.__module__.startswith("airflow."))
+
+
+def lineage(cls: Any) -> frozenset[str]:
+    """The names of Airflow's classes among its bases. They keep their names, but not their modules."""
+    return _lineage(cls)
 
 
 def is_a(task: Any, *names: str) -> bool:
@@ -48,7 +52,7 @@ def definer(cls: type, name: str) -> type | None:
 
 
 @functools.cache
-def overrides(cls: type, *names: str) -> bool:
+def overrides(cls: Any, *names: str) -> bool:
     """Whether anything but Airflow's core and its standard operators defines one of these methods."""
     modules = [owner.__module__ for name in names if (owner := definer(cls, name))]
     return any(

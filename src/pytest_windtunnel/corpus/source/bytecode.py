@@ -18,7 +18,7 @@ def accidents(
     modules: Sequence[CodeType], task_codes: Callable[[], Collection[CodeType]]
 ) -> dict[str, tuple[str, int]]:
     """A file and line for "order" and for "address", if there is one. The bodies of tasks do not count."""
-    if not any(_might_vary(code) for module in modules for code in _within(module)):
+    if not any(_might_vary(code) for module in modules for code in within(module)):
         return {}
     reached = _reached(modules, task_codes())
     ordered = {
@@ -33,16 +33,22 @@ def accidents(
             if (kind := _kind(steps, index)) and not _order_is_moot(steps, index):
                 following = _following(steps, index)
                 if not (following.opname.startswith("STORE_") and following.argval not in ordered):
-                    line = next(line for start, end, line in code.co_lines() if start <= step.offset < end)
-                    found.setdefault(kind, (code.co_filename, line or code.co_firstlineno))
+                    found.setdefault(kind, (code.co_filename, line_of(code, step)))
     return found
 
 
-def _within(code: CodeType) -> Iterator[CodeType]:
+def line_of(code: CodeType, step: dis.Instruction) -> int:
+    return (
+        next(line for start, end, line in code.co_lines() if start <= step.offset < end)
+        or code.co_firstlineno
+    )
+
+
+def within(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if type(constant) is CodeType:
-            yield from _within(constant)
+            yield from within(constant)
 
 
 def _might_vary(code: CodeType) -> bool:

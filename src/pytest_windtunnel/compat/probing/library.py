@@ -1,0 +1,98 @@
+"""Recognise Airflow's own functions and objects among those that a task's code names."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import re
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+from airflow import settings
+from airflow.utils import session
+
+from pytest_windtunnel.compat.probing.operators import lineage
+from pytest_windtunnel.compat.version import AIRFLOW
+
+ORM_IS_BLOCKED = AIRFLOW >= (3, 0)
+_SESSION_WRAPPER = session.provide_session(lambda session=None: None).__code__
+# Their methods go through the task's supervisor when there is one.
+_FORWARDED = re.compile(r"(Variable|Connection|\w*Operator)\.")
+_SCRIPT = (
+    "airflow.providers.standard.utils.python_virtualenv"
+    if AIRFLOW >= (3, 0)
+    else "airflow.utils.python_virtualenv"
+)
+
+
+def load(dotted: str) -> Any:
+    """What a task would import from Airflow. Providers are left alone, since some take seconds to import."""
+    parent, _, name = dotted.rpartition(".")
+    if not dotted.startswith("airflow.") or (
+        dotted.startswith("airflow.providers.") and parent not in sys.modules
+    ):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with suppress(Exception):
+            return getattr(sys.modules[parent], name)
+        with suppress(Exception):
+            return None if dotted.startswith("airflow.providers.") else importlib.import_module(dotted)
+    return None
+
+
+def name_of(thing: Any) -> str:
+    """The plain name of one of Airflow's functions or classes, or else nothing."""
+    is_named = type(thing) is FunctionType or issubclass(type(thing), type)
+    return thing.__name__ if is_named and str(thing.__module__).startswith("airflow.") else ""
+
+
+def is_task_function(thing: Any) -> bool:
+    """A function under `@task`."""
+    return "_TaskDecorator" in lineage(type(thing))
+
+
+def is_task_decorator(thing: Any) -> bool:
+    return "TaskDecoratorCollection" in lineage(type(thing))
+
+
+def is_group_function(thing: Any) -> bool:
+    return "_TaskGroupFactory" in lineage(type(thing))
+
+
+def dag_function(thing: Any) -> FunctionType | None:
+    """The function under `@dag`, if this is one."""
+    if type(thing) is not FunctionType or thing.__code__.co_name != "factory":
+        return None
+    return vars(thing).get("__wrapped__") if thing.__code__.co_filename.endswith("/dag.py") else None
+
+
+def database_access(callee: Any, positional: int, named: set[str]) -> str | None:
+    """The name of the callee, if calling it with these arguments opens a session on the metadata database."""
+    if callee is vars(settings).get("Session", settings):
+        return "Session"
+    if name_of(callee) in ("create_session", "create_session_async"):
+        return callee.__name__
+    if type(callee) is not FunctionType or callee.__code__ is not _SESSION_WRAPPER:
+        return None
+    brings_own = "session" in (*named, *list(inspect.signature(callee).parameters)[:positional])
+    return None if brings_own or _FORWARDED.match(callee.__qualname__) else callee.__qualname__
+
+
+def is_engine(owner: Any, name: str) -> bool:
+    return owner is settings and name == "engine"
+
+
+@functools.cache
+def script_globals() -> frozenset[str]:
+    """The names that the script around an isolated task's function defines for it."""
+    script = Path(importlib.import_module(_SCRIPT).__file__ or "").with_name(
+        "python_virtualenv_script.jinja2"
+    )
+    imports = re.findall(r"(?m)^import (\w+)$", script.read_text())
+    return frozenset({*imports, "pickle", "dill", "cloudpickle", "virtualenv_string_args"})

@@ -1,0 +1,121 @@
+"""What starts a Dag's runs, and which dates they get."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from airflow.configuration import conf
+from airflow.utils.dates import cron_presets
+
+from pytest_windtunnel.compat.probing.operators import lineage
+from pytest_windtunnel.compat.version import AIRFLOW
+
+_BY_ASSETS = {"AssetTriggeredTimetable", "DatasetTriggeredTimetable"}
+_BY_EITHER = {"AssetOrTimeSchedule", "DatasetOrTimeSchedule"}
+_NEVER_DATED = {"AssetTriggeredTimetable", "PartitionedAssetTimetable", "CronPartitionTimetable"}
+# What a Dag that names no schedule gets.
+DEFAULT_SCHEDULE = None if AIRFLOW >= (3, 0) else timedelta(days=1)
+
+
+def _builtin_name(timetable: Any) -> str:
+    """Empty for a timetable of the user's, which may do anything."""
+    return type(timetable).__name__ if type(timetable).__module__.startswith("airflow.") else ""
+
+
+def _setting(timetable: Any, name: str) -> Any:
+    return getattr(timetable, f"_{name}", None) or getattr(timetable, name, None)
+
+
+def schedule_of(dag: Any) -> Any:
+    return dag.schedule if AIRFLOW >= (3, 0) else dag.schedule_interval
+
+
+def waits_for_assets(dag: Any) -> bool:
+    return not _BY_ASSETS.isdisjoint(lineage(type(dag.timetable)))
+
+
+def runs_unasked(dag: Any) -> bool:
+    """Whether it has runs that nobody gives a conf."""
+    return bool(dag.timetable.can_be_scheduled) or waits_for_assets(dag)
+
+
+def runs_by_time(dag: Any) -> bool:
+    either = not _BY_EITHER.isdisjoint(lineage(type(dag.timetable)))
+    return either or (bool(dag.timetable.can_be_scheduled) and not waits_for_assets(dag))
+
+
+def undated_runs(dag: Any) -> str | None:
+    """Which of the runs that Airflow starts have no logical date: "all", "some" or None."""
+    name = _builtin_name(dag.timetable) if AIRFLOW >= (3, 0) else ""
+    return "all" if name in _NEVER_DATED else "some" if name in _BY_EITHER else None
+
+
+def logical_dates(dag: Any) -> list[dict[str, Any]] | None:
+    """The series of dates that its scheduled runs get, if these do not depend on when it is switched on."""
+    timetable = dag.timetable.timetable if _builtin_name(dag.timetable) in _BY_EITHER else dag.timetable
+    name = _builtin_name(timetable)
+    if (
+        name == "DeltaDataIntervalTimetable"
+        and dag.catchup
+        and type(delta := _setting(timetable, "delta")) is timedelta
+    ):
+        start = min(filter(None, (each.start_date for each in (dag, *dag.tasks))), default=None)
+        return (
+            [{"every": delta.total_seconds(), "from": start.timestamp()}]
+            if start and dag.timezone.name == "UTC"
+            else None
+        )
+    if name not in ("CronTriggerTimetable", "CronDataIntervalTimetable", "MultipleCronTriggerTimetable"):
+        return None
+    series = []
+    for each in _setting(timetable, "timetables") or [timetable]:
+        expression, zone = _setting(each, "expression"), _setting(each, "timezone")
+        interval = _setting(each, "interval") or timedelta()
+        if not isinstance(interval, timedelta):
+            return None
+        cron = cron_presets.get(expression, expression)
+        series.append(
+            {"cron": cron, "zone": getattr(zone, "name", str(zone)), "back": interval.total_seconds()}
+        )
+    return series
+
+
+def awaited_assets(dag: Any) -> Iterator[dict[str, Any]]:
+    if waits_for_assets(dag):
+        yield from assets(
+            [dag.timetable.asset_condition if AIRFLOW >= (3, 0) else dag.timetable.dataset_condition]
+        )
+
+
+def assets(things: Any) -> Iterator[dict[str, Any]]:
+    """Each has a `name`, a `uri` or both, or else is an `alias`."""
+    for thing in things or ():
+        kinds = lineage(type(thing))
+        if kinds & {"AssetAlias", "DatasetAlias", "_DatasetAliasCondition"}:
+            yield {"alias": thing.name}
+        elif kinds & {"Asset", "Dataset", "AssetRef"}:
+            names = {key: value for key in ("name", "uri") if (value := getattr(thing, key, None))}
+            yield {**names, "watched": True} if getattr(thing, "watchers", None) else names
+        elif kinds & {"MultiAssetDefinition"}:
+            yield from assets(thing.iter_outlets())
+        elif kinds:
+            yield from assets(getattr(thing, "objects", ()))
+
+
+def has_any_run(scheduler_dag: Any) -> bool:
+    """Whether a run falls between its start and end, even if it was switched on in time."""
+    restriction = scheduler_dag._time_restriction._replace(catchup=True)
+    timetable = scheduler_dag.timetable
+    if not (
+        restriction.earliest and restriction.latest and _builtin_name(timetable).startswith(("Cron", "Delta"))
+    ):
+        return True
+    if hasattr(timetable, "next_dagrun_info_v2"):
+        return bool(timetable.next_dagrun_info_v2(last_dagrun_info=None, restriction=restriction))
+    return bool(timetable.next_dagrun_info(last_automated_data_interval=None, restriction=restriction))
+
+
+def default_pool_slots() -> int:
+    return conf.getint("core", "default_pool_task_slot_count")

@@ -1,0 +1,277 @@
+"""Find the functions that each task will run, bind their arguments as Airflow will, and walk them."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice, product
+from types import FunctionType
+from typing import Any
+
+from pytest_windtunnel.compat.probing import context, library, operators, timetables
+from pytest_windtunnel.corpus.observers.scene import Scene
+from pytest_windtunnel.corpus.observers.tasks.facts import Fact, absence
+from pytest_windtunnel.corpus.observers.tasks.walker import Runtime, TaskWalker, rendered
+from pytest_windtunnel.corpus.source.flow.program import Program
+from pytest_windtunnel.corpus.source.flow.values import (
+    UNKNOWN,
+    Arguments,
+    Bound,
+    Made,
+    Many,
+    Places,
+    Table,
+    Value,
+    either,
+    only,
+)
+
+_PYTHON = ("PythonOperator", "PythonSensor", "_BashDecoratedOperator")
+_CALLING = ("execute", "execute_callable", "determine_kwargs", "poke", "choose_branch")
+_MOST_VARIANTS = 8
+# Keeps a file of thousands of tasks with deep helpers within the parse timeout.
+_MOST_CALLS = 20_000
+
+
+@dataclass
+class Body:
+    """What is known of the code of one task, or of a Dag's own callbacks."""
+
+    # Each with the name of the function that Airflow calls, and the argument that names it.
+    facts: list[tuple[Fact, str, str]] = field(default_factory=list)
+    returns: Value = UNKNOWN
+    # Where the function that returns them starts.
+    definition: Places = ()
+    pushes: set[str | None] = field(default_factory=set)
+    params_read: set[str] = field(default_factory=set)
+    renders: bool = False
+    # The keys that its arguments add to the context, or None if they may be any.
+    extra_keys: set[str] | None = field(default_factory=set)
+
+
+def program_of(scene: Scene) -> Program:
+    return Program(scene.locator.user_code, sys.path, load=library.load, trees=scene.trees)
+
+
+def name_of(function: Any) -> str:
+    inner = getattr(function, "func", function) if type(function).__name__ == "partial" else function
+    return inner.__name__ if inspect.isroutine(inner) or inspect.isclass(inner) else type(inner).__name__
+
+
+class Bodies:
+    def __init__(self, scene: Scene) -> None:
+        self._program = scene.shared(program_of)
+        self._bodies: dict[int, Body] = {}
+        self._callbacks: dict[tuple[int, int], set[str | None]] = {}
+        self._signatures: dict[int, tuple[inspect.Signature, inspect.Signature]] = {}
+        self._calls = 0
+        # In a fixed order, so that a shared callback is reported for the same task whoever asks first.
+        for dag in scene.dags:
+            self._bodies[id(dag)] = body = Body()
+            for argument, callback, count in operators.callbacks(dag):
+                self._callback(body, dag, argument, callback, count)
+            self._bodies |= {
+                id(task): self.read(dag, task) for task in sorted(dag.tasks, key=lambda t: t.task_id)
+            }
+
+    def of(self, dag_or_task: Any) -> Body:
+        return self._bodies[id(dag_or_task)]
+
+    def read(self, dag: Any, task: Any, *, trusting: bool = True) -> Body:
+        body, cls = Body(), operators.class_of(task)
+        before = []
+        for argument, callback, count in operators.callbacks(task):
+            if trusting:
+                self._callback(body, dag, argument, callback, count)
+            before += [callback] if argument in ("pre_execute", "on_execute_callback") else []
+        functions = operators.values_of(task, "python_callable")
+        is_plain = not operators.overrides(cls, *_CALLING, "pre_execute", "post_execute")
+        if not functions and is_plain:
+            return body
+        table = _context(dag, task)
+        # These get the very context that the task will, and may add to it.
+        for callback in before:
+            with (walker := TaskWalker(self._program, dag, task, table)).doubting(muted=True):
+                walker.call(callback, Arguments([(table,)]))
+        if not is_plain:
+            self._methods(body, dag, task, table, trusting)
+        if functions and operators.is_a(task, *_PYTHON):
+            table.is_open |= not is_plain or operators.is_a(task, "_AssetMainOperator")
+            calls = islice(product(functions, _arguments(task)), _MOST_VARIANTS)
+            results = [
+                self._callable(body, dag, task, table, function, given, trusting) for function, given in calls
+            ]
+            body.returns = either(results) if is_plain else body.returns
+        return body
+
+    def _walk(self, body: Body, walker: TaskWalker, callee: Any, arguments: Arguments, *names: str) -> Value:
+        if self._calls > _MOST_CALLS:
+            body.pushes.add(None)
+            return UNKNOWN
+        result = walker.call(callee, arguments)
+        walker.finish()
+        self._calls += walker.calls
+        body.facts += [(fact, names[0], names[1]) for fact in walker.facts]
+        # Nothing was followed, so it is a library's function.
+        body.pushes |= walker.pushes if walker.calls else {None}
+        body.params_read |= walker.params_read
+        body.renders |= walker.renders
+        return result
+
+    def _callback(self, body: Body, dag: Any, argument: str, callback: Any, count: int) -> None:
+        if (key := (id(dag), id(callback))) not in self._callbacks:
+            own, name = Body(), name_of(callback)
+            if problem := self._callback_problem(callback, count):
+                own.facts.append(
+                    (Fact("callback", self._place(callback), {"count": count}, (problem,)), name, argument)
+                )
+            elif count < 3:
+                table = _context(dag, None)
+                arguments = Arguments([(table,), UNKNOWN][:count])
+                self._walk(
+                    own, TaskWalker(self._program, dag, None, table), callback, arguments, name, argument
+                )
+            body.facts += own.facts
+            self._callbacks[key] = own.pushes
+        body.pushes |= self._callbacks[key]
+
+    def _callback_problem(self, callback: Any, count: int) -> str | None:
+        if not callable(callback):
+            return f"it is a {type(callback).__name__}, not a function"
+        if inspect.iscoroutinefunction(callback):
+            return "it is async, and Airflow does not await it"
+        signatures = self._signature(callback)
+        return _bind_error(signatures[1], count, ()) if signatures else None
+
+    def _methods(self, body: Body, dag: Any, task: Any, table: Table, trusting: bool) -> None:
+        cls = operators.class_of(task)
+        owner = Made(cls, Arguments(is_open=True)) if operators.is_mapped(task) else task
+        # What a provider's or the user's operator pushes is not known.
+        body.pushes.add(None)
+        for name in ("pre_execute", "execute", "poke", "choose_branch"):
+            method = vars(operators.definer(cls, name) or object).get(name)
+            if type(method) is FunctionType and type(method := inspect.unwrap(method)) is FunctionType:
+                if self._program.function(method):
+                    walker = TaskWalker(self._program, dag, task, table)
+                    walker.trusts_conditions = trusting
+                    names = f"{cls.__name__}.{name}", "operator"
+                    result = self._walk(body, walker, Bound(method, owner), Arguments([(table,)]), *names)
+                    if name == "choose_branch" and not operators.overrides(cls, "execute"):
+                        body.returns, body.definition = result, self._place(method)
+                elif operators.overrides(cls, name):
+                    table.is_open = True
+
+    def _callable(
+        self, body: Body, dag: Any, task: Any, table: Table, function: Any, given: Arguments, trusting: bool
+    ) -> Value:
+        if not (signatures := self._signature(function)):
+            body.pushes.add(None)
+            return UNKNOWN
+        declared, real = signatures
+        name, place = name_of(function), self._place(function)
+        body.definition = place
+        certain = table.items.keys() - {"templates_dict", "asset_state_store"}
+        items = table.items
+        if operators.is_a(task, "_BasePythonVirtualenvOperator"):
+            always, possible = context.isolated_keys(operators.class_of(task))
+            certain, items = certain & always, {key: each for key, each in items.items() if key in possible}
+        full = Table(items | given.named.items, table.is_open or given.named.is_open, "context")
+        if body.extra_keys is not None:
+            body.extra_keys = None if full.is_open else body.extra_keys | given.named.items.keys()
+        named = full
+        if not any(each.kind is each.VAR_KEYWORD for each in declared.parameters.values()):
+            named = Table(
+                {k: full.items[k] for k in declared.parameters if k in full.items}, full.is_open, "context"
+            )
+        count = len(given.positional)
+        if not (full.is_open or given.is_open):
+            taken = [
+                p.name for p in islice(declared.parameters.values(), count) if p.kind <= p.VAR_POSITIONAL
+            ]
+            clashes = [key for key in taken if key in certain or key in given.named.items]
+            keys = [key for key in named.items if key not in taken]
+            problem = _bind_error(real, count, keys)
+            if clashes:
+                problem = (
+                    f"{clashes[0]!r} is given by position, but the context or op_kwargs has that name too"
+                )
+            if problem:
+                key = problem.rpartition(": ")[2].strip("'")
+                unused = sorted(given.named.items.keys() - declared.parameters.keys())
+                data = {"why": absence(key), "key": key, "unused": unused, "conditional": False}
+                body.facts.append((Fact("unbound", (), data, (problem,)), name, "python_callable"))
+                return UNKNOWN
+        walker = TaskWalker(self._program, dag, task, full)
+        walker.trusts_conditions = trusting
+        arguments = Arguments(given.positional, named, given.is_open)
+        return self._walk(body, walker, function, arguments, name, "python_callable")
+
+    def _signature(self, function: Any) -> tuple[inspect.Signature, inspect.Signature] | None:
+        """The one that Airflow reads, and the one of the outermost wrapper, which is what it calls."""
+        if id(function) not in self._signatures:
+            try:
+                declared = inspect.signature(function)
+                is_wrapped = hasattr(function, "__wrapped__") or type(function) is not FunctionType
+                real = inspect.signature(function, follow_wrapped=False) if is_wrapped else declared
+            except (TypeError, ValueError):
+                return None
+            self._signatures[id(function)] = declared, real
+        return self._signatures[id(function)]
+
+    def _place(self, function: Any) -> Places:
+        code = getattr(inspect.unwrap(function), "__code__", None) if type(function) is FunctionType else None
+        return (
+            ((code.co_filename, code.co_firstlineno),)
+            if code and code.co_filename in self._program.user_code
+            else ()
+        )
+
+
+def _bind_error(signature: inspect.Signature, count: int, keys: Any) -> str | None:
+    try:
+        signature.bind(*[None] * count, **dict.fromkeys(keys))
+    except TypeError as error:
+        # Newer Pythons are more specific, and the message is a finding's identity.
+        return str(error).replace("keyword-only ", "")
+    return None
+
+
+def _context(dag: Any, task: Any) -> Table:
+    keys = context.keys(dated=timetables.undated_runs(dag) != "all", callback=task is None)
+    items: dict[str, Value] = dict.fromkeys(keys, UNKNOWN)
+    items |= {"ti": (Runtime.TI,), "task_instance": (Runtime.TI,), "dag_run": (Runtime.RUN,), "dag": (dag,)}
+    if task is not None:
+        names = declared_params(dag, task)
+        is_open = names is None or not timetables.runs_unasked(dag)
+        items["params"] = (Table(dict.fromkeys(names or (), UNKNOWN), is_open, "params"),)
+    return Table(items, role="context")
+
+
+def declared_params(dag: Any, task: Any) -> set[str] | None:
+    """None if the task is mapped over its params."""
+    sets = [{}] if operators.expands_callable(task) else operators.expansions(task)
+    return (
+        None
+        if sets is None or any("params" in each for each in sets)
+        else {*dag.params, *(task.params or ())}
+    )
+
+
+def _arguments(task: Any) -> Iterator[Arguments]:
+    sets = operators.expansions(task)
+    by_function = operators.expands_callable(task)
+    for args, kwargs in product(
+        *(operators.values_of(task, name) or [None] for name in ("op_args", "op_kwargs"))
+    ):
+        many, table = (
+            only(rendered([] if args is None else args, task)),
+            only(rendered({} if kwargs is None else kwargs, task)),
+        )
+        positional = many.items if type(many) is Many else []
+        for extra in sets if sets and by_function else [{}]:
+            items = dict(table.items) if type(table) is Table else {}
+            items |= {name: either(rendered(each, task) for each in values) for name, values in extra.items()}
+            named = Table(items, type(table) is not Table or sets is None)
+            yield Arguments(positional, named, type(many) is not Many or (sets is None and not by_function))
