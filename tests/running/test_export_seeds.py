@@ -1,27 +1,21 @@
 """The export files' Variables, Connections and pools, as tasks and tests see them."""
 
+import json
+
 from support import IMPORTS
 
-CONFTEST = """
-    import json
-    from pytest_windtunnel.sandbox.lifecycle import sandbox_of
-    from pytest_windtunnel.sandbox.seeds import Seeds
-
-    SECRET = "sesame" + "-opens"
-
-    def pytest_configure(config):
-        sandbox_of(config).seeds = Seeds(
-            variables={"region": SECRET, "of_shell": "seed", "of_fixture": "seed"},
-            connections={"uri": f"ftp://me:{SECRET}@one", "text": json.dumps({"conn_type": "ftp", "host": "two"})},
-            pools={"exported": 1},
-        )
-"""
+EXPORTS = {
+    "variables": {"region": "sesame-opens", "of_shell": "seed", "of_fixture": "seed"},
+    "connections": {"uri": "ftp://me:sesame-opens@one", "text": {"conn_type": "ftp", "host": "two"}},
+    "pools": {"exported": {"slots": 1}},
+}
 
 TESTS = f"""
     {IMPORTS}
     import logging
     from airflow.hooks.base import BaseHook
-    from conftest import SECRET
+
+    SECRET = "sesame" + "-opens"
 
     def look_up():
         logging.getLogger("team").warning("read %s", Variable.get("region"))
@@ -51,7 +45,8 @@ TESTS = f"""
 
 
 def test_seeds_answer_last_and_are_written_nowhere(project):
-    project.write({"conftest.py": CONFTEST, "test_seeds.py": TESTS})
+    project.write({"test_seeds.py": TESTS} | {f"{kind}.json": json.dumps(v) for kind, v in EXPORTS.items()})
+    project.ini(**{f"airflow_{kind}_files": f"{kind}.json" for kind in EXPORTS})
     run = project.run("-rA", "--airflow-home-retention=all", env={"AIRFLOW_VAR_OF_SHELL": "shell"}).expect(0)
     assert "read ***" in run.output
     assert "sesame-opens" not in run.output
