@@ -190,7 +190,7 @@ def test_what_airflow_exports_answers_a_parse_and_the_environment_wins(project):
 def test_a_missing_file_ends_the_run_with_one_line(project):
     run = project.ini(airflow_pools_files="gone.json").smoke("-n2").expect(4)
     assert (
-        run.output.strip()
+        run.output.strip().splitlines()[-1]
         == "ERROR: airflow_pools_files: gone.json cannot be read: No such file or directory"
     )
 

@@ -58,6 +58,7 @@ DAILY = f"schedule='@daily', {START}"
 OTHERS = {
     "dag_id": dag_file("Variable.get('name')"),
     "other_dag_id": dag_file("Variable.get('Name ')"),
+    "id_and_pool": dag_file("'etl_' + Variable.get('stage')", task="pool='nowhere'"),
     "gets_by": healthy("gets_by", f"assert Variable.get('optional', {NONE}) is None"),
     "keeps_default": healthy(
         "keeps_default",
@@ -151,6 +152,7 @@ def test_an_import_that_still_fails_names_the_key_to_seed(checked):
 
 
 def test_faults_that_owe_nothing_to_a_placeholder_still_fail(checked):
+    assert checked[1]["id_and_pool"]["test_pool_references_exist"][0] == "error"
     found = checked[1]["bad_pool"]
     assert found["test_pool_references_exist"][0] == found["test_forbid_catchup"][0] == "error"
 

@@ -25,7 +25,7 @@ from pytest_windtunnel.collect.summary import unseeded_keys
 from pytest_windtunnel.corpus.provider import provider_of
 from pytest_windtunnel.corpus.records import DagCorpus
 
-# pytest spends four lines on each warning, so the rest share one.
+# pytest spends four lines on each warning, so more than this many share one.
 _OWN_WARNINGS = 3
 
 
@@ -85,8 +85,8 @@ class FindingsItem(pytest.Item):
         settings = self.provider.settings
         for category in dict.fromkeys(finding.category for finding in findings):
             groups = text.by_cause(finding for finding in findings if finding.category == category)
-            if not settings.verbose and len(groups) > _OWN_WARNINGS + 1:
-                groups[_OWN_WARNINGS:] = [[finding for group in groups[_OWN_WARNINGS:] for finding in group]]
+            if not settings.verbose and len(groups) > _OWN_WARNINGS:
+                groups = [[finding for group in groups for finding in group]]
             for group in groups:
                 location = text.in_order(group)[0].location
                 # pytest prints the place itself, and would add the source line if it could read the file.
