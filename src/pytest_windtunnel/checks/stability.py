@@ -33,6 +33,7 @@ def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
                     else "the ids of this file's Dags differ between parses, so Dags come and go",
                     _FIX,
                     warning=AIRFLOW < (3, 0) and bool(field),
+                    cause=f"{field} {[*_suspects(record)]}",
                     detail="\n".join([f"one parse: {first!r}", f"another:   {second!r}", *_suspects(record)]),
                 )
 

@@ -11,11 +11,11 @@ def subject(observation: Observation) -> str:
     return f"task {observation.task_id!r} of {dag}" if observation.task_id else dag
 
 
-def nearest(name: str, known: Iterable[str]) -> str | None:
+def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
     """A name in a task group comes first, since leaving out the group is the commonest slip."""
     names = sorted(known)
     grouped = [each for each in names if each.endswith(f".{name}") or name.endswith(f".{each}")]
-    return next(iter(grouped or difflib.get_close_matches(name, names, 1)), None)
+    return next(iter(grouped or difflib.get_close_matches(name, names, 1, likeness)), None)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

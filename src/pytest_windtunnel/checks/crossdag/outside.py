@@ -69,7 +69,7 @@ def _is_listed(names: Iterable[str], patterns: Sequence[str]) -> bool:
 def _report(
     unknown: list[tuple[Observation, str, str]], known: Iterable[str], option: str, *, is_sure: bool
 ) -> Iterator[Finding]:
-    near = {name: wording.nearest(name, known) for name in {name for _, _, name in unknown}}
+    near = {name: wording.nearest(name, known, 0.8) for name in {name for _, _, name in unknown}}
     fix = f"List those that live elsewhere in {option}. Once it is set, any other fails."
     findings: dict[str, Finding] = {}
     # A near name is a likely typing error, and goes first.

@@ -33,8 +33,6 @@ def _fields(owner: dict[str, Any]) -> Iterator[tuple[list[str], str]]:
         if name == "params" and isinstance(value, list):
             yield [name], ", ".join(str(key) for key, _ in value)
             value = {key: param for key, param in value}  # noqa: C416
-        elif name.endswith("_date") and isinstance(value, float):
-            value = datetime.fromtimestamp(value, timezone.utc).isoformat()
         yield from _flatten(value, [name.lstrip("_")])
 
 
@@ -43,6 +41,8 @@ def _flatten(value: Any, path: list[str]) -> Iterator[tuple[list[str], str]]:
         for key, member in value.items():
             if key != "__type":
                 yield from _flatten(member, path if key == "__var" else [*path, key])
+    elif isinstance(value, float) and path[-1].endswith("_date"):
+        yield path, datetime.fromtimestamp(value, timezone.utc).isoformat()
     elif not isinstance(value, list):
         yield path, str(value)
     elif all(isinstance(member, str) for member in value):

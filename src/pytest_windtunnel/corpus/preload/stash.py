@@ -51,6 +51,10 @@ class Stash:
     def __contains__(self, name: str) -> bool:
         return name in self._modules
 
+    def peek(self, name: str) -> Any:
+        """A hidden module, which may come into sight with another and so without an import of its own."""
+        return self._modules[name][0] if name in self._modules else None
+
     def is_new(self, name: str) -> bool:
         if name in self._tried or name in self._modules or name in sys.modules:
             return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import pairwise
 from types import CodeType
 
 _BUILD_SET = dis.opmap["BUILD_SET"]
@@ -32,7 +33,10 @@ def accidents(
         for index, step in enumerate(steps):
             if (kind := _kind(steps, index)) and not _order_is_moot(steps, index):
                 following = _following(steps, index)
-                if not (following.opname.startswith("STORE_") and following.argval not in ordered):
+                is_idle = following.opname.startswith("STORE_") and following.argval not in ordered
+                store = next((each for each in steps[index:] if each.opname.startswith("STORE_")), step)
+                # Operators often list their fields from a set, and Airflow sorts that list.
+                if not is_idle and store.argval != "template_fields":
                     found.setdefault(kind, (code.co_filename, line_of(code, step)))
     return found
 
@@ -80,8 +84,9 @@ def _reached(
 
 
 def _names(steps: list[dis.Instruction]) -> Iterator[str]:
-    for step in steps:
-        if _loads(step) or step.opname == "IMPORT_FROM":
+    for step, following in pairwise(steps):
+        # An import under another name hides the later mentions.
+        if _loads(step) or (step.opname == "IMPORT_FROM" and following.argval != step.argval):
             yield from step.argval if isinstance(step.argval, tuple) else [step.argval]
 
 

@@ -1,4 +1,4 @@
-"""Database drivers that connect from C, out of sight of Python's socket module."""
+"""Attempts to connect that never reach Python's socket module."""
 
 from __future__ import annotations
 
@@ -12,15 +12,24 @@ from typing import Any
 
 from pytest_windtunnel.compat.onimport import ImportWatch
 from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.corpus.placeholders import MARK
+from pytest_windtunnel.corpus.preload.stash import Stash
 
-# By module: the attributes that connect. `psycopg.connect` is bound at import, so it is listed as well.
-_ENTRANCES = {
+# These give up on a placeholder, which is no URL, where a real value would have them connect.
+_HTTP = {
+    "httpx": ("Client.request",),
+    "requests": ("Session.request",),
+    "urllib.request": ("OpenerDirector.open",),
+}
+# Database drivers written in C. `psycopg.connect` is bound at import, so it is listed as well.
+_DRIVERS = {
     "psycopg2": ("_connect",),
     "psycopg": ("Connection.connect", "connect"),
     "MySQLdb.connections": ("Connection.__init__",),
     "pymssql": ("connect",),
     "pyodbc": ("connect",),
 }
+_ENTRANCES = _HTTP | _DRIVERS
 _SETTING = re.compile(r"(\w+)\s*=\s*(?:'((?:\\.|[^'])*)'|\{([^}]*)\}|([^\s;]*))")
 _URI = re.compile(r"\w+://(?:.*@)?([^/:?@]+)(?::(\d+))?")
 
@@ -33,18 +42,30 @@ def listen(patches: ExitStack, note: Callable[[object, object], None]) -> None:
             note(host, port)
         return real(*args, **kwargs)
 
-    def patch(module: str) -> None:
-        for path in _ENTRANCES[module]:
-            parent, _, name = path.rpartition(".")
-            owner = attrgetter(parent)(sys.modules[module]) if parent else sys.modules[module]
-            if hasattr(owner, name):
-                patches.enter_context(wrapped(owner, name, connect))
+    def request(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if any(isinstance(each, str) and each.startswith(MARK) for each in (*args, kwargs.get("url"))):
+            note(MARK, "")
+        return real(*args, **kwargs)
 
-    for module in _ENTRANCES:
-        if sys.modules.get(module):
-            patch(module)
+    def patch(name: str) -> None:
+        module = _loaded(name)
+        for path in _ENTRANCES[name]:
+            parent, _, attribute = path.rpartition(".")
+            owner = attrgetter(parent)(module) if parent else module
+            if hasattr(owner, attribute):
+                patches.enter_context(wrapped(owner, attribute, request if name in _HTTP else connect))
+
+    for name in _ENTRANCES:
+        if _loaded(name):
+            patch(name)
         else:
-            patches.callback(ImportWatch(module, after=functools.partial(patch, module)).cancel)
+            patches.callback(ImportWatch(name, after=functools.partial(patch, name)).cancel)
+
+
+def _loaded(name: str) -> Any:
+    stashed = (finder.peek(name) for finder in sys.meta_path if isinstance(finder, Stash))
+    return sys.modules.get(name) or next(stashed, None)
 
 
 def address(text: str, options: dict[str, Any]) -> tuple[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import re
+import sys
 import zipimport
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from pytest_windtunnel.compat.patching import wrapped
-from pytest_windtunnel.compat.probing import operators
+from pytest_windtunnel.compat.probing import library, operators
 from pytest_windtunnel.corpus.observers.scene import Observer, Scene
 from pytest_windtunnel.corpus.observers.variance import taps
 from pytest_windtunnel.corpus.records import Location, Observation
@@ -97,6 +98,10 @@ def _task_codes(scene: Scene) -> set[CodeType]:
             *operators.values_of(task, "python_callable"),
             *(callback for _, callback, _ in operators.callbacks(task)),
         )
+    ]
+    modules = [vars(sys.modules[name]) for name in scene.modules]
+    functions += [
+        each.function for names in modules for each in names.values() if library.is_task_function(each)
     ]
     return {function.__code__ for function in functions if hasattr(function, "__code__")}
 
