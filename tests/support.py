@@ -1,9 +1,11 @@
 """The one project builder: write files, run a real pytest on them, and read what it said."""
 
+import io
 import os
 import subprocess
 import sys
 import textwrap
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -38,6 +40,14 @@ def healthy(dag_id, before="", arguments="schedule=None"):
     """A one-task Dag file. `before` runs first, from line 2."""
     before = textwrap.dedent(before).strip("\n")
     return source(f"{before}\nwith DAG({dag_id!r}, {arguments}):\n    EmptyOperator(task_id='start')\n")
+
+
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return buffer.getvalue()
 
 
 @dataclass

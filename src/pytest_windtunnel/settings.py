@@ -297,7 +297,7 @@ def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
             if raw not in (None, "", []):
                 base = config.invocation_params.dir if source in option.from_cwd else config.rootpath
                 values[name] = _convert(option, raw, base)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, pytest.UsageError) as error:
             raise pytest.UsageError(f"{getattr(option, source)}: {error}") from None
     if "secrets_backend_kwargs" in values and "secrets_backend" not in values:
         raise pytest.UsageError("airflow_secrets_backend_kwargs: needs airflow_secrets_backend too")

@@ -56,20 +56,21 @@ _NO_IO = re.compile(
 )
 # Without a host, these do not connect.
 _IDLE_WHEN_BARE = re.compile(r"smtplib\.(SMTP|SMTP_SSL|LMTP)|ftplib\.FTP(_TLS)?")
+# These do no I/O themselves, but give an object whose methods do.
+_CONNECTOR = re.compile(r".*([Ss]ession|socket|Manager|Pool|Connection|Client|_opener|SMTP\w*|FTP\w*)")
 
 
 def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
-    prefixes = tuple(f"{module}{end}" for module in settings.io_modules or IO_MODULES for end in (".", "()"))
+    prefixes = tuple(f"{module}." for module in settings.io_modules or IO_MODULES)
     reported: set[tuple[str, str]] = set()
     for call in corpus.observations("source"):
         if call.kind != "call" or not f"{(name := call.data['name'])}.".startswith(prefixes):
             continue
-        idle = _NO_IO.fullmatch(name) or (_IDLE_WHEN_BARE.fullmatch(name) and not call.data["arguments"])
         # `requests.get(url).json()` is one fault, not two.
-        follows = any(
-            (call.location.path, name[: end.start()]) in reported for end in re.finditer(r"\(\)", name)
-        )
-        if not follows and (name in settings.io_modules or not idle):
+        makers = [name[: end.start()] for end in re.finditer(r"\(\)", name)]
+        if any((call.location.path, maker) in reported for maker in makers):
+            continue
+        if name in settings.io_modules or _does_io(name, makers, call.data["arguments"]):
             reported.add((call.location.path, name))
             text = call.quotes[0]
             resolved = "" if text.startswith(f"{name}(") else f", which is {name},"
@@ -78,3 +79,9 @@ def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
                 f"{text}{resolved} does I/O on every parse",
                 "Move the call into a task, or read its result from a file that is deployed with the Dags.",
             )
+
+
+def _does_io(name: str, makers: list[str], arguments: int) -> bool:
+    if _NO_IO.fullmatch(name) or (_IDLE_WHEN_BARE.fullmatch(name) and not arguments):
+        return False
+    return not makers or bool(_CONNECTOR.fullmatch(makers[0]))

@@ -20,5 +20,8 @@ def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
 
 def _fix(error: str) -> str:
     if "not registered" in error or "Unknown priority strategy" in error:
-        return "Register the class in an Airflow plugin, in `plugins` or the folder named by airflow_plugins_folder."
+        return (
+            "Register the class in an Airflow plugin, in `plugins` or the folder named by airflow_plugins_folder. "
+            "The plugin and the Dag must import it under the same module name."
+        )
     return "Give the argument a plain value of the type that Airflow documents for it."

@@ -14,6 +14,6 @@ def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
             source = Location(use.location.path, line) if line != use.location.line else None
             yield Finding(
                 Location(use.location.path, use.location.line, source),
-                f"{argument} of a {owner} comes from {name}(), so the Dag changes on every parse",
+                f"{argument} of a {owner} comes from {name}(), which differs from parse to parse",
                 "Use a fixed value, or compute it when the task runs, for example with a template.",
             )

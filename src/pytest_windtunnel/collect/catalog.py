@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -55,7 +56,7 @@ class CatalogItem(FindingsItem):
         if odd := [finding for finding in findings if not isinstance(finding, Finding)]:
             raise WindtunnelError(f"{self.name} must yield pytest_windtunnel.Finding objects, not {odd[0]!r}")
         if self.colocation_advice:
-            self.warn(SmokeColocationWarning(self.colocation_advice))
+            warnings.warn_explicit(self.colocation_advice, SmokeColocationWarning, self.nodeid, 0)
         self.results["known"] = [check.name for check in (*CATALOG, *house_rules(self.config))]
         self.conclude(findings, corpus)
 

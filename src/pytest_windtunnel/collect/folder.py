@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Generator
 from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 import pytest
@@ -83,5 +84,6 @@ class FolderPlugin:
             # Drawn after whatever pytest has on the line, with the cursor put back before it.
             line = "" if done == total else f" parsing Dag files: {done:,}/{total:,}"
             self._shown_at = now
-            terminal._tw._file.write(f"\x1b[K{line}" + "\b" * len(line))
-            terminal.flush()
+            capture = self._config.pluginmanager.get_plugin("capturemanager")
+            with capture.global_and_fixture_disabled() if capture else nullcontext():
+                print(f"\x1b[K{line}" + "\b" * len(line), end="", flush=True)

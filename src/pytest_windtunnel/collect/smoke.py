@@ -16,7 +16,8 @@ from pytest_windtunnel.collect import scope
 from pytest_windtunnel.collect.catalog import NODE_ID, Catalog, CatalogItem, marker_names
 from pytest_windtunnel.corpus.provider import provider_of
 
-_HOLDS_TESTS = re.compile(rb"(?i)\b(def|class|import)\s.*test")
+_MAKES_DAG = re.compile(rb"\bDAG\(|@dag\b")
+_HOLDS_TESTS = re.compile(rb"\bdef test|\bclass \w*Test|\b(import|from) (pytest|unittest)\b")
 
 
 class SmokePlugin:
@@ -58,8 +59,10 @@ class SmokePlugin:
         """A Dag file called test_x.py is no test module, and must not be imported into pytest."""
         path = collection_path
         if "test" in path.name and path.suffix == ".py" and not self._settings.collect_folder:
-            inside = path.is_relative_to(self._provider.folder) and path.is_file()
-            return (inside and not _HOLDS_TESTS.search(path.read_bytes())) or None
+            source = (
+                path.read_bytes() if path.is_relative_to(self._provider.folder) and path.is_file() else b""
+            )
+            return True if _MAKES_DAG.search(source) and not _HOLDS_TESTS.search(source) else None
         return None
 
     @pytest.hookimpl(hookwrapper=True)

@@ -53,8 +53,8 @@ class Fingerprints:
         value = self.environ.get(name)
         return "unset" if value is None else digest(f"{name}={value}")
 
-    def _environ(self, _: str) -> str:
-        return digest(repr(sorted(self.environ.items())))
+    def _environ(self, part: str) -> str:
+        return digest(repr(sorted(pair for pair in self.environ.items() if part in pair[0])))
 
     def _file(self, path: str) -> str:
         status = os.stat(path)

@@ -47,6 +47,8 @@ class Setup:
     own_timeout: bool
     # Whether to note what each parse reads.
     caching: bool = False
+    # The directory to remove if pytest is killed before it can do so.
+    scratch: str | None = None
     # The files of conftests and of other plugins that wrap a parse, for an interpreter that did not inherit them.
     conftests: tuple[str, ...] = ()
     wrappers: tuple[Callable[..., Any], ...] = ()

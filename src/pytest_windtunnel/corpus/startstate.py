@@ -22,6 +22,7 @@ def capture(config: pytest.Config, sandbox: Sandbox, *, caching: bool) -> Setup:
     hooks = getattr(config.hook, WRAP_HOOK).get_hookimpls()
     files = [str(getattr(plugin, "__file__", "")) for _, plugin in config.pluginmanager.list_name_plugin()]
     conftests = [file for file in files if os.path.basename(file) == "conftest.py"]
+    keeps = settings.retention != "none"
     roots = [str(bundle_root(folder)) for folder in (sandbox.dag_folder, settings.collect_folder) if folder]
     return Setup(
         path=tuple(sandbox.import_path(_production_path(config, conftests))),
@@ -31,6 +32,7 @@ def capture(config: pytest.Config, sandbox: Sandbox, *, caching: bool) -> Setup:
         seeds=Seeds() if settings.parse_secrets == "off" else sandbox.seeds,
         own_timeout="parse_timeout" in settings.given,
         caching=caching,
+        scratch=None if keeps or hasattr(config, "workerinput") else str(sandbox.run_root),
         conftests=tuple(dict.fromkeys([*conftests, *(hook.function.__code__.co_filename for hook in hooks)])),
         wrappers=tuple(hook.function for hook in reversed(hooks)),
     )

@@ -147,9 +147,20 @@ class _Tracer:
             self._note(f"env:{os.fsdecode(name)}")
 
     def _environment_read(self, function: str, environ: object) -> None:
+        frame = _caller()[0]
+        library = frame.f_globals.get("__name__", "").partition(".")[0]
+        while (
+            frame.f_back
+            and frame.f_code.co_name != "<module>"
+            and frame.f_code.co_filename not in self._user_code
+        ):
+            frame = frame.f_back
         # Airflow looks for AIRFLOW__ variables, which are all part of the cache's key.
-        if not _caller()[0].f_globals.get("__name__", "").startswith("airflow."):
-            self._note("environ:")
+        if library != "airflow":
+            # A library that configures itself as it loads seeks its own prefix, as FSSPEC_. CI changes the rest.
+            self._note(
+                "environ:" if frame.f_code.co_filename in self._user_code else f"environ:{library.upper()}"
+            )
 
     def _path(self, kind: str, path: Any) -> None:
         if not isinstance(path, str | bytes | os.PathLike):

@@ -53,7 +53,9 @@ class Template:
             pristine.shed_pytest(setup)
             template.serve(setup, *theirs)
 
-        self._keeper = Keeper(main, output=self._log.fileno(), ours=ours, theirs=theirs)
+        self._keeper = Keeper(
+            main, output=self._log.fileno(), ours=ours, theirs=theirs, scratch=setup.scratch
+        )
         self._main: Connection = Connection(ours[0])
         self._spare: Connection = Connection(ours[1])
         self._asked_to_start = False

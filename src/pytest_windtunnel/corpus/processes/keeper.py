@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import shutil
 import signal
 import sys
 import time
@@ -38,7 +39,13 @@ def _run_and_exit(main: Callable[[], object]) -> NoReturn:
 
 class Keeper:
     def __init__(
-        self, main: Callable[[], object], *, output: int, ours: list[int], theirs: list[int]
+        self,
+        main: Callable[[], object],
+        *,
+        output: int,
+        ours: list[int],
+        theirs: list[int],
+        scratch: str | None,
     ) -> None:
         """`ours` are this process's ends of the channels, and `theirs` are `main`'s; the keeper holds neither."""
         stop, self._stop = os.pipe()
@@ -58,7 +65,10 @@ class Keeper:
             _adopt_orphans()
             while not select.select([stop], [], [], 0.2)[0] and os.getppid() == owner:
                 _reap()
+            abandoned = not (select.select([stop], [], [], 0)[0] and os.read(stop, 1))
             _kill_descendants()
+            if scratch and abandoned:
+                shutil.rmtree(scratch, ignore_errors=True)
 
         self._pid = fork(keep)
         _close(stop, *theirs)

@@ -1,0 +1,93 @@
+import json
+import shutil
+
+import pytest
+
+from support import healthy, source
+
+AWKWARD = """
+    import functools
+    def work(regions=None, key=None, path=None): ...
+    with DAG("awkward", schedule=None, tags=["c", "b", "a", "é"], on_failure_callback=lambda context: None,
+             default_args={"on_failure_callback": lambda context: None}, template_searchpath=[__file__[:-11]]):
+        for name in {"north", "south", "east", "west"}:
+            PythonOperator(task_id=name, python_callable=work, on_success_callback=functools.partial(work))
+        PythonOperator(task_id="set", python_callable=work, op_kwargs={"regions": {"a", "b", "c", "d"}})
+        PythonOperator(task_id="lambda", python_callable=work, op_kwargs={"key": lambda row: row, "path": __file__})
+        import os
+        BashOperator(task_id="home", bash_command=f"ls {os.environ['AIRFLOW_HOME']}/{{b,a}}")
+        task(work).expand(key=[1, 2])
+"""
+ITEM = "test_dag_serialization_snapshot"
+
+
+def check(project, *flags, **env):
+    return project.smoke("-k", "snapshot", *flags, env=env)
+
+
+def snapshots(project):
+    return {path.name: path.read_bytes() for path in (project.path / "snapshots").iterdir()}
+
+
+@pytest.fixture
+def project(project):
+    return project.ini(airflow_dag_snapshot_dir="snapshots").write({"dags/orders.py": healthy("orders")})
+
+
+def test_a_snapshot_is_byte_identical_across_hash_seeds_and_checkouts(project, new_project):
+    project.write({"dags/awkward.py": source(AWKWARD)})
+    check(project, "--airflow-smoke-update", PYTHONHASHSEED="1").expect(0)
+    elsewhere = new_project()
+    shutil.copytree(project.path, elsewhere.path, dirs_exist_ok=True)
+    check(elsewhere, "--airflow-smoke-update", PYTHONHASHSEED="2").expect(0)
+    assert snapshots(elsewhere) == snapshots(project)
+    text = project.read("snapshots/awkward.json")
+    assert text == json.dumps(json.loads(text), indent=2, sort_keys=True) + "\n"
+    assert not {"fileloc", "relative_fileloc", "_processor_dags_folder"} & json.loads(text).keys()
+    assert "{b,a}" in text
+
+
+def test_missing_changed_damaged_and_orphaned_snapshots_fail_and_a_resaved_one_passes(project):
+    project.write({f"dags/{name}.py": healthy(name) for name in ("changed", "damaged", "gone")})
+    check(project, "--airflow-smoke-update").expect(0)
+    (project.path / "dags/gone.py").unlink()
+    project.write(
+        {
+            "dags/changed.py": healthy("changed").replace("'start'", "'begin'"),
+            "dags/new.py": healthy("new"),
+            "snapshots/damaged.json": "{\n<<<<<<< HEAD",
+            "snapshots/orders.json": b"\xef\xbb\xbf"
+            + snapshots(project)["orders.json"].replace(b"\n", b"\r\n"),
+        }
+    )
+    failure = check(project, "-v").expect(1).failures[ITEM]
+    assert "dags/new.py:2: Dag 'new' has no snapshot snapshots/new.json" in failure
+    assert "--- changed.json (committed)" in failure
+    assert "+++ changed.json (current)" in failure
+    assert "snapshots/damaged.json:2: the snapshot is not valid JSON" in failure
+    assert "snapshots/gone.json: Dag 'gone'" in failure
+    assert "orders" not in failure
+
+
+def test_an_update_drops_only_snapshots_whose_dag_is_surely_gone(project):
+    project.write({"dags/other.py": healthy("other"), "snapshots/notes.json": "{}", "snapshots/README": "x"})
+    check(project, "--airflow-smoke-update").expect(0)
+    before = snapshots(project)
+    check(project.write({"dags/other.py": healthy("other", "1 / 0")}), "--airflow-smoke-update")
+    assert snapshots(project) == before
+    (project.path / "dags/other.py").unlink()
+    check(project, "--airflow-smoke-update").expect(0)
+    assert snapshots(project).keys() == {"orders.json", "notes.json", "README"}
+
+
+def test_a_dag_that_cannot_be_serialized_fails_the_item(project):
+    timetable = "from airflow.timetables.simple import NullTimetable\nclass Own(NullTimetable): pass"
+    project.write({"dags/orders.py": healthy("orders", timetable, "schedule=Own()")})
+    assert "cannot be serialized" in check(project, "--airflow-smoke-update").expect(1).failures[ITEM]
+
+
+def test_updating_a_sample_is_refused_and_the_flag_enables_nothing(project):
+    run = check(project, "--airflow-smoke-update", "-oairflow_serialization_sample_size=1").expect(4)
+    assert "airflow_serialization_sample_size" in run.output
+    project.run("--airflow-smoke-update", "--dag-folder=dags").expect(5)
+    assert not (project.path / "snapshots").exists()
