@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from pytest_windtunnel import Finding, Location
 from pytest_windtunnel.collect.accepting import baseline
 from pytest_windtunnel.collect.accepting.matching import checked_entries
+from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.corpus.assemble import assemble
-from pytest_windtunnel.corpus.records import CorpusDag, FileRecord, Listing, Survey
+from pytest_windtunnel.corpus.records import CorpusDag, Failure, FileRecord, Listing, Survey
 from pytest_windtunnel.settings import Settings
 from support import healthy, source
 
@@ -107,6 +108,21 @@ def test_an_update_prunes_fixed_faults_and_removed_rules(life):
     assert "test_described" not in text
 
 
+def test_an_accepted_outside_dag_does_not_hide_a_new_one(project):
+    module = "airflow.providers.standard" if AIRFLOW >= (3, 0) else "airflow"
+    triggers = f"""
+        from {module}.operators.trigger_dagrun import TriggerDagRunOperator
+        with DAG("a", schedule=None):
+            TriggerDagRunOperator(task_id="one", trigger_dag_id="known")
+            TriggerDagRunOperator(task_id="two", trigger_dag_id="mistyped")
+    """
+    entry = "dags/a.py: test_cross_dag_references: task 'one' of Dag 'a' triggers Dag 'known'"
+    project.write({"dags/a.py": source(triggers), FILE: f"version: 1\n{entry}, which is not in this folder"})
+    output = project.smoke("-k", "cross_dag").expect(0).output
+    assert "'mistyped'" in output
+    assert "'known'" not in output
+
+
 def test_an_empty_folder_is_never_accepted(project):
     before = "version: 1\ndags/a.py: test_forbid_catchup: x\n"
     run = project.write({"dags/notes.txt": "", FILE: before}).smoke("--airflow-smoke-accept").expect(1)
@@ -166,6 +182,18 @@ def test_a_run_checks_only_the_files_and_dags_that_it_saw(project, folder, by_sa
     entries = Counter(baseline.Entry(path, check, "") for path in [*there, "dags/gone.py"] for check in "xy")
     found = checked_entries(entries, {"x": by_sample}, corpus, Settings(root=root))
     assert set(found) == {(path, "x", "") for path in checked}
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_reference_to_another_dag_is_checked_only_when_every_file_imports(project, breaks):
+    a, b = (str(project.path / name) for name in ("a.py", "b.py"))
+    records = FileRecord(a), FileRecord(b, failures=(Failure(Location(b), "KeyError", ""),) * breaks)
+    corpus = assemble(Survey(str(project.path), Listing((a, b)), records))
+    entries = Counter([baseline.Entry("a.py", "test_cross_dag_references", "")])
+    found = checked_entries(
+        entries, {"test_cross_dag_references": False}, corpus, Settings(root=project.path)
+    )
+    assert found == (Counter() if breaks else entries)
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)

@@ -26,7 +26,7 @@ def read(tmp_path):
 CLEAN = {
     "v.json": '{\n"città": "Zürich # 1",\n"url": "http://a/b"\n}\n',
     "v.yaml": 'città: "Zürich # 1"\nurl: http://a/b\n',
-    "v.env": "città=Zürich # 1\nurl=http://a/b\n",
+    "v.env": "città='Zürich # 1' # why\nurl = http://a/b  # it's so\n",
     ".env.test": "export AIRFLOW_VAR_CITTÀ='Zürich # 1'\nOTHER=1\nAIRFLOW_VAR_URL=http://a/b # why\n",
 }
 SAVED = {
@@ -53,6 +53,11 @@ def test_a_variable_that_is_not_text_becomes_json_and_a_described_one_is_unwrapp
     variables = dict(read("variables", "v.yml", text).variables)
     assert json.loads(variables.pop("real")) == {"value": 1, "unit": "s"}
     assert variables == {"n": "5", "on": "true", "day": "2024-01-01", "described": "x"}
+
+
+def test_a_hash_inside_a_value_starts_no_comment(read):
+    text = 'a=p#ss\nb=#fff\nc={"k": "x #1"} # why'
+    assert read("variables", "v.env", text).variables == {"a": "p#ss", "b": "#fff", "c": '{"k": "x #1"}'}
 
 
 def test_a_password_is_kept_as_written_and_entries_may_share_fields(read):
@@ -167,7 +172,8 @@ READER = """
     assert Variable.get("text") == "crème" and Variable.get("json", deserialize_json=True) == {"a": [1]}
     assert Variable.get("shadowed") == "environment"
     for c in map(BaseHook.get_connection, ["c_json", "c_yaml", "uri_env", "json_env"]):
-        assert (c.conn_type, c.host, c.password, c.port, c.extra_dejson) == ("postgres", "h", "p@ss/w#rd", 5, {"k": "v"})
+        assert (c.conn_type, c.host, c.password, c.port) == ("postgres", "h", "p@ss/w#rd", 5)
+        assert c.extra_dejson == {"k": "v"}
     with DAG("reader", schedule=None):
         EmptyOperator(task_id="t", pool="wide", pool_slots=3)
 """

@@ -178,12 +178,14 @@ def test_the_live_bag_runs_on_placeholders_and_says_so(project):
             "dags/.airflowignore": "config",
             "dags/a.py": dag_file("'a'", "from config import WHEN", f"schedule=WHEN, {START}"),
             "dags/b.py": OTHERS["needs_real"],
+            "dags/c.py": dag_file("'c'", *CURED["connection"]),
+            "dags/d.py": OTHERS["gets_by"],
             "test_bag.py": """
                 def test_bag(dag_bag):
-                    assert list(dag_bag.dags) == ["a"]
+                    assert sorted(dag_bag.dags) == ["a", "c", "gets_by"]
                     assert ["placeholder__env__" in text for text in dag_bag.import_errors.values()] == [True]
             """,
         }
     )
     run = project.run("--dag-folder=dags", "test_bag.py").expect(0)
-    assert "2 files ran on placeholders: dags/a.py, dags/b.py" in run.output
+    assert "3 files ran on placeholders: dags/a.py, dags/b.py, dags/c.py\n" in run.output

@@ -22,7 +22,6 @@ _ALWAYS_SURE = {
     "test_dag_version_is_stable",
     "test_no_top_level_io",
     "test_no_top_level_network",
-    "test_no_top_level_network",
     "test_no_runtime_varying_dag_args",
 }
 # These judge numbers, dates and schedules, in which a placeholder cannot be seen.

@@ -27,6 +27,8 @@ class Finding:
     category: str = "SmokeWarning"
     # The name by which comments and the baseline know it. Left empty, it is that of the item.
     check: str = ""
+    # The findings that this one sums up in the terminal. Each is accepted, and annotated, on its own.
+    parts: tuple[Finding, ...] = ()
 
     def __post_init__(self) -> None:
         # A house rule may well pass the Dag, the task or a path.

@@ -42,9 +42,14 @@ class FindingsItem(pytest.Item):
         __tracebackhide__ = True
         settings = self.provider.settings
         self.results["placeholders"] = unseeded_keys(corpus.survey.files)
-        new = self._not_accepted(text.in_order(self._fit_to_show(findings, corpus)), corpus)
+        findings = list(findings)
+        singles = (part for finding in findings for part in finding.parts or [finding])
+        new = self._not_accepted(text.in_order(self._fit_to_show(singles, corpus)), corpus)
         self.results["checks"] = list(self.checks)
         self.results["findings"] = [list(row_for(finding, settings)) for finding in new]
+        for whole in self._fit_to_show((finding for finding in findings if finding.parts), corpus):
+            if (parts := {replace(part, check=whole.check) for part in whole.parts}) <= set(new):
+                new = [*(finding for finding in new if finding not in parts), whole]
         self._warn([finding for finding in new if finding.warning])
         if failures := [finding for finding in new if not finding.warning]:
             raise errors.SmokeCheckFailure(text.render(failures, settings))

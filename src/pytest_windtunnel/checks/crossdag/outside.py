@@ -27,7 +27,9 @@ def dags(references: Sequence[Observation], corpus: DagCorpus, settings: Setting
         if (target := each.data["target"]) not in corpus.dags
         and not _is_listed([target], settings.external_dags)
     ]
-    return _report(unknown, corpus.dags, "airflow_external_dags", is_sure="external_dags" in settings.given)
+    # A Dag whose id holds a placeholder may be the very one.
+    is_sure = "external_dags" in settings.given and not any(MARK in dag_id for dag_id in corpus.dags)
+    return _report(unknown, corpus.dags, "airflow_external_dags", is_sure=is_sure)
 
 
 def assets(noted: Sequence[Observation], settings: Settings) -> Iterator[Finding]:
@@ -52,7 +54,7 @@ def assets(noted: Sequence[Observation], settings: Settings) -> Iterator[Finding
             )
     known = {name for each in made for name in each.quotes if name} | aliases
     # Through an alias, a task may update assets that its code does not name.
-    is_sure = "external_assets" in settings.given and not aliases
+    is_sure = "external_assets" in settings.given and not aliases and not any(MARK in name for name in known)
     return _report(unknown, known, "airflow_external_assets", is_sure=is_sure)
 
 
@@ -86,4 +88,5 @@ def _report(
             f"Also {name!r} at {each.location.path}:{each.location.line}. {each.detail}".strip()
             for name, each in others
         ]
-        yield replace(first, detail="\n".join(filter(None, [first.detail, *lines])))
+        detail = "\n".join(filter(None, [first.detail, *lines]))
+        yield replace(first, detail=detail, parts=tuple(findings.values()))

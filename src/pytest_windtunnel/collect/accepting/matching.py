@@ -17,6 +17,9 @@ from pytest_windtunnel.collect.accepting.baseline import Entry, entry_for, word
 from pytest_windtunnel.corpus.records import DagCorpus
 from pytest_windtunnel.settings import Settings
 
+# Its findings in one file depend on the Dags of the others.
+_ACROSS_FILES = "test_cross_dag_references"
+
 
 def is_import_error(finding: Finding) -> bool:
     """Neither a comment nor the baseline can accept one."""
@@ -63,7 +66,15 @@ def checked_entries(
     records = {_plain(record.path): record for record in survey.files}
     is_folder = bool(survey.listing.files) and survey.folder not in survey.listing.files
 
+    def is_elsewhere(path: str) -> bool:
+        """Perhaps a Dag file of a folder that this run did not look at."""
+        return (
+            path.endswith((".py", ".zip")) and not Path(path).is_relative_to(survey.folder) and _exists(path)
+        )
+
     def was_checked(path: str, check: str) -> bool:
+        if check == _ACROSS_FILES and not saw_every_dag:
+            return False
         # The file itself, or the zip that holds it.
         record = next(filter(None, (records.get(str(at)) for at in (path, *Path(path).parents))), None)
         # Any Dag file may lead to a finding in a file that is not one.
@@ -72,15 +83,14 @@ def checked_entries(
             return False
         if checks[check] and not all(dag.sampled for each in makers for dag in each.dags):
             return False
-        if record or not is_folder:
-            return bool(record)
-        # A Python file elsewhere may be a Dag file of a folder that this run did not look at.
-        return (
-            Path(path).is_relative_to(survey.folder)
-            or not path.endswith((".py", ".zip"))
-            or not _exists(path)
-        )
+        return bool(record) or (is_folder and not is_elsewhere(path))
 
+    saw_every_dag = (
+        _ACROSS_FILES in checks
+        and is_folder
+        and not any(record.failures for record in survey.files)
+        and not any(is_elsewhere(entry.file(settings)) for entry in entries if entry.check != INTEGRITY)
+    )
     return Counter(
         {
             entry: times

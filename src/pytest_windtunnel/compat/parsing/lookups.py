@@ -83,11 +83,31 @@ def listen(listener: Listener) -> Iterator[None]:
         patches.enter_context(wrapped(EnvironmentVariablesBackend, "get_conn_value", connection))
         patches.enter_context(wrapped(ParseVariable, "get", get))
         patches.enter_context(wrapped(json.JSONDecoder, "decode", decode))
+        if AIRFLOW == (3, 0):
+            from airflow.sdk.execution_time import context
+
+            for name, error in (("_get_variable", "VARIABLE"), ("_get_connection", "CONNECTION")):
+                patches.enter_context(wrapped(context, name, functools.partial(_unsupervised, error)))
         # A backend named by airflow_secrets_backend is asked first, and its hits go no further.
         if backend := conf.getimport("secrets", "backend", fallback=None):
             patches.enter_context(wrapped(backend, "get_variable", functools.partial(chosen, "variable")))
             patches.enter_context(wrapped(backend, "get_connection", functools.partial(chosen, "connection")))
         yield
+
+
+def _unsupervised(kind: str, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In pytest's own process, 3.0 answers an unknown key with an ImportError, and ignores the default."""
+    __tracebackhide__ = True
+    from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
+    from airflow.sdk.execution_time.comms import ErrorResponse
+
+    try:
+        return real(*args, **kwargs)
+    except ImportError as error:
+        if "SUPERVISOR_COMMS" not in str(error):
+            raise
+    key = next(iter((*args, *kwargs.values())))
+    raise AirflowRuntimeError(ErrorResponse(error=ErrorType[f"{kind}_NOT_FOUND"], detail={"key": key}))
 
 
 @contextmanager

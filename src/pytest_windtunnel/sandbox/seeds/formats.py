@@ -116,7 +116,7 @@ def _table(data: Any) -> Table:
 
 
 def parse_env(text: str) -> Table:
-    """Airflow's own dialect, in which quotes and # belong to the value, unless the names are a shell's."""
+    """Airflow's dialect, one `name=value` a line, unless the names are a shell's."""
     if _SHELL_NAME.search(text):
         return _parse_shell(text)
     table = Table()
@@ -128,8 +128,17 @@ def parse_env(text: str) -> Table:
             raise Malformed(number, "is not of the form name=value")
         if key in table:
             raise Malformed(number, f"repeats the name on line {table.line(key)}")
-        table[key], table.lines[key] = value, number
+        table[key], table.lines[key] = _bare(value), number
     return table
+
+
+def _bare(value: str) -> str:
+    """Without the quotes around it and the comment after it."""
+    if quoted := re.fullmatch(r"""(["'])(.*?)\1(\s+#.*)?""", value):
+        return quoted[2]
+    # A # within JSON's own strings starts no comment.
+    strings = f"({_STRING})" if value.startswith(("{", "[")) else "(^)"
+    return re.sub(rf"{strings}|\s+#.*", lambda match: match[1] or "", value)
 
 
 def _parse_shell(text: str) -> Table:
