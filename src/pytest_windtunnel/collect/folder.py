@@ -6,8 +6,8 @@ import sys
 import time
 import warnings
 from collections.abc import Generator
-from functools import partial
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import pytest

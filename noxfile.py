@@ -1,0 +1,119 @@
+"""Every check of the project. `nox -l` lists them."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.sessions = ["lint", "tests"]
+
+ROOT = Path(__file__).parent
+NEWEST = "apache-airflow==3.3.*"
+PEER = "pytest-airflow-in-a-box==0.13.1"
+# Between them, these cover every Python and the oldest pytest and xdist that we support.
+MATRIX = {
+    "2.10": ("3.10", "pytest==7.4.*", "pytest-xdist==3.5.*"),
+    "2.11": ("3.11",),
+    "3.0": ("3.12",),
+    "3.1": ("3.13",),
+    "3.2": ("3.12",),
+    "3.3": ("3.13",),
+}
+# The tests that reach the most of `compat` for their time.
+SUBSET = [
+    "tests/corpus/test_parity.py",
+    "tests/corpus/test_isolation.py",
+    "tests/corpus/test_dag_corpus.py",
+    "tests/checks/test_catalog.py",
+    "tests/checks/test_templates_render.py",
+    "tests/checks/test_callables_can_run.py",
+    "tests/running/test_driver.py",
+    "tests/running/test_maker.py",
+    "tests/running/test_standalone.py",
+    "tests/sandbox/test_postgres.py",
+]
+
+
+def install(session, *requirements):
+    # Without bytecode, Airflow imports two and a half times slower.
+    session.install(*requirements, env={"UV_COMPILE_BYTECODE": "1"})
+
+
+def run_tests(session, airflow, *pins, paths=()):
+    install(session, ".[test]", airflow, *pins)
+    session.run("pytest", "-n", "auto", "--dist", "loadfile", *(session.posargs or paths))
+
+
+def new_environment(session, folder, *requirements):
+    """The Python of an environment that has nothing of this session's."""
+    python = Path(folder, "bin", "python")
+    session.run("uv", "venv", "--quiet", "--clear", "--python", Path(session.bin, "python"), folder)
+    session.run("uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *requirements)
+    return python
+
+
+@nox.session
+def tests(session):
+    """The whole suite, on the newest Airflow."""
+    run_tests(session, NEWEST)
+
+
+@nox.session
+@nox.parametrize("airflow", ["2.11", "3.0"])
+def subset(session, airflow):
+    """A telling part of the suite on an older Airflow."""
+    run_tests(session, f"apache-airflow=={airflow}.*", paths=SUBSET)
+
+
+@nox.session
+@nox.parametrize(
+    ("python", "airflow"), [(row[0], airflow) for airflow, row in MATRIX.items()], ids=list(MATRIX)
+)
+def matrix(session, airflow):
+    """The whole suite on each Airflow."""
+    run_tests(session, f"apache-airflow=={airflow}.*", *MATRIX[airflow][1:])
+
+
+@nox.session
+def lint(session):
+    """ruff on all code, mypy on src, and the rules for imports."""
+    install(session, "-e", ".[test]", NEWEST, "ruff", "mypy", "import-linter")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports", silent=True)
+
+
+@nox.session
+def installs(session):
+    """A wheel and a git URL each install into a new environment outside the checkout, and run the example."""
+    install(session, "uv")
+    with tempfile.TemporaryDirectory() as scratch:
+        session.run("uv", "build", "--quiet", "--wheel", "--out-dir", scratch)
+        project = shutil.copytree(ROOT / "examples", Path(scratch, "project"))
+        for source in (*Path(scratch).glob("*.whl"), f"pytest-windtunnel @ git+{ROOT.as_uri()}"):
+            python = new_environment(session, Path(scratch, "environment"), source, NEWEST)
+            with session.chdir(project):
+                session.run(python, "-m", "pytest", "-q", external=True)
+
+
+@nox.session
+def docs(session):
+    """Write the page of options, and build the manual as a site."""
+    install(session, "mkdocs<2", "pytest")
+    session.run("python", "docs/make_options.py", env={"PYTHONPATH": "src"})
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
+def bench(session):
+    """Time us against the peer. Arguments choose workloads by a part of their name."""
+    install(session, "uv", "psutil")
+    folder = Path(session.create_tmp()).absolute()
+    ours = new_environment(
+        session, folder / "ours", "--reinstall-package=pytest-windtunnel", ".", NEWEST, "pandas"
+    )
+    peer = new_environment(session, folder / "peer", PEER, NEWEST, "pandas")
+    session.run("python", "benchmarks/compare.py", ours, peer, *session.posargs)

@@ -1,0 +1,89 @@
+"""The manual's examples run, and its generated page is current."""
+
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pytest_windtunnel.checks.catalog import CATALOG
+from pytest_windtunnel.compat.version import AIRFLOW
+
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
+newest_only = pytest.mark.skipif(AIRFLOW < (3, 3), reason="the manual is written for the newest Airflow")
+every_check = pytest.mark.parametrize("name", [check.name for check in CATALOG])
+
+
+def files_in(text):
+    """A block that is a file has its path in a comment on the first line."""
+    return dict(re.findall(r"(?ms)^```\w+\n(?:#|--) (\S+)\n(.*?)^```", text))
+
+
+def section(name, title):
+    return (DOCS / "checks" / f"{name}.md").read_text().partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+
+
+@newest_only
+@every_check
+def test_the_bad_example_of_a_check_fails_it(project, name):
+    assert project.write(files_in(section(name, "Bad"))).smoke(f"::smoke::{name}").outcomes == {
+        name: "failed"
+    }
+
+
+@newest_only
+@every_check
+def test_the_good_example_of_a_check_passes_the_whole_catalog(project, name):
+    text = section(name, "Good")
+    project.write(files_in(text))
+    if "--airflow-smoke-update" in text:
+        project.smoke("--airflow-smoke-update").expect(0)
+    assert project.smoke().expect(0).outcomes[name] == "passed"
+
+
+@every_check
+def test_the_overview_links_every_check(name):
+    assert f"(checks/{name}.md)" in (DOCS / "checks.md").read_text()
+
+
+def test_the_page_of_options_is_what_the_settings_table_gives():
+    assert runpy.run_path(DOCS / "make_options.py")["page"]() == (DOCS / "options.md").read_text()
+
+
+@newest_only
+@pytest.mark.parametrize("page", ["per-file.md", "corpus.md", "coverage.md"])
+def test_the_files_of_a_page_make_a_project_that_passes(project, page):
+    run = project.write(files_in((DOCS / page).read_text())).run(plugins=["pytest_cov"]).expect(0)
+    assert len(run.outcomes) > 1
+
+
+@newest_only
+def test_the_example_project_passes(project):
+    shutil.copytree(ROOT / "examples", project.path, dirs_exist_ok=True)
+    assert project.run().expect(0).outcomes["test_orders_are_summed"] == "passed"
+
+
+@newest_only
+def test_the_readmes_unit_test_passes(project):
+    shutil.copytree(ROOT / "examples" / "dags", project.path / "dags")
+    project.write(files_in((ROOT / "README.md").read_text()))
+    assert project.run("tests/test_orders.py").outcomes == {"test_orders_are_summed": "passed"}
+
+
+@newest_only
+def test_the_readme_shows_real_output(project):
+    shutil.copytree(ROOT / "examples", project.path, dirs_exist_ok=True)
+    report = project.read("dags/report.py").replace("params.region", "params.area")
+    lookup = "from airflow.sdk import Variable\n\nREGION = Variable.get('region', 'eu')\n"
+    project.write(
+        {
+            "dags/report.py": report,
+            "dags/common/__init__.py": lookup + project.read("dags/common/__init__.py"),
+        }
+    )
+    output = project.run("-m", "smoke").expect(1).output
+    shown = (ROOT / "README.md").read_text().partition("```text\n")[2].partition("```")[0].splitlines()
+    assert len(shown) > 5
+    assert [line for line in shown if re.sub(r" in [\d.]+ ?s\b.*", "", line).strip("_ ") not in output] == []
