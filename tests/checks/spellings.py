@@ -59,8 +59,8 @@ class Verdicts:
         project.write(files or {})
         items = (f"::smoke::{name}" for name in ("test_dag_bag_integrity", item))
         self.run = project.smoke("-v", *options, *items, env=env)
-        assert self.run.outcomes.get("test_dag_bag_integrity") == "passed", self.run
-        assert "not fully checked" not in self.run.output, self.run
+        assert self.run.outcomes.get("test_dag_bag_integrity") == "passed", self.run.output
+        assert "not fully checked" not in self.run.output, self.run.output
         self.failures = self.run.failures.get(item, "")
         self.warnings = self.run.output.partition("warnings summary")[2].partition("-- Docs:")[0]
 
@@ -71,14 +71,14 @@ class Verdicts:
         return _about(name, self.warnings)
 
     def assert_fails(self, name):
-        assert self._spellings[name].says in self.failed(name), self.failures + self.warnings
+        assert self._spellings[name].says in self.failed(name), self.failed(name) + self.warned(name)
 
     def assert_warns(self, name):
-        assert self._spellings[name].says in self.warned(name), self.failures + self.warnings
+        assert self._spellings[name].says in self.warned(name), self.failed(name) + self.warned(name)
         assert not self.failed(name)
 
     def assert_silent(self, name):
-        assert self.failed(name) + self.warned(name) == ""
+        assert not (found := self.failed(name) + self.warned(name)), found
 
 
 def _about(name, text):

@@ -58,11 +58,21 @@ CONNECTING = {
         "closed = idle.getsockname()[1]",
         applies=bool(find_spec("psycopg2")),
     ),
+    "to_a_url_that_nobody_seeded": Spelling(
+        "connects to a host from a Variable or Connection",
+        "url = Variable.get('url')\nwith contextlib.suppress(ValueError): urllib.request.urlopen(url)",
+        before="import contextlib, urllib.request",
+    ),
     "to_a_host_in_a_variable": Spelling(
         "connects to a host from a Variable or Connection",
         EMPTY,
         before=PORT + "socket.create_connection((Variable.get('host'), PORT))",
     ),
+}
+CONNECTING |= {
+    # The template imports a library ahead once several files have asked for it.
+    f"with_another_postgres_pool_{number}": CONNECTING["with_a_postgres_pool"]
+    for number in range(5)
 }
 QUIET = {
     "only_in_a_task": fine(

@@ -69,7 +69,7 @@ def _judge(fault: Observation) -> tuple[str, str, bool] | None:
             return f"calls the task {data['name']}(), which builds an operator and runs nothing", fix, False
         case "operator":
             fix = "Make it a task of the Dag, use its hook, or call .execute(context) on it."
-            return f"builds a {data['name']} that is never executed", fix, False
+            return f"builds {data['name']}, and never executes it", fix, False
         case "orm":
             fix = "Use the methods of `ti`, such as get_dr_count and get_task_states, or the REST API."
             return (

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 from pytest_windtunnel.checks import wording
 from pytest_windtunnel.checks.finding import Finding
@@ -15,51 +17,78 @@ _SKIPPED_BY_ANY = ("all_success", "none_skipped")
 _SKIPPED_BY_ALL = ("one_success", "none_failed_min_one_success")
 
 
+@dataclass(frozen=True)
+class _Around:
+    """What the rest of the file says about one reference."""
+
+    # The tasks of every Dag that runs the same code. Such code may choose by what it is told.
+    elsewhere: set[str]
+    is_shared: bool
+    # Whether production may have a task of that name, although this parse made none.
+    may_exist: Callable[[str], bool]
+
+
 def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
     for record in corpus.survey.files:
-        references = [each for each in record.observations if each.topic == "references"]
-        dags = {dag.dag_id: {task.task_id: task for task in dag.tasks} for dag in record.dags if references}
+        if noted := [each for each in record.observations if each.topic == "references"]:
+            yield from _in_file(record, noted)
+
+
+def _in_file(record: FileRecord, noted: list[Observation]) -> Iterator[Finding]:
+    dags = {dag.dag_id: {task.task_id: task for task in dag.tasks} for dag in record.dags}
+    optional = {name for each in noted if each.kind == "optional" for name in each.data["names"]}
+
+    def may_exist(name: str) -> bool:
+        return name.rpartition(".")[2] in optional or wording.depends_on_lookups(record)
+
+    by_code = defaultdict(list)
+    for each in noted:
+        if each.kind != "optional":
+            by_code[_code(each)].append(each)
+    for references in by_code.values():
+        users = {(str(each.dag_id), each.task_id) for each in references}
+        elsewhere = {name for dag_id in {dag_id for dag_id, _ in users} for name in dags[dag_id]}
+        around = _Around(elsewhere, len(users) > 1, may_exist)
         for each in references:
             tasks = dags[str(each.dag_id)]
-            # Shared code may choose by what it is told, and then each name need only fit one of its Dags.
-            sharers = {str(other.dag_id) for other in references if _code(other) == _code(each)}
-            elsewhere = {name for dag_id in sharers for name in dags[dag_id]}
             if each.kind == "branch":
-                yield from _branch(each, tasks, elsewhere, record)
+                yield from _branch(each, tasks, around)
                 yield from _joins(each, tasks)
             elif each.data["dag"] in (None, each.dag_id):
-                yield from _pull(each, tasks, elsewhere, record)
+                yield from _pull(each, tasks, around)
 
 
 def _code(reference: Observation) -> object:
     return reference.location.via or reference.location
 
 
-def _pull(pull: Observation, tasks: _Tasks, elsewhere: set[str], record: FileRecord) -> Iterator[Finding]:
+def _pull(pull: Observation, tasks: _Tasks, around: _Around) -> Iterator[Finding]:
     data, who = pull.data, wording.subject(pull)
     source, key, keys, moment = data["source"], data["key"], data["keys"], data["moment"]
-    may_be_meant = (
+    may_be_meant = bool(
         data["optional"] or data["other_runs"] or (moment == "callback" and bool(pull.location.via))
     )
 
-    def finding(problem: str, fix: str, *, warning: bool = may_be_meant) -> Finding:
-        return Finding(pull.location, f"{who} {problem}", fix, warning, cause=f"{_code(pull)} {problem}")
+    def finding(problem: str, fix: str, *, warning: bool = False) -> Finding:
+        return Finding(
+            pull.location, f"{who} {problem}", fix, warning or may_be_meant, cause=f"{_code(pull)} {problem}"
+        )
 
     is_pushed = keys is None or key is None or key in keys
     if source is None:
-        is_own = moment != "before" and is_pushed and key != "return_value"
+        is_own = moment != "before" and is_pushed and keys != [] and key != "return_value"
         if AIRFLOW >= (3, 0) and not (is_own or data["other_runs"] or moment == "callback"):
             problem = f"pulls {'an XCom' if key is None else repr(key)} without task_ids, and so gets None"
             yield finding(
                 problem, "Airflow 3 then looks only at the task itself. Name the task that pushes it."
             )
     elif source not in tasks:
-        if not (source in elsewhere and (data["conditional"] or may_be_meant)):
+        if not (source in around.elsewhere and (data["conditional"] or may_be_meant)):
             fix = wording.suggestion(source, tasks) + "A task's id includes those of its groups."
             yield finding(
                 f"pulls from {source!r}, which is no task of this Dag, and so gets None",
                 fix,
-                warning=may_be_meant or wording.depends_on_lookups(record),
+                warning=around.may_exist(source),
             )
     elif not is_pushed:
         fix = wording.suggestion(key, keys) + f"It pushes {', '.join(map(repr, keys)) or 'nothing'}."
@@ -71,6 +100,8 @@ def _pull(pull: Observation, tasks: _Tasks, elsewhere: set[str], record: FileRec
         yield finding(f"pulls {key!r} from {source!r}, which never pushes it", fix)
     elif pull.task_id and moment != "callback" and not data["other_runs"]:
         fix = f"Make {source!r} upstream of it."
+        # Code that several tasks run, or that gathers what there is, may expect some None.
+        may_be_meant |= around.is_shared or bool(data["conditional"])
         if source == pull.task_id:
             if moment == "before" or key == "return_value":
                 yield finding(
@@ -82,18 +113,18 @@ def _pull(pull: Observation, tasks: _Tasks, elsewhere: set[str], record: FileRec
             yield finding(f"pulls from {source!r}, which may not have run yet", fix, warning=True)
 
 
-def _branch(branch: Observation, tasks: _Tasks, elsewhere: set[str], record: FileRecord) -> Iterator[Finding]:
+def _branch(branch: Observation, tasks: _Tasks, around: _Around) -> Iterator[Finding]:
     who, groups = wording.subject(branch), branch.data["groups"]
     children = tasks[str(branch.task_id)].downstream
     for name in branch.data["named"]:
         if name not in tasks and name not in groups:
-            if name not in elsewhere:
+            if name not in around.elsewhere:
                 yield Finding(
                     branch.location,
                     f"{who} may branch to {name!r}, which is no task of this Dag",
                     wording.suggestion(name, [*tasks, *groups])
                     + f"It leads to {', '.join(children) or 'no task'}.",
-                    warning=wording.depends_on_lookups(record),
+                    warning=around.may_exist(name),
                 )
         elif name in tasks and name not in _relatives(tasks, [str(branch.task_id)], "downstream"):
             message = f"{who} may branch to {name!r}, which is not downstream of it"

@@ -72,6 +72,11 @@ def _param(fault: Observation, name: str) -> _Verdict:
     return f"reads the param {name!r}, which is not declared", fix, not is_sure
 
 
+def _conf(fault: Observation, name: str) -> _Verdict:
+    problem = f"reads dag_run.conf[{name!r}], but the runs that Airflow starts have no conf"
+    return problem, "Use dag_run.conf.get(...), or declare a param with a default.", True
+
+
 def _member(fault: Observation, name: str) -> _Verdict:
     owner = fault.data["owner"]
     if owner == "var":
@@ -107,6 +112,7 @@ _JUDGES: dict[str, Callable[..., _Verdict]] = {
     "file": _file,
     "name": _name,
     "param": _param,
+    "conf": _conf,
     "member": _member,
     "attribute": _attribute,
     "absent": _absent,

@@ -18,7 +18,9 @@ from pytest_windtunnel.corpus.source.flow.values import Scope
 from pytest_windtunnel.corpus.usercode import UserCode
 
 # A line that does something at import: most helpers have none, and need not be read further.
-_ACTS = re.compile(rb"(?m)^(?!def |class |async |from |import |[\s#)\]}])(.*\(|(for|if|try|while|with)\b|@)")
+_ACTS = re.compile(
+    rb"(?m)^(?!def |class |async |from |import |[\s#)\]}])(.*[(\[{]|(for|if|try|while|with)\b|@)"
+)
 _TEST = re.compile(r"test_.*|.*_test\.py|conftest\.py")
 
 
@@ -63,4 +65,4 @@ def _borrows(tree: ast.Module | None, name: str) -> bool:
     if not tree:
         return False
     has_own = any(isinstance(node, ast.FunctionDef) and node.name == name for node in statements(tree.body))
-    return not has_own and may_call(tree, name)
+    return not has_own and may_call(tree, name, imported=True)

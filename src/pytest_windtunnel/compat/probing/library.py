@@ -8,6 +8,7 @@ import inspect
 import re
 import sys
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
@@ -20,6 +21,7 @@ from pytest_windtunnel.compat.probing.operators import lineage
 from pytest_windtunnel.compat.version import AIRFLOW
 
 ORM_IS_BLOCKED = AIRFLOW >= (3, 0)
+ENGINE = "airflow.settings.engine"
 _SESSION_WRAPPER = session.provide_session(lambda session=None: None).__code__
 # Their methods go through the task's supervisor when there is one.
 _FORWARDED = re.compile(r"(Variable|Connection|\w*Operator)\.")
@@ -72,7 +74,7 @@ def dag_function(thing: Any) -> FunctionType | None:
     return vars(thing).get("__wrapped__") if thing.__code__.co_filename.endswith("/dag.py") else None
 
 
-def database_access(callee: Any, positional: int, named: set[str]) -> str | None:
+def database_access(callee: Any, positional: int, named: Iterable[str]) -> str | None:
     """The name of the callee, if calling it with these arguments opens a session on the metadata database."""
     if callee is vars(settings).get("Session", settings):
         return "Session"

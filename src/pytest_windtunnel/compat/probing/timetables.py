@@ -56,17 +56,8 @@ def logical_dates(dag: Any) -> list[dict[str, Any]] | None:
     """The series of dates that its scheduled runs get, if these do not depend on when it is switched on."""
     timetable = dag.timetable.timetable if _builtin_name(dag.timetable) in _BY_EITHER else dag.timetable
     name = _builtin_name(timetable)
-    if (
-        name == "DeltaDataIntervalTimetable"
-        and dag.catchup
-        and type(delta := _setting(timetable, "delta")) is timedelta
-    ):
-        start = min(filter(None, (each.start_date for each in (dag, *dag.tasks))), default=None)
-        return (
-            [{"every": delta.total_seconds(), "from": start.timestamp()}]
-            if start and dag.timezone.name == "UTC"
-            else None
-        )
+    if name in ("DeltaDataIntervalTimetable", "DeltaTriggerTimetable"):
+        return _steps(dag, _setting(timetable, "delta"), _setting(timetable, "interval") or timedelta())
     if name not in ("CronTriggerTimetable", "CronDataIntervalTimetable", "MultipleCronTriggerTimetable"):
         return None
     series = []
@@ -80,6 +71,13 @@ def logical_dates(dag: Any) -> list[dict[str, Any]] | None:
             {"cron": cron, "zone": getattr(zone, "name", str(zone)), "back": interval.total_seconds()}
         )
     return series
+
+
+def _steps(dag: Any, delta: Any, back: Any) -> list[dict[str, Any]] | None:
+    start = min(filter(None, (each.start_date for each in (dag, *dag.tasks))), default=None)
+    if start and dag.catchup and type(delta) is type(back) is timedelta and dag.timezone.name == "UTC":
+        return [{"every": delta.total_seconds(), "from": (start - back).timestamp()}]
+    return None
 
 
 def awaited_assets(dag: Any) -> Iterator[dict[str, Any]]:

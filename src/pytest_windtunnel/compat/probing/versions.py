@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any
@@ -12,6 +13,12 @@ from airflow.models.serialized_dag import SerializedDagModel
 from pytest_windtunnel.compat.version import AIRFLOW
 
 HAS_VERSIONS = AIRFLOW >= (3, 0)
+_OWN_OBJECT = re.compile(r"(<airflow\.[\w.]+ object) at 0x\w+>")
+
+
+def without_own_addresses(text: str) -> str:
+    """Older versions serialize some of Airflow's own objects by their address, and no Dag author can help it."""
+    return _OWN_OBJECT.sub(r"\1>", text)
 
 
 def version_hash(text: str) -> str | None:

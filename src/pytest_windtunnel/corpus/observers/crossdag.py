@@ -8,86 +8,82 @@ from typing import Any
 
 from pytest_windtunnel.compat.probing import operators, timetables
 from pytest_windtunnel.corpus.observers.scene import Observer, Scene
-from pytest_windtunnel.corpus.observers.tasks.bodies import Bodies
+from pytest_windtunnel.corpus.observers.tasks.bodies import Bodies, program_of
+from pytest_windtunnel.corpus.observers.tasks.facts import Fact
 from pytest_windtunnel.corpus.placeholders import MARK
 from pytest_windtunnel.corpus.records import Observation
+from pytest_windtunnel.corpus.source.flow.offsets import offset_of
 
 _KINDS = {"ExternalTaskSensor": "sensor", "ExternalTaskMarker": "marker", "TriggerDagRunOperator": "trigger"}
+_LOOKING = ("execute", "poke", "_get_dttm_filter", "pre_execute")
 
 
 def inspect(scene: Scene) -> Iterator[Observation]:
     for dag in scene.dags:
-
-        def note(kind: str, owner: Any, data: dict[str, Any], dag: Any = dag) -> Observation:
-            task_id = None if owner is dag else owner.task_id
-            place = scene.origin(owner) if scene.origin(owner).line else scene.origin(dag)
-            # An asset's URI may hold a Variable's value.
-            names = (
-                tuple(str(data.pop(key, "")) for key in ("name", "uri"))
-                if kind in ("awaits", "updates")
-                else ()
-            )
-            return Observation("crossdag", kind, place, dag.dag_id, task_id, data, names)
-
         offers = {
             "groups": sorted(dag.task_group_dict),
             "dates": timetables.logical_dates(dag),
             "undated": timetables.undated_runs(dag) == "all",
         }
-        yield note("dag", dag, offers)
-        yield from (note("awaits", dag, asset) for asset in timetables.awaited_assets(dag))
+        for fact in (
+            Fact("dag", (), offers),
+            *(_asset("awaits", each) for each in timetables.awaited_assets(dag)),
+        ):
+            yield fact.observation("crossdag", scene, dag, None)
         for task in dag.tasks:
-            yield from (note("updates", task, asset) for asset in _updates(scene, task))
-            for name in operators.lineage(operators.class_of(task)) & _KINDS.keys():
-                yield from (note(_KINDS[name], task, each) for each in _references(task, _KINDS[name]))
+            for fact in (*_updates(scene, task), *_references(scene, task)):
+                yield fact.observation("crossdag", scene, dag, task)
 
 
-def _updates(scene: Scene, task: Any) -> Iterator[dict[str, Any]]:
+def _asset(kind: str, asset: dict[str, Any]) -> Fact:
+    # Quotes, since a URI may hold a Variable's value.
+    names = tuple(str(asset.pop(key, "")) for key in ("name", "uri"))
+    return Fact(kind, (), asset, names)
+
+
+def _updates(scene: Scene, task: Any) -> list[Fact]:
     outlets = list(timetables.assets(task.outlets))
-    yield from outlets
     if any("alias" in each for each in outlets):
         # Through an alias a task may update any asset. Those that its code names are known.
-        names = [
-            name
-            for fact, _, _ in scene.shared(Bodies).of(task).facts
-            if fact.kind == "asset"
-            for name in fact.quotes
-        ]
-        yield from ({key: name} for name in names for key in ("name", "uri"))
+        facts = [fact for fact, _, _ in scene.shared(Bodies).of(task).facts if fact.kind == "asset"]
+        outlets += [{key: name} for fact in facts for name in fact.quotes for key in ("name", "uri")]
+    return [_asset("updates", each) for each in outlets]
+
+
+def _references(scene: Scene, task: Any) -> Iterator[Fact]:
+    cls = operators.class_of(task)
+    for kind in (_KINDS[name] for name in _KINDS.keys() & operators.lineage(cls)):
+        sets = operators.expansions(task)
+        # A subclass may look for other dates than its arguments say.
+        has_dates = kind == "sensor" and sets is not None and not operators.overrides(cls, *_LOOKING)
+        for mapped in sets or [{}]:
+            shared = operators.given(task) if operators.is_mapped(task) else vars(task)
+            values = {name: [value] for name, value in shared.items() if value is not None} | mapped
+            data = {
+                "tasks": _literals(
+                    [*values.get("external_task_id", ()), *values.get("external_task_ids", ())]
+                ),
+                "groups": _literals(values.get("external_task_group_id", [])),
+                "deltas": _deltas(scene, values) if has_dates else [],
+            }
+            for target in _literals(
+                values.get("trigger_dag_id" if kind == "trigger" else "external_dag_id", [])
+            ):
+                yield Fact(kind, (), {**data, "target": target})
+
+
+def _deltas(scene: Scene, values: dict[str, list[Any]]) -> list[float]:
+    """How far back the sensor looks, in seconds, where that is a fixed time."""
+    deltas = values.get("execution_delta", [timedelta()])
+    if functions := values.get("execution_date_fn"):
+        offsets = (offset_of(each, scene.shared(program_of)) for each in functions)
+        deltas = [-each for each in offsets if each is not None]
+    return [each.total_seconds() for each in deltas if isinstance(each, timedelta)]
 
 
 def _literals(values: list[Any]) -> list[str]:
     flat = [each for value in values for each in (value if type(value) in (list, tuple, set) else [value])]
     return sorted({each for each in flat if isinstance(each, str) and "{" not in each and MARK not in each})
-
-
-def _references(task: Any, kind: str) -> Iterator[dict[str, Any]]:
-    sets = operators.expansions(task) or [{}]
-    if sets == [{}] and operators.is_mapped(task):
-        sets = [{"execution_date_fn": [True]}]
-    # The user's subclass may look for something else than its arguments say.
-    is_plain = not operators.overrides(
-        operators.class_of(task), "execute", "poke", "_get_dttm_filter", "pre_execute"
-    )
-    for mapped in sets:
-
-        def values(name: str, mapped: dict[str, list[Any]] = mapped) -> list[Any]:
-            own = operators.given(task).get(name) if operators.is_mapped(task) else getattr(task, name, None)
-            return [each for each in mapped.get(name, [own]) if each is not None]
-
-        deltas = values("execution_delta") or [timedelta()]
-        is_fixed = (
-            is_plain
-            and not values("execution_date_fn")
-            and all(isinstance(each, timedelta) for each in deltas)
-        )
-        for target in _literals(values("trigger_dag_id" if kind == "trigger" else "external_dag_id")):
-            yield {
-                "target": target,
-                "tasks": _literals([*values("external_task_id"), *values("external_task_ids")]),
-                "groups": _literals(values("external_task_group_id")),
-                "deltas": [each.total_seconds() for each in deltas] if is_fixed and kind == "sensor" else [],
-            }
 
 
 OBSERVER = Observer(inspect=inspect)

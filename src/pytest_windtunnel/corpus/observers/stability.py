@@ -25,7 +25,7 @@ def inspect(scene: Scene) -> Iterator[Observation]:
     for dag in scene.dags if "stability" in scene.job.arguments else ():
         # A Dag that cannot be serialized is the round trip's finding.
         with suppress(Exception):
-            text = serialization.serialize(dag)
+            text = versions.without_own_addresses(serialization.serialize(dag))
             quotes = tuple(
                 each
                 for task_id, path, value in versions.leaves(text)

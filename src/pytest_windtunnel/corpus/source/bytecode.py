@@ -26,7 +26,7 @@ def accidents(
         step.argval
         for steps in reached.values()
         for index, step in enumerate(steps)
-        if _loads(step) and not _order_is_moot(steps, index)
+        if (_loads(step) and not _order_is_moot(steps, index)) or _is_renamed(step, _following(steps, index))
     }
     found: dict[str, tuple[str, int]] = {}
     for code, steps in reached.items():
@@ -85,9 +85,13 @@ def _reached(
 
 def _names(steps: list[dis.Instruction]) -> Iterator[str]:
     for step, following in pairwise(steps):
-        # An import under another name hides the later mentions.
-        if _loads(step) or (step.opname == "IMPORT_FROM" and following.argval != step.argval):
+        if _loads(step) or _is_renamed(step, following):
             yield from step.argval if isinstance(step.argval, tuple) else [step.argval]
+
+
+def _is_renamed(step: dis.Instruction, following: dis.Instruction) -> bool:
+    """An import under another name hides the later mentions."""
+    return step.opname == "IMPORT_FROM" and following.argval != step.argval
 
 
 def _trigger(code: CodeType, parent: CodeType) -> str | None:

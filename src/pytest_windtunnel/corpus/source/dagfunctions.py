@@ -6,9 +6,12 @@ import ast
 from collections.abc import Iterator
 
 
-def may_call(tree: ast.AST, name: str) -> bool:
+def may_call(tree: ast.AST, name: str, *, imported: bool = False) -> bool:
     """Naming it is enough, except in a bare statement, under `__main__`, or for an alias that is never used."""
-    names, nodes = {name}, list(_at_import(tree))
+    names, nodes = (
+        {name},
+        [each for each in _at_import(tree, name) if imported or type(each) is not ast.Attribute],
+    )
     idle: set[ast.AST] = set()
     for node in sorted((each for each in nodes if hasattr(each, "lineno")), key=lambda each: each.lineno):
         if isinstance(node, ast.alias) and node.name in names and node.asname:
@@ -36,11 +39,12 @@ def _is_global(target: ast.expr) -> bool:
     return isinstance(target, ast.Name)
 
 
-def _at_import(node: ast.AST) -> Iterator[ast.AST]:
+def _at_import(node: ast.AST, name: str) -> Iterator[ast.AST]:
     yield node
     is_main = isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
     # `dag = pipeline` makes an alias of a name that the decorators above have used for something else.
     skipped = node.body if is_main else getattr(node, "decorator_list", ())  # type: ignore[attr-defined]
     for child in ast.iter_child_nodes(node):
-        if child not in skipped:
-            yield from _at_import(child)
+        # Inside the function itself, the name is often that of one of its tasks.
+        if child not in skipped and not (type(child) is ast.FunctionDef and child.name == name):
+            yield from _at_import(child, name)

@@ -10,9 +10,17 @@ from pytest_windtunnel.compat.probing import operators
 from pytest_windtunnel.corpus.observers.scene import Scene
 from pytest_windtunnel.corpus.observers.tasks.bodies import Bodies
 from pytest_windtunnel.corpus.observers.tasks.facts import Fact
-from pytest_windtunnel.corpus.observers.tasks.walker import rendered
+from pytest_windtunnel.corpus.observers.tasks.walker.base import rendered
 from pytest_windtunnel.corpus.records import Observation
-from pytest_windtunnel.corpus.source.flow.values import Many, Vague, Value, either, is_text, members
+from pytest_windtunnel.corpus.source.flow.values import (
+    Many,
+    Vague,
+    Value,
+    either,
+    flattened,
+    is_text,
+    members,
+)
 
 _ARMS = ("follow_task_ids_if_true", "follow_task_ids_if_false")
 _LISTS = (Many, list, tuple, set, frozenset)
@@ -31,12 +39,7 @@ def observe(scene: Scene, dag: Any, task: Any) -> Iterator[Observation]:
         here, anywhere = body.returns, bodies.read(dag, task, trusting=False).returns
     if any(function.__annotations__.get("return") in (str, "str") for function in _functions(task)):
         anywhere = tuple(each if is_text(each) or each is None else Vague.TEXT for each in anywhere)
-    named = {
-        str(each)
-        for one in here
-        for each in (members((one,)) if type(one) in _LISTS else [one])
-        if is_text(each)
-    }
+    named = {str(each) for each in flattened(here) if is_text(each)}
     groups = {
         name: sorted(root.task_id for root in group.roots) for name, group in dag.task_group_dict.items()
     }

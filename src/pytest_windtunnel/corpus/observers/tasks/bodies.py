@@ -13,7 +13,8 @@ from typing import Any
 from pytest_windtunnel.compat.probing import context, library, operators, timetables
 from pytest_windtunnel.corpus.observers.scene import Scene
 from pytest_windtunnel.corpus.observers.tasks.facts import Fact, absence
-from pytest_windtunnel.corpus.observers.tasks.walker import Runtime, TaskWalker, rendered
+from pytest_windtunnel.corpus.observers.tasks.walker import TaskWalker
+from pytest_windtunnel.corpus.observers.tasks.walker.base import Effects, Runtime, rendered
 from pytest_windtunnel.corpus.source.flow.program import Program
 from pytest_windtunnel.corpus.source.flow.values import (
     UNKNOWN,
@@ -30,6 +31,7 @@ from pytest_windtunnel.corpus.source.flow.values import (
 
 _PYTHON = ("PythonOperator", "PythonSensor", "_BashDecoratedOperator")
 _CALLING = ("execute", "execute_callable", "determine_kwargs", "poke", "choose_branch")
+_BEFORE = ("pre_execute", "on_execute_callback")
 _MOST_VARIANTS = 8
 # Keeps a file of thousands of tasks with deep helpers within the parse timeout.
 _MOST_CALLS = 20_000
@@ -44,9 +46,10 @@ class Body:
     returns: Value = UNKNOWN
     # Where the function that returns them starts.
     definition: Places = ()
-    pushes: set[str | None] = field(default_factory=set)
-    params_read: set[str] = field(default_factory=set)
-    renders: bool = False
+    # Those of all its functions together, without their facts.
+    effects: Effects = field(default_factory=Effects)
+    # What the callbacks that follow it may push.
+    late_pushes: set[str | None] = field(default_factory=set)
     # The keys that its arguments add to the context, or None if they may be any.
     extra_keys: set[str] | None = field(default_factory=set)
 
@@ -85,7 +88,7 @@ class Bodies:
         for argument, callback, count in operators.callbacks(task):
             if trusting:
                 self._callback(body, dag, argument, callback, count)
-            before += [callback] if argument in ("pre_execute", "on_execute_callback") else []
+            before += [callback] if argument in _BEFORE else []
         functions = operators.values_of(task, "python_callable")
         is_plain = not operators.overrides(cls, *_CALLING, "pre_execute", "post_execute")
         if not functions and is_plain:
@@ -108,16 +111,15 @@ class Bodies:
 
     def _walk(self, body: Body, walker: TaskWalker, callee: Any, arguments: Arguments, *names: str) -> Value:
         if self._calls > _MOST_CALLS:
-            body.pushes.add(None)
+            body.effects.pushes.add(None)
             return UNKNOWN
         result = walker.call(callee, arguments)
-        walker.finish()
+        effects = walker.finish()
         self._calls += walker.calls
-        body.facts += [(fact, names[0], names[1]) for fact in walker.facts]
-        # Nothing was followed, so it is a library's function.
-        body.pushes |= walker.pushes if walker.calls else {None}
-        body.params_read |= walker.params_read
-        body.renders |= walker.renders
+        body.facts += [(fact, names[0], names[1]) for fact in effects.facts]
+        body.effects.pushes |= effects.pushes
+        body.effects.params_read |= effects.params_read
+        body.effects.renders |= effects.renders
         return result
 
     def _callback(self, body: Body, dag: Any, argument: str, callback: Any, count: int) -> None:
@@ -134,8 +136,8 @@ class Bodies:
                     own, TaskWalker(self._program, dag, None, table), callback, arguments, name, argument
                 )
             body.facts += own.facts
-            self._callbacks[key] = own.pushes
-        body.pushes |= self._callbacks[key]
+            self._callbacks[key] = own.effects.pushes
+        (body.effects.pushes if argument in _BEFORE else body.late_pushes).update(self._callbacks[key])
 
     def _callback_problem(self, callback: Any, count: int) -> str | None:
         if not callable(callback):
@@ -148,8 +150,6 @@ class Bodies:
     def _methods(self, body: Body, dag: Any, task: Any, table: Table, trusting: bool) -> None:
         cls = operators.class_of(task)
         owner = Made(cls, Arguments(is_open=True)) if operators.is_mapped(task) else task
-        # What a provider's or the user's operator pushes is not known.
-        body.pushes.add(None)
         for name in ("pre_execute", "execute", "poke", "choose_branch"):
             method = vars(operators.definer(cls, name) or object).get(name)
             if type(method) is FunctionType and type(method := inspect.unwrap(method)) is FunctionType:
@@ -162,12 +162,13 @@ class Bodies:
                         body.returns, body.definition = result, self._place(method)
                 elif operators.overrides(cls, name):
                     table.is_open = True
+                    body.effects.pushes.add(None)
 
     def _callable(
         self, body: Body, dag: Any, task: Any, table: Table, function: Any, given: Arguments, trusting: bool
     ) -> Value:
         if not (signatures := self._signature(function)):
-            body.pushes.add(None)
+            body.effects.pushes.add(None)
             return UNKNOWN
         declared, real = signatures
         name, place = name_of(function), self._place(function)

@@ -11,6 +11,7 @@ from pytest_windtunnel.corpus.observers.scene import Scene
 from pytest_windtunnel.corpus.records import Location, Observation
 from pytest_windtunnel.corpus.source.flow.values import Places
 
+RETURN_VALUE = "return_value"
 _TEMPLATE = re.compile(r"\{\{-?\s*(\w+)[^{}]*\}\}")
 _LONGEST = 80
 

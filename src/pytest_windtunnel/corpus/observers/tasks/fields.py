@@ -17,6 +17,7 @@ RENDERING = (
     "get_template_env",
     "_render",
 )
+_SETTING_ANY = ("setattr", "__dict__", "vars", "__setattr__")
 _ABSENT = object()
 
 
@@ -24,7 +25,7 @@ _ABSENT = object()
 class Fields:
     # Each with the path of its field, such as `env['NAME']`.
     texts: list[tuple[str, str]] = field(default_factory=list)
-    xcoms: list[tuple[str, Any]] = field(default_factory=list)
+    xcoms: list[Any] = field(default_factory=list)
     # Text within a templated field that Airflow passes over: a key, or an attribute of a plain object.
     passed_over: list[tuple[str, str]] = field(default_factory=list)
     # Template fields that are no attribute, with the name of the class.
@@ -49,7 +50,7 @@ class Fields:
         elif value is None or isinstance(value, int | float | FunctionType) or id(value) in self._seen:
             return
         elif operators.is_xcom(value):
-            self.xcoms.append((path, value))
+            self.xcoms.append(value)
         elif not operators.definer(type(value), "resolve") and not isinstance(value, os.PathLike):
             self._seen.add(id(value))
             self._add_members(path, value)
@@ -65,6 +66,9 @@ class Fields:
         elif isinstance(value, list | tuple | set):
             for member in value:
                 self.add(path, member)
+        elif type(value).__name__ == "V1EnvVar" and path == "env_vars":
+            # The Kubernetes operators render these although they have no template_fields.
+            self.add(f"{path}[{value.name!r}]", value.value)
         elif callable(value):
             return
         elif operators.definer(type(value), "template_fields") or "template_fields" in _attributes(value):
@@ -107,12 +111,9 @@ def _may_set(cls: type, name: str) -> bool:
         own = vars(base)
         if name in own or (base.__module__.startswith("airflow.") and name in own.get("template_fields", ())):
             return True
-        if base.__name__ in ("BaseOperator", "AbstractOperator") and base.__module__.startswith("airflow."):
-            words = {name}
-        else:
-            words = {name, "setattr", "__dict__", "vars", "__setattr__"}
-            if "__getattr__" in own or name in own.get("__annotations__", ()):
-                return True
+        if "__getattr__" in own or name in own.get("__annotations__", ()):
+            return True
+        words = {name, *(_SETTING_ANY if operators.overrides(base, "__module__") else ())}
         if any(not words.isdisjoint(code.co_names) for member in own.values() for code in _codes(member)):
             return True
     return False

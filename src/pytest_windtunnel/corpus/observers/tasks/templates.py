@@ -14,8 +14,7 @@ from jinja2 import nodes
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.compat.probing import context, timetables
 from pytest_windtunnel.corpus.observers.scene import Scene
-from pytest_windtunnel.corpus.observers.tasks.facts import Fact, absence
-from pytest_windtunnel.corpus.observers.tasks.walker import RETURN_VALUE
+from pytest_windtunnel.corpus.observers.tasks.facts import RETURN_VALUE, Fact, absence
 from pytest_windtunnel.corpus.source import jinja
 
 _DEEPEST = 6
@@ -110,10 +109,11 @@ class Templates:
             return
         found = jinja.outline(tree, skipped_blocks=blocks)
         yield Fact("text", at(1), {}, (text,))
-        for node, doubt in found.helpers:
+        for node, _ in found.helpers:
             kind = type(node).__name__.lower()
             known = self.environment.filters if kind == "filter" else self.environment.tests
-            if node.name not in known and doubt != jinja.GUARDED:
+            # `"name" is filter` asks before it is used.
+            if node.name not in known and not any(each.node.name == kind for each in found.helpers):
                 yield Fact(
                     "helper", at(node.lineno), {"what": kind, "name": node.name, "known": sorted(known)}
                 )
@@ -134,7 +134,9 @@ class Templates:
                     else ()
                 )
                 for fact in self._file(name, inner, depth + 1, blocks.union(own)):
-                    if fact.places or not getattr(node, "ignore_missing", False):
+                    is_optional = not fact.places and getattr(node, "ignore_missing", False)
+                    # Of the macros in an imported file, this template may call only one.
+                    if not is_optional and not (is_import and fact.kind == "pull"):
                         conditional = doubt != jinja.SURE or fact.data.get("conditional", False)
                         data = {**fact.data, "conditional": conditional}
                         yield replace(fact, places=fact.places or at(node.lineno), data=data)
@@ -158,6 +160,8 @@ class Templates:
                 return Fact("param_read", quotes=(rest[0],))
             data = {"declared": sorted(names.params), "unasked": timetables.runs_unasked(self._dag)}
             return Fact("param", (), data, (rest[0],))
+        if read.path[:2] == ("dag_run", "conf") and checked > 2 and not hasattr({}, rest[1]):
+            return Fact("conf", quotes=(rest[1],)) if timetables.runs_unasked(self._dag) else None
         if name == "var" and rest[0] not in ("value", "json") and not hasattr({}, rest[0]):
             return Fact("member", (), {"owner": name, "known": ["value", "json"]}, (rest[0],))
         if name == "macros" and rest[0] not in context.macro_names():

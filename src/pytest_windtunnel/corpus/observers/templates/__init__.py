@@ -11,7 +11,7 @@ from pytest_windtunnel.corpus.observers.tasks.templates import watch_files
 from pytest_windtunnel.corpus.observers.templates import braces
 from pytest_windtunnel.corpus.records import Observation
 
-_FAULTS = {"syntax", "helper", "file", "name", "param", "member", "attribute", "absent"}
+_FAULTS = {"syntax", "helper", "file", "name", "param", "conf", "member", "attribute", "absent"}
 
 
 def inspect(scene: Scene) -> Iterator[Observation]:

@@ -29,7 +29,7 @@ def suspects(
             yield from ((path, Fact("eaten", quotes=(each,))) for each in _eaten(fact.quotes[0], scene))
     body = scene.shared(Bodies).of(task)
     candidates = [*fields.passed_over, *_outside_fields(task, fields)]
-    read = {fact.quotes[0] for _, fact in facts if fact.kind == "param_read"} | body.params_read
+    read = {fact.quotes[0] for _, fact in facts if fact.kind == "param_read"} | body.effects.params_read
     for name in sorted(read) if "params" not in task.template_fields else ():
         owner = next((each for each in (task.params, dag.params) if each and name in each), None)
         if owner is not None and hasattr(owner, "get_param"):
@@ -37,22 +37,22 @@ def suspects(
     for name in sorted({fact.quotes[0] for _, fact in facts if fact.kind == "macro_read"}):
         candidates += _texts(f"user_defined_macros[{name!r}]", (dag.user_defined_macros or {}).get(name))
     found = [(path, text) for path, whole in candidates if (text := airflow_template_in(whole))]
-    if found and not body.renders and not _renders_for_itself(operators.class_of(task)):
+    if found and not body.effects.renders and not _renders_for_itself(operators.class_of(task)):
         yield from ((path, Fact("unrendered", quotes=(text,))) for path, text in found)
     if not operators.is_a(task, "_BashDecoratedOperator"):
         for fact, function, argument in body.facts:
-            if fact.kind == "jinja" and argument == "python_callable":
+            if fact.kind == "jinja" and argument != "operator":
                 yield f"the body of {function}()", Fact("unrendered", fact.places, {}, fact.quotes)
 
 
 def _eaten(text: str, scene: Scene) -> Iterator[str]:
     for match in _SINGLE.finditer(_JINJA.sub("", text)):
         if match[2] in context.ANY_KEY:
-            # `{ds}` may well be meant for str.format, unless the source doubled its braces.
+            # `{ds}` may well be meant for str.format, so it takes two signs of three.
             source = scene.shared(_source)
             was_doubled = f"{{{match[0]}}}" in source
             is_as_written = re.search(rf"(?<!\{{){re.escape(match[0])}", source)
-            if not is_as_written and (was_doubled or match[1]):
+            if was_doubled + bool(match[1]) + (not is_as_written) >= 2:
                 yield match[0]
 
 

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from pytest_windtunnel.compat.patching import wrapped
-from pytest_windtunnel.compat.probing import library, operators
+from pytest_windtunnel.compat.probing import library, operators, versions
 from pytest_windtunnel.corpus.observers.scene import Observer, Scene
 from pytest_windtunnel.corpus.observers.variance import taps
 from pytest_windtunnel.corpus.records import Location, Observation
@@ -85,7 +85,7 @@ def inspect(scene: Scene) -> Iterator[Observation]:
     for kind, (path, line) in found.items():
         yield Observation("variance", kind, scene.locator.locate([(path, line)]))
     for dag in () if "address" in found else scene.dags:
-        if _ADDRESS.search(scene.serialized.get(dag.dag_id) or _as_text(dag)):
+        if _ADDRESS.search(versions.without_own_addresses(scene.serialized.get(dag.dag_id) or _as_text(dag))):
             yield Observation("variance", "address", scene.origin(dag), dag.dag_id)
 
 

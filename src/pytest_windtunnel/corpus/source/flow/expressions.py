@@ -193,9 +193,10 @@ class Expressions:
         owners, key = self.value(node.value), self.value(node.slice)
         self.line = node.lineno
         self.use(owners, needed=True)
-        return (
-            UNKNOWN if type(node.slice) is ast.Slice else either([self.item(owner, key) for owner in owners])
-        )
+        if type(node.slice) is ast.Slice:
+            self.escape(owners)
+            return UNKNOWN
+        return either([self.item(owner, key) for owner in owners])
 
     def _value_Await(self, node: ast.Await) -> Value:
         return self.value(node.value)
@@ -294,12 +295,15 @@ class Expressions:
     def compare(self, kind: ast.cmpop, left: Value, right: Value) -> Value:
         return operations.compare(kind, left, right)
 
+    def combine(self, kind: ast.operator, left: Value, right: Value) -> Value:
+        return operations.combine(kind, left, right)
+
     def _value_BinOp(self, node: ast.BinOp) -> Value:
         left, right = self.value(node.left), self.value(node.right)
         self.use((*left, *right), needed=not isinstance(node.op, ast.Mod))
         if isinstance(node.op, ast.RShift | ast.LShift):
             return right
-        if (result := operations.combine(node.op, left, right)) == UNKNOWN:
+        if (result := self.combine(node.op, left, right))[0] is Vague.ANYTHING:
             self.escape((*left, *right))
         return result
 

@@ -154,6 +154,13 @@ def texts(value: Value) -> list[str] | None:
     return list(value) if all(type(each) is str for each in value) else None
 
 
+def flattened(value: Value) -> Value:
+    """Each choice, or for a collection its members."""
+    return either(
+        members((each,)) if type(each) in (Many, list, tuple, set, frozenset) else (each,) for each in value
+    )
+
+
 def members(value: Value) -> Value:
     """What iterating over it may give."""
     found: list[Value] = []

@@ -68,7 +68,7 @@ class Walker(Expressions):
     def call(self, callee: Any, arguments: Arguments) -> Value:
         kind = type(callee)
         if kind is Method:
-            return operations.method(callee.owner, callee.name, arguments)
+            return self._method(callee.owner, callee.name, arguments)
         if kind is MethodType and callee.__func__ is _CHOICE:
             return members(arguments.get(0, "seq", UNKNOWN))
         if kind in (Bound, MethodType):
@@ -94,6 +94,18 @@ class Walker(Expressions):
         ):
             return self.call(call, arguments)
         return self.pass_out(callee, arguments)
+
+    def _method(self, owner: Any, name: str, arguments: Arguments) -> Value:
+        is_list = type(owner) is Many
+        if not (type(owner) is str or name == "get" or (is_list and name in ("append", "add", "extend"))):
+            # Its members, or the arguments, now come and go unseen.
+            self.escape(
+                (
+                    *([owner] if is_list or name in ("values", "items", "copy") else []),
+                    *arguments.everything(),
+                )
+            )
+        return operations.method(owner, name, arguments)
 
     def pass_out(self, callee: Any, arguments: Arguments) -> Value:
         """A call that is not followed."""
@@ -328,6 +340,7 @@ class Walker(Expressions):
         for inner in statements(node.body, into_definitions=False):
             for target in getattr(inner, "targets", None) or [getattr(inner, "target", None)]:
                 if isinstance(target, ast.Name) and target.id in self.scope.names:
+                    self.escape(self.scope.names[target.id])
                     self.scope.names[target.id] = UNKNOWN
         if isinstance(node, ast.While):
             self.decide(node.test)

@@ -1,0 +1,169 @@
+import random
+
+import pytest
+from checks.spellings import ON_3, Spelling, Verdicts, each, fine
+
+from pytest_windtunnel.checks.crossdag import dates
+
+ITEM = "test_cross_dag_references"
+EMPTY = "EmptyOperator(task_id='t')"
+AT_TWO = "schedule='0 2 * * *'"
+TIMETABLES = "from airflow.timetables.trigger import CronTriggerTimetable; import pendulum"
+
+
+def sensor(more="", target="stock"):
+    return f"ExternalTaskSensor(task_id='wait', external_dag_id={target!r}, {more})"
+
+
+TARGETS = {
+    "stock": fine(
+        "with TaskGroup('warehouse'): EmptyOperator(task_id='commit', outlets=[Asset('s3://lake/stock')])",
+        dag=AT_TWO,
+    ),
+    "on_mondays": fine(EMPTY, dag="schedule='0 2 * * 1'"),
+    "by_hand": fine(EMPTY, dag="schedule=None"),
+    "by_asset": fine(EMPTY, dag="schedule=[Asset('s3://lake/stock')]"),
+    "every_six_hours": fine(EMPTY, dag="schedule=timedelta(hours=6), catchup=True"),
+}
+FAILING = {
+    "function_with_the_wrong_offset": Spelling(
+        "never has", sensor("execution_date_fn=lambda when: when - timedelta(hours=2)")
+    ),
+    "one_of_several_tasks": Spelling(
+        "waits for task 'audit', which Dag 'stock' does not have",
+        sensor("external_task_ids=['warehouse.commit', 'audit']"),
+        dag=AT_TWO,
+    ),
+    "misspelt_group": Spelling(
+        "Did you mean 'warehouse'?", sensor("external_task_group_id='warehous'"), dag=AT_TWO
+    ),
+    "group_given_as_a_task": Spelling(
+        "waits for task 'warehouse'", sensor("external_task_id='warehouse'"), dag=AT_TWO
+    ),
+    "marker": Spelling(
+        "marks task 'wait'",
+        "ExternalTaskMarker(task_id='m', external_dag_id='stock', external_task_id='wait')",
+    ),
+    "mapped_sensor": Spelling(
+        "waits for task 'commit'",
+        "ExternalTaskSensor.partial(task_id='w', external_dag_id='stock').expand(external_task_id=['commit'])",
+        dag=AT_TWO,
+    ),
+    "pull_from_another_dag": Spelling(
+        "pulls from task 'commit'",
+        "BashOperator(task_id='t', bash_command='{{ ti.xcom_pull(\"commit\", \"stock\") }}')",
+    ),
+    "preset_against_cron": Spelling("such as timedelta(minutes=1320)", sensor()),
+    "delta_with_the_wrong_sign": Spelling(
+        "on a logical date that it never has",
+        sensor("execution_delta=timedelta(hours=-1)"),
+        dag="schedule='0 3 * * *'",
+    ),
+    "other_weekday": Spelling("never has", sensor(target="on_mondays"), dag="schedule='0 2 * * 2'"),
+    "other_time_zone": Spelling(
+        "never has",
+        sensor(),
+        dag=f"{AT_TWO}, start_date=pendulum.datetime(2025, 1, 1, tz='Asia/Tokyo')",
+        before=TIMETABLES,
+    ),
+    "cron_against_an_interval": Spelling("never has", sensor(target="every_six_hours"), dag=AT_TWO),
+    "runs_without_a_date": Spelling(
+        "whose runs have no logical date", sensor(target="by_asset"), applies=ON_3
+    ),
+}
+SILENT = {
+    "function_with_the_right_offset": fine(
+        sensor("execution_date_fn=lambda when, **_: when.subtract(hours=22)")
+    ),
+    "function_that_chooses": fine(
+        sensor("execution_date_fn=lambda when: when if when.day else when.add(hours=2)")
+    ),
+    "hourly_meets_daily_once": fine(sensor(), dag="schedule='@hourly'"),
+    "monthly_meets_a_monday": fine(sensor(target="on_mondays"), dag="schedule='0 2 1 * *'"),
+    "meets_in_summer_time": fine(
+        sensor(),
+        dag="schedule=CronTriggerTimetable('0 4 * * *', timezone='Europe/Berlin')",
+        before=TIMETABLES,
+    ),
+    "interval_moves_the_date": fine(
+        sensor(),
+        dag="schedule=CronTriggerTimetable('0 5 * * *', timezone='UTC', interval=timedelta(hours=3))",
+        before=TIMETABLES,
+    ),
+    "target_started_by_hand": fine(sensor(target="by_hand")),
+    "sensor_started_by_hand": fine(sensor(), dag="schedule=None"),
+    "subclass_with_its_own_dates": fine(
+        "Latest(task_id='w', external_dag_id='stock')",
+        before="class Latest(ExternalTaskSensor):\n    def poke(self, context): ...",
+    ),
+    "templated_target": fine("TriggerDagRunOperator(task_id='t', trigger_dag_id='{{ run_id }}')"),
+    "asset_by_reference": fine(EMPTY, dag="schedule=[Asset.ref(uri='s3://lake/stock')]", applies=ON_3),
+}
+OUTSIDE = {
+    "misspelt_dag": Spelling(
+        "Did you mean 'stock'?", "TriggerDagRunOperator.partial(task_id='t').expand(trigger_dag_id=['stok'])"
+    ),
+    "misspelt_asset": Spelling(
+        "Did you mean 's3://lake/stock'?",
+        EMPTY,
+        dag="schedule=Asset('s3://lake/stock') & Asset('s3://lake/stocks')",
+    ),
+    "listed_dag": fine(sensor(target="finance_close")),
+    "listed_asset": fine(EMPTY, dag="schedule=[Asset('s3://finance/ledger')]"),
+}
+
+
+@pytest.fixture(scope="module")
+def verdicts(new_project):
+    return Verdicts(new_project(), ITEM, TARGETS, FAILING, SILENT, OUTSIDE)
+
+
+@pytest.fixture(scope="module")
+def with_lists(new_project):
+    options = ("-o", "airflow_external_dags=finance_*", "-o", "airflow_external_assets=s3://finance/*")
+    return Verdicts(new_project(), ITEM, TARGETS, OUTSIDE, options=options)
+
+
+@each(FAILING)
+def test_waiting_for_what_a_known_dag_never_gives_fails(verdicts, name):
+    verdicts.assert_fails(name)
+
+
+@each(SILENT | TARGETS)
+def test_a_look_alike_passes(verdicts, name):
+    verdicts.assert_silent(name)
+
+
+def test_unknown_dags_share_one_warning_and_unknown_assets_another(verdicts):
+    verdicts.assert_warns("misspelt_dag")
+    verdicts.assert_warns("misspelt_asset")
+    assert "Also 'finance_close' at dags/listed_dag.py:3" in verdicts.warned("misspelt_dag")
+    assert "Also 's3://finance/ledger'" in verdicts.warned("misspelt_asset")
+    assert verdicts.warnings.count("SmokeWarning") == 2
+
+
+@pytest.mark.parametrize("kind", ["dag", "asset"])
+def test_once_the_outside_ones_are_listed_any_other_fails(with_lists, kind):
+    with_lists.assert_fails(f"misspelt_{kind}")
+    with_lists.assert_silent(f"listed_{kind}")
+
+
+def test_two_crons_meet_exactly_when_a_search_of_every_hour_says_so():
+    dice = random.Random(5)
+    for _ in range(25):
+        sides = [(dice.sample(range(24), 3), dice.sample(range(7), 2)) for _ in range(2)]
+        delta = dice.randrange(-30, 30)
+        # Hours of a week that starts on a Sunday, as cron's does.
+        ours, theirs = ({day * 24 + hour for hour in hours for day in days} for hours, days in sides)
+        series = [
+            [
+                {
+                    "cron": f"0 {','.join(map(str, hours))} * * {','.join(map(str, days))}",
+                    "zone": "UTC",
+                    "back": 0,
+                }
+            ]
+            for hours, days in sides
+        ]
+        expected = any((hour - delta) % 168 in theirs for hour in ours)
+        assert dates.ever_meet(*series, delta * 3600) == expected, (series, delta)

@@ -1,0 +1,80 @@
+import pytest
+from checks.spellings import Spelling, Verdicts, each, fine
+
+ITEM = "test_schedule_sanity"
+EMPTY = "EmptyOperator(task_id='t')"
+TIMETABLE = "from airflow.timetables.trigger import CronTriggerTimetable"
+FAILING = {
+    "thirtieth_of_february": Spelling(
+        "cannot compute its first run", EMPTY, dag="schedule='0 0 30 2 *', catchup=True"
+    ),
+    "impossible_day_in_a_timetable": Spelling(
+        "0 0 31 6,9 *",
+        EMPTY,
+        dag="schedule=CronTriggerTimetable('0 0 31 6,9 *', timezone='UTC')",
+        before=TIMETABLE,
+    ),
+    "end_of_the_dag": Spelling(
+        "has an end_date before", EMPTY, dag="schedule='@daily', end_date=datetime(2024, 1, 1)"
+    ),
+    "end_of_one_task": Spelling(
+        "task 'g.old'",
+        f"{EMPTY}\nwith TaskGroup('g'): EmptyOperator(task_id='old', end_date=datetime(2024, 1, 1))",
+    ),
+    "start_of_a_mapped_task": Spelling(
+        "has an end_date before",
+        "BashOperator.partial(task_id='t', start_date=datetime(2026, 1, 1)).expand(bash_command=['ls'])",
+        dag="schedule='@daily', end_date=datetime(2025, 6, 1)",
+    ),
+    "no_run_between_the_dates": Spelling(
+        "has no run between", EMPTY, dag="schedule='0 0 1 6 *', end_date=datetime(2025, 3, 1)"
+    ),
+    "interval_in_default_args": Spelling(
+        "'schedule_interval' in default_args",
+        EMPTY,
+        dag="default_args={'schedule_interval': timedelta(hours=1)}",
+    ),
+    "schedule_in_a_decorated_dag": Spelling(
+        "'schedule' in default_args",
+        f"@dag(start_date=datetime(2025, 1, 1), default_args=dict(schedule='@weekly'))\n"
+        f"def weekly(): {EMPTY}\nweekly()",
+        dag=None,
+    ),
+}
+WARNING = {
+    "two_schedules": Spelling(
+        "where it is ignored", EMPTY, dag="schedule='@daily', default_args={'schedule': '@hourly'}"
+    ),
+    "limit_in_default_args": Spelling(
+        "'max_active_runs'", EMPTY, dag="schedule=None, default_args={'max_active_runs': 1}"
+    ),
+}
+SILENT = {
+    "schedule_passed_on": fine(EMPTY, dag="schedule='@daily', default_args={'schedule': '@daily'}"),
+    "schedule_for_a_taskflow_function": fine(
+        "task(lambda schedule: 1, task_id='t')()", dag="schedule=None, default_args={'schedule': 'mornings'}"
+    ),
+    "ended_long_ago": fine(EMPTY, dag="schedule='@daily', catchup=False, end_date=datetime(2025, 2, 1)"),
+    "one_day_only": fine(EMPTY, dag="schedule='@daily', end_date=datetime(2025, 1, 1)"),
+    "friday_the_thirty_first": fine(EMPTY, dag="schedule='0 0 31 4,5 5'"),
+}
+
+
+@pytest.fixture(scope="module")
+def verdicts(new_project):
+    return Verdicts(new_project(), ITEM, FAILING, WARNING, SILENT)
+
+
+@each(FAILING)
+def test_a_dag_or_task_that_is_never_scheduled_as_written_fails(verdicts, name):
+    verdicts.assert_fails(name)
+
+
+@each(WARNING)
+def test_another_ignored_setting_warns(verdicts, name):
+    verdicts.assert_warns(name)
+
+
+@each(SILENT)
+def test_a_look_alike_passes(verdicts, name):
+    verdicts.assert_silent(name)

@@ -1,0 +1,292 @@
+import random
+
+import jinja2
+import pytest
+from checks.spellings import ON_3, Spelling, Verdicts, each, fine
+from jinja2 import meta
+
+from pytest_windtunnel.corpus.source import jinja
+
+ITEM = "test_templates_render"
+BY_ASSET = "schedule=[Asset('orders')]"
+WITH_PARAMS = "schedule='@daily', params={'table': 'orders'}"
+NOTIFIER = (
+    "from airflow.sdk import BaseNotifier"
+    if ON_3
+    else "from airflow.notifications.basenotifier import BaseNotifier"
+)
+FILES = {
+    "dags/sql/broken.sh": "echo one\necho {{ ds }\n",
+    "dags/sql/outer.sh": "{% set day = ds %}{% include 'sql/inner.sh' %}",
+    "dags/sql/inner.sh": "echo {{ day }}\necho {{ params.tabel }}",
+    "dags/sql/macros.j2": "{% macro quoted(x) %}'{{ x }}'{% endmacro %}",
+    "dags/sql/base.sh": "{% block body %}{{ never_rendered }}{% endblock %}",
+    "dags/shared/operators.py": f"""
+        {NOTIFIER}
+        from airflow.models import BaseOperator
+
+        class Query:
+            template_fields = ("sql",)
+            def __init__(self, sql):
+                self.sql = sql
+
+        class Upload(BaseOperator):
+            template_fields = ("source",)
+            def __init__(self, source="", target="", **kwargs):
+                super().__init__(**kwargs)
+                self.source, self.target = source, target
+
+        class Renamed(BaseOperator):
+            template_fields = ("remote_key",)
+            def __init__(self, remote_key, **kwargs):
+                super().__init__(**kwargs)
+                self.key = remote_key
+
+        class OwnContext(Upload):
+            def render_template_fields(self, context, jinja_env=None):
+                super().render_template_fields({{**context, "region": "eu"}}, jinja_env)
+
+        class RendersLater(Upload):
+            def execute(self, context):
+                return self.render_template(self.target, context)
+
+        class Page(BaseNotifier):
+            template_fields = ("text",)
+            def __init__(self, text):
+                super().__init__()
+                self.text = text
+            def notify(self, context): ...
+    """.replace(
+        "from airflow.models import", "from airflow.sdk import" if ON_3 else "from airflow.models import"
+    ),
+}
+OURS = "from shared.operators import *"
+
+
+def bash(command, more=""):
+    return f"BashOperator(task_id='t', bash_command={command!r}, {more})"
+
+
+FAILING = {
+    "syntax_in_a_mapped_value": Spelling(
+        "is not valid Jinja", "BashOperator.partial(task_id='t').expand(bash_command=['ls', 'echo {{ ds'])"
+    ),
+    "syntax_in_a_file": Spelling("(through dags/sql/broken.sh:2)", bash("sql/broken.sh")),
+    "go_template_in_a_taskflow_argument": Spelling(
+        "op_args of task 't'", "task(lambda x: x, task_id='t')(['{{.State.Status}}'])"
+    ),
+    "syntax_in_a_returned_command": Spelling(
+        "the returned command of task 'count'", "@task.bash\ndef count(): return 'echo ${#a[@]}'\ncount()"
+    ),
+    "filter_in_a_nested_field": Spelling(
+        "source.sql of task 't' of Dag 'filter_in_a_nested_field' uses the unknown filter 'sqlsafe'",
+        "Upload(task_id='t', source=Query('{{ ds | sqlsafe }}'))",
+        before=OURS,
+    ),
+    "filter_behind_a_condition": Spelling(
+        "Did you mean 'ds_nodash'?", bash("{% if ds %}{{ ds | dsnodash }}{% endif %}")
+    ),
+    "unknown_test": Spelling("the unknown test 'blank'", bash("{{ ds is blank }}")),
+    "filter_in_a_notifier": Spelling(
+        "on_failure_callback.text",
+        "EmptyOperator(task_id='t', on_failure_callback=Page('{{ exception | shorten }}'))",
+        before=OURS,
+    ),
+    "file_in_a_mapped_task": Spelling(
+        "template file 'jobs/run.sh'",
+        "BashOperator.partial(task_id='t').expand(bash_command=['jobs/run.sh'])",
+    ),
+    "file_in_env": Spelling("env['HOOK']", bash("true", "env={'HOOK': '/opt/hook.sh'}")),
+    "file_included": Spelling("template file 'sql/gone.sh'", bash("{% include 'sql/gone.sh' %}")),
+    "file_in_templates_dict": Spelling(
+        "template file 'q.sql'",
+        "PythonOperator(task_id='t', python_callable=dict, templates_dict={'q': 'q.sql'}, templates_exts=['.sql'])",
+    ),
+    "misspelt_name": Spelling("Did you mean 'run_id'?", bash("{{ runid }}")),
+    "variable_without_value": Spelling("Write var.value.bucket", bash("{{ var.bucket }}")),
+    "misspelt_macro": Spelling("Did you mean 'ds_add'?", bash("{{ macros.ds_ad(ds, 1) }}")),
+    "removed_name_in_a_call": Spelling(
+        "Use `logical_date`", bash("{{ execution_date.strftime('%F') }}"), applies=ON_3
+    ),
+    "removed_name_in_a_group": Spelling(
+        "reads 'yesterday_ds'",
+        "with TaskGroup('g'): task(lambda x: x, task_id='t').expand(x=[{'day': '{{ yesterday_ds }}'}])",
+        applies=ON_3,
+    ),
+    "removed_attribute": Spelling(
+        "reads dag_run.execution_date", bash("{{ dag_run.execution_date }}"), applies=ON_3
+    ),
+    "param_in_an_included_file": Spelling(
+        "(through dags/sql/inner.sh:2)", bash("sql/outer.sh"), dag=WITH_PARAMS
+    ),
+    "param_by_subscript": Spelling("the param 'zone'", bash("{{ params['zone'] }}"), dag=BY_ASSET),
+    "param_of_another_task": Spelling(
+        "the param 'zone'", "EmptyOperator(task_id='e', params={'zone': 1})\n" + bash("{{ params.zone }}")
+    ),
+    "interval_in_an_asset_dag": Spelling(
+        "runs have no logical date", bash("{{ data_interval_start | ds }}"), dag=BY_ASSET, applies=ON_3
+    ),
+    "date_under_an_asset_condition": Spelling(
+        "reads 'logical_date'",
+        "task(lambda x: x, task_id='t')(x='{{ logical_date }}')",
+        dag="schedule=Asset('a') | Asset('b')",
+        applies=ON_3,
+    ),
+    "field_of_a_mapped_task": Spelling(
+        "Renamed has no such attribute", "Renamed.partial(task_id='t').expand(remote_key=['a'])", before=OURS
+    ),
+    "field_of_a_nested_object": Spelling(
+        "source.sql of task",
+        "query = Query('x'); del query.sql\nUpload(task_id='t', source=query)",
+        before=OURS,
+    ),
+}
+WARNING = {
+    "template_in_a_constant": Spelling(
+        "the body of load()", "@task\ndef load(): open(PATH)\nload()", before="PATH = '{{ ds }}.csv'"
+    ),
+    "template_in_a_partial": Spelling(
+        "holds '{{ ds }}'",
+        "def load(day): print(day)\nPythonOperator(task_id='t', python_callable=partial(load, day='{{ ds }}'))",
+    ),
+    "template_in_a_callback": Spelling(
+        "holds '{{ ti.task_id }}'",
+        "EmptyOperator(task_id='t', on_failure_callback=lambda c: print('{{ ti.task_id }}'))",
+    ),
+    "conf_of_a_scheduled_run": Spelling("dag_run.conf['day']", bash("{{ dag_run.conf['day'] }}")),
+    "format_ate_the_braces": Spelling(
+        "holds '{ params.table }'",
+        "BashOperator(task_id='t', bash_command='echo {} {{ params.table }}'.format('x'))",
+        dag=WITH_PARAMS,
+    ),
+    "f_string_ate_tight_braces": Spelling(
+        "holds '{ds}'", "task(lambda x: x, task_id='t')(f'{sys.platform}/{{ds}}')"
+    ),
+    "template_in_a_plain_field": Spelling(
+        "target of task 't'", "Upload(task_id='t', target='out/{{ ds }}')", before=OURS
+    ),
+    "template_in_a_function": Spelling(
+        "the body of load()", "@task\ndef load():\n    open('/data/{{ ds }}.csv')\nload()"
+    ),
+    "template_in_a_dags_param": Spelling(
+        "params['day']",
+        "@task\ndef load(params): print(params['day'])\nload()",
+        dag="schedule=None, params={'day': Param('{{ ds }}')}",
+    ),
+    "template_in_a_macro": Spelling(
+        "user_defined_macros['day']",
+        bash("{{ day }}"),
+        dag="schedule=None, user_defined_macros={'day': '{{ ds }}'}",
+    ),
+    "param_that_a_conf_may_give": Spelling(
+        "the param 'zone'", bash("{{ params.zone }}"), dag="schedule=None"
+    ),
+    "file_in_a_folder_of_production": Spelling(
+        "template file 'run.sh'",
+        bash("run.sh"),
+        dag="schedule=None, template_searchpath='/opt/production-only'",
+    ),
+    "macro_of_an_absent_plugin": Spelling("macros.warehouse", bash("{{ macros.warehouse.latest() }}")),
+}
+SILENT = {
+    "notifier_built_in_a_callback": fine(
+        "EmptyOperator(task_id='t', on_failure_callback=lambda c: Page('{{ ds }}')(c))", before=OURS
+    ),
+    "filter_that_is_asked_for": fine(bash("{% if 'fancy' is filter %}{{ ds | fancy }}{% endif %}")),
+    "own_delimiters": fine(
+        bash("{{ .Go }} [[ ds ]]"),
+        dag="schedule=None, jinja_environment_kwargs={'variable_start_string': '[[', 'variable_end_string': ']]'}",
+    ),
+    "lenient_undefined": fine(
+        bash("{{ extra }}"),
+        dag="schedule='@daily', template_undefined=jinja2.Undefined",
+        before="import jinja2",
+    ),
+    "loops_and_macros": fine(
+        bash(
+            "{% from 'sql/macros.j2' import quoted as q %}{% for k, v in params.items() %}"
+            "{{ loop.index }}{{ q(k) }}{{ v }}{% endfor %}{{ range(2) | list }} "
+        )
+    ),
+    "overridden_block": fine(bash("{% extends 'sql/base.sh' %}{% block body %}ls{% endblock %}")),
+    "optional_include": fine(bash("{% include 'sql/gone.sh' ignore missing %}")),
+    "guarded_params": fine(bash("{% if 'a' in params %}{{ params.a }}{% endif %}{{ params.b | d(1) }}")),
+    "guarded_by_the_kind_of_run": fine(bash("{{ ds if dag_run.logical_date else run_id }}"), dag=BY_ASSET),
+    "date_in_a_manual_dag": fine(bash("{{ ds }}"), dag="schedule=None"),
+    "mapped_params": fine(
+        "BashOperator.partial(task_id='t', bash_command='{{ params.n }}').expand(params=[{'n': 1}])"
+    ),
+    "label_from_the_task": fine(bash("ls", "map_index_template='{{ my_label }}'")),
+    "operator_with_its_own_context": fine("OwnContext(task_id='t', source='{{ region }}')", before=OURS),
+    "operator_that_renders_later": fine("RendersLater(task_id='t', target='{{ ds }}')", before=OURS),
+    "mapped_operator_with_its_fields": fine("Upload.partial(task_id='t').expand(target=['a'])", before=OURS),
+    "notifier_reading_the_exception": fine(
+        "EmptyOperator(task_id='t', on_failure_callback=Page('{{ ti.task_id }} {{ exception }}'))",
+        before=OURS,
+    ),
+    "argument_in_a_returned_command": fine(
+        "@task.bash\ndef show(name): return 'echo {{ name }}'\nshow(name='x')"
+    ),
+    "braces_of_other_tools": fine(
+        "@task\ndef run():\n    print('{{ ref(\"orders\") }}', '{{ ds }}'.replace('{{ ds }}', 'x'))\nrun()"
+    ),
+    "braces_as_written": fine(bash("echo '{ ds }' ${ds} {params}")),
+    "old_names_on_airflow_2": fine(
+        bash("{{ execution_date }} {{ prev_ds }} {{ dag_run.execution_date }}"), applies=not ON_3
+    ),
+    "dates_of_a_dataset_run_on_airflow_2": fine(bash("{{ ds }}"), dag=BY_ASSET, applies=not ON_3),
+}
+
+
+@pytest.fixture(scope="module")
+def verdicts(new_project):
+    return Verdicts(new_project(), ITEM, FAILING, WARNING, SILENT, files=FILES)
+
+
+@each(FAILING)
+def test_a_template_that_cannot_be_rendered_fails(verdicts, name):
+    verdicts.assert_fails(name)
+
+
+@each(WARNING)
+def test_a_template_that_is_likely_wrong_warns(verdicts, name):
+    verdicts.assert_warns(name)
+
+
+@each(SILENT)
+def test_a_look_alike_passes(verdicts, name):
+    verdicts.assert_silent(name)
+
+
+def test_the_keys_that_count_as_present_are_those_of_a_real_run(project):
+    test = """
+        from pytest_windtunnel.compat.probing import context
+
+        def test_keys(dag_maker):
+            from support_imports import PythonOperator
+            seen = set()
+            with dag_maker(schedule="@daily"):
+                PythonOperator(task_id="t", python_callable=lambda **kwargs: seen.update(kwargs))
+            dag_maker.run_ti("t")
+            assert seen <= context.keys()
+            assert context.keys() - seen <= {"asset_state_store"}
+    """
+    module = "airflow.providers.standard.operators.python" if ON_3 else "airflow.operators.python"
+    project.write({"test_keys.py": test.replace("support_imports", module)}).run().expect(0)
+
+
+def test_a_name_that_is_sure_to_be_read_is_one_that_jinja_finds_undeclared():
+    dice, environment = random.Random(3), jinja2.Environment()
+    forms = (
+        "{{{{ {0}.x['y'] | upper }}}}",
+        "{{% set {0} = {1} %}}",
+        "{{% for {0} in {1} %}}{{{{ {0} ~ loop.index }}}}{{% endfor %}}",
+        "{{% if {0} %}}{{{{ {1} }}}}{{% elif {1} is defined %}}{{% endif %}}",
+        "{{% macro {0}({1}) %}}{{{{ {1} }}}}{{% endmacro %}}",
+        "{{% with {0} = 1 %}}{{{{ {1}({0}) }}}}{{% endwith %}}",
+    )
+    for _ in range(300):
+        text = "".join(dice.choice(forms).format(*dice.sample("abcdefgh", 2)) for _ in range(3))
+        found = jinja.outline(environment.parse(text))
+        free = {read.path[0] for read in found.reads} - found.assigned
+        assert free == meta.find_undeclared_variables(environment.parse(text)) - found.assigned, text
