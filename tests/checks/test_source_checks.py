@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from pytest_windtunnel.checks import io_calls, lookups, varying
 from pytest_windtunnel.corpus.assemble import assemble
+from pytest_windtunnel.corpus.jobs import EVERY_CALL, Job
 from pytest_windtunnel.corpus.observers import source as observer
 from pytest_windtunnel.corpus.records import FileRecord, Listing, Survey
 from pytest_windtunnel.settings import Settings
@@ -19,8 +20,12 @@ HEAD = "import requests; from airflow.sdk import DAG, dag, task, task_group; fro
 
 def lines(check, code, **options):
     """The lines of `code` that the check finds, counted from 1."""
-    tree = ast.parse(HEAD + textwrap.dedent(code).lstrip("\n"))
-    observations = tuple(observer.inspect(SimpleNamespace(made=[], trees={"a.py": tree})))
+    text = (HEAD if "requests" in code else HEAD.removeprefix("import requests; ")) + textwrap.dedent(code)
+    job = Job("a.py", "", frozenset({EVERY_CALL} if options else ()))
+    scene = SimpleNamespace(
+        job=job, made=[], sources={"a.py": text.encode()}, trees={"a.py": ast.parse(text)}
+    )
+    observations = tuple(observer.inspect(scene))
     corpus = assemble(Survey("", Listing(), (FileRecord("a.py", observations=observations),)))
     return [finding.location.line - 1 for finding in check.find(corpus, Settings(**options))]
 

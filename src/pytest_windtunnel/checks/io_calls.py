@@ -5,29 +5,9 @@ from collections.abc import Iterator
 
 from pytest_windtunnel.checks.finding import Finding
 from pytest_windtunnel.corpus.records import DagCorpus
+from pytest_windtunnel.corpus.source.vocabulary import IO_MODULES
 from pytest_windtunnel.settings import Settings
 
-IO_MODULES = (
-    "MySQLdb",
-    "boto3",
-    "botocore",
-    "ftplib",
-    "google.cloud",
-    "http.client",
-    "httpx",
-    "psycopg2",
-    "pymongo",
-    "pymysql",
-    "redis",
-    "requests",
-    "smtplib",
-    "snowflake.connector",
-    "socket",
-    "sqlalchemy.create_engine",
-    "sqlalchemy.engine.create_engine",
-    "urllib.request",
-    "urllib3",
-)
 # Calls that only build, convert or configure an object. `A().b` is the method b of an instance of A.
 _NO_IO = re.compile(
     r"""

@@ -42,7 +42,9 @@ class Inspection:
             loaded = loading.Loaded([], [refusal])
         else:
             with self._watching():
-                loaded = loading.load_file(bag, path, safe_mode=processor.safe_mode())
+                # The listing has applied safe mode already, except to the members of a zip.
+                safe_mode = not path.endswith(".py") and processor.safe_mode()
+                loaded = loading.load_file(bag, path, safe_mode=safe_mode)
         self.seconds = time.perf_counter() - started
         scene.dags = loaded.dags
         # Copying sys.modules beforehand would touch, and so copy, a thousand of the template's pages.

@@ -9,10 +9,12 @@ from typing import Any
 from pytest_windtunnel.corpus.placeholders import Placeholders
 from pytest_windtunnel.sandbox.seeds import Seeds
 
-# Besides these two, a job may want the topic of any observer.
+# Besides these three, a job may want the topic of any observer.
 SERIALIZE = "serialize"
 # Send the serialized Dag itself, not only the outcome.
 PAYLOAD = "payload"
+# Note the calls of every file, because the user has named I/O modules of their own.
+EVERY_CALL = "every call"
 
 # The kind of failure with which a child asks for a template that has preloaded nothing.
 NEEDS_SPARE = "needs spare"

@@ -16,7 +16,7 @@ from pytest_windtunnel.corpus.assemble import assemble
 from pytest_windtunnel.corpus.builder import survey_folder
 from pytest_windtunnel.corpus.cache import opening
 from pytest_windtunnel.corpus.cache.parses import FACTS, ParseCache
-from pytest_windtunnel.corpus.jobs import PAYLOAD, SERIALIZE, Job
+from pytest_windtunnel.corpus.jobs import EVERY_CALL, PAYLOAD, SERIALIZE, Job
 from pytest_windtunnel.corpus.parser import Parser
 from pytest_windtunnel.corpus.records import DagCorpus, FileRecord, Listing, Survey
 from pytest_windtunnel.errors import WindtunnelError
@@ -34,7 +34,7 @@ class Provider:
         self.folder: Path = self.sandbox.dag_folder
         # Whether a surviving item will ask for the corpus, and the facts that those items need.
         self.is_wanted = False
-        self.wants: frozenset[str] = frozenset()
+        self.wants = frozenset({EVERY_CALL} if self.settings.io_modules else ())
         self.sample_size = self.settings.sample_size
         # Records that the live dag_bag has produced already.
         self.known: dict[str, FileRecord] = {}

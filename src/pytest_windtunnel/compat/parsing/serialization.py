@@ -18,10 +18,6 @@ def serialize(dag: Any) -> str:
 
 
 def deserialize(text: str) -> Any:
-    # The scheduler runs no code of operator links, and neither does this.
-    for name in ("OperatorSerialization", "SerializedBaseOperator", "SerializedDAG", "DagSerialization"):
-        if hasattr(owner := getattr(serialized_objects, name, None), "_load_operator_extra_links"):
-            owner._load_operator_extra_links = False  # type: ignore[union-attr]
     return _Serializer.from_dict(json.loads(text))
 
 
@@ -31,3 +27,8 @@ def first_run(scheduler_dag: Any) -> Any:
     if hasattr(timetable, "next_dagrun_info_v2"):
         return timetable.next_dagrun_info_v2(last_dagrun_info=None, restriction=restriction)
     return timetable.next_dagrun_info(last_automated_data_interval=None, restriction=restriction)
+
+
+def skip_operator_links() -> None:
+    """The scheduler runs no code of operator links, and neither does a parsing process."""
+    _Serializer._load_operator_extra_links = False

@@ -3,9 +3,11 @@
 import ast
 from collections.abc import Iterator
 
+from pytest_windtunnel.corpus.jobs import EVERY_CALL
 from pytest_windtunnel.corpus.observers.scene import Observer, Scene
 from pytest_windtunnel.corpus.records import Location, Observation
 from pytest_windtunnel.corpus.source.importtime import trace
+from pytest_windtunnel.corpus.source.vocabulary import may_matter
 
 _LONGEST_CALL = 80
 # These make up most calls in a Dag file, and no check has anything to say about them.
@@ -13,6 +15,8 @@ _DULL = ("datetime.", "pendulum.", "airflow.operators.", "airflow.providers.stan
 
 
 def inspect(scene: Scene) -> Iterator[Observation]:
+    if EVERY_CALL not in scene.job.wants and not any(map(may_matter, scene.sources.values())):
+        return
     origins = [scene.origin(task) for dag in scene.made for task in getattr(dag, "task_dict", {}).values()]
     for path, tree in scene.trees.items():
         found = trace(tree, {origin.line for origin in origins if origin.path == path and not origin.via})

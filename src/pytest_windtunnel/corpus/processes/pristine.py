@@ -96,7 +96,7 @@ def start_airflow(setup: Setup, user_code: UserCode) -> dict[str, str]:
     # Collecting while Airflow's objects pile up finds nothing, and slows the import by a third.
     gc.disable()
     leave_no_bytecode(user_code)
-    from pytest_windtunnel.compat.parsing import lookups, processor
+    from pytest_windtunnel.compat.parsing import lookups, processor, serialization
     from pytest_windtunnel.corpus.masking import Masker
     from pytest_windtunnel.corpus.placeholders import Placeholders
     from pytest_windtunnel.corpus.secrets import Lookups
@@ -114,6 +114,7 @@ def start_airflow(setup: Setup, user_code: UserCode) -> dict[str, str]:
         if not name.startswith("airflow."):
             _forget(name)
     processor.become_parser()
+    serialization.skip_operator_links()
     return {source: Masker(secrets).text(str(error)) for source, error in errors.items()}
 
 

@@ -3,7 +3,29 @@
 from __future__ import annotations
 
 import ast
+import re
 
+IO_MODULES = (
+    "MySQLdb",
+    "boto3",
+    "botocore",
+    "ftplib",
+    "google.cloud",
+    "http.client",
+    "httpx",
+    "psycopg2",
+    "pymongo",
+    "pymysql",
+    "redis",
+    "requests",
+    "smtplib",
+    "snowflake.connector",
+    "socket",
+    "sqlalchemy.create_engine",
+    "sqlalchemy.engine.create_engine",
+    "urllib.request",
+    "urllib3",
+)
 _CLOCKS = {
     *(f"datetime.datetime.{name}" for name in ("now", "today", "utcnow")),
     "datetime.date.today",
@@ -20,6 +42,14 @@ _CLOCKS_BY_DEFAULT = {"time.localtime": 0, "time.gmtime": 0, "time.ctime": 0, "t
 _CHANCE = {"uuid.uuid1", "uuid.uuid4", "uuid.uuid7", "os.urandom", "os.getpid"}
 _CONVERTING_BUILTINS = {"str", "int", "float", "repr", "format", "round", "abs", "dict", "list", "tuple"}
 _CONVERTING_MODULES = ("datetime.", "pendulum.", "json.dumps", "os.path.join", "textwrap.", "dateutil.")
+# A file with none of these words has nothing for the source checks, and need not be analysed.
+_WORDS = {name.partition(".")[0] for name in (*IO_MODULES, *_CHANCE, "time", "random", "secrets")} - {"os"}
+_WORDS |= {name.rpartition(".")[2] for name in (*_CLOCKS, *_CHANCE)}
+_WORDS |= {"Variable", "Connection", "get_connection", "get_connection_from_secrets"}
+
+
+def may_matter(source: bytes) -> bool:
+    return not _WORDS.isdisjoint(re.findall(r"\w+", source.decode("latin-1"), re.ASCII))
 
 
 def varies(name: str, call: ast.Call, *, seeded: bool) -> bool:
