@@ -222,7 +222,8 @@ RULE = """
 def test_no_value_is_printed_or_stored(project):
     project.write(
         {
-            "v.json": '{"token": "s3cret-token", "nested": {"key": "s3cret-key"}}',
+            "dags/imports.py": source("__import__(Variable.get('source'))"),
+            "v.json": '{"source": "s3cret_id", "pin": 73519, "token": "s3cret-token", "nested": {"key": "s3cret-key"}}',
             "c.env": "db=postgres://u:s3cret%2Fpass@h/d?key=s3cret-extra",
             "conftest.py": RULE,
             "dags/raises.py": healthy(
@@ -233,6 +234,8 @@ def test_no_value_is_printed_or_stored(project):
                 + """
     with DAG("uses", schedule=None, tags=[nested], description=c.password):
         BashOperator(task_id="t", bash_command=f"x {token} {c.extra}", pool=token, owner=nested, email=token)
+        pull = "{{ ti.xcom_pull(task_ids='%s') }}" % Variable.get("source")
+        BashOperator(task_id="pulls", bash_command=pull, retries=int(Variable.get("pin")))
     """
             ),
         }
@@ -250,3 +253,4 @@ def test_no_value_is_printed_or_stored(project):
     ]
     for text in (first.output, second.output, *first.failures.values(), *stored):
         assert "s3cret" not in text
+    assert "73519" not in project.read("snap/uses.json")

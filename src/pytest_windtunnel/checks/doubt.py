@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_windtunnel.checks.catalog import CATALOG, INTEGRITY, SNAPSHOT
 from pytest_windtunnel.checks.finding import Finding
-from pytest_windtunnel.corpus.masking import Masker, secrets_in
+from pytest_windtunnel.corpus.masking import Masker, leaves, secrets_in
 from pytest_windtunnel.corpus.placeholders import quotes_placeholder
 from pytest_windtunnel.corpus.records import FileRecord
 from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds
@@ -83,7 +83,12 @@ def masker_for(record: FileRecord, seeds: Seeds) -> Masker:
         seeded = seeds.variables if each.kind == "variable" else seeds.connections
         if value := os.environ.get(PREFIXES[each.kind] + each.key.upper()) or seeded.get(each.key):
             secrets |= secrets_in(each.kind, value)
-    fields = "\n".join(set(_settings_of(record))) if secrets else ""
+    if not secrets:
+        return Masker(())
+    ids = {name for dag in record.dags for name in (dag.dag_id, *(task.task_id for task in dag.tasks))}
+    # Observers note the names that a task refers to, and those may be made from a value too.
+    noted = set(leaves([each.data for each in record.observations if each.topic != "source"])) - ids
+    fields = "\n".join({*_settings_of(record), *noted})
     return Masker(secret for secret in secrets if secret in fields)
 
 

@@ -15,6 +15,7 @@ _SHORTEST = 4
 # Shorter values are masked only as whole words, so that "prod" leaves "product" alone.
 _ANYWHERE = 8
 _FREE_TEXT = {"message", "output", "notes", "quotes", "serialized", "serialization_error", "description"}
+_FREE_TEXT |= {"missing_module"}
 # Inside a serialized Dag these hold its structure, which Airflow's UI shows to everyone.
 _STRUCTURE = {
     "__type",
@@ -39,28 +40,28 @@ def secrets_in(kind: str, value: str) -> set[str]:
     """The value, and the parts of it that code may have taken out."""
     parts = {value}
     if kind == "variable":
-        parts.update(_leaves(value))
+        parts.update(leaves(value))
     elif value.lstrip().startswith("{"):
         with contextlib.suppress(ValueError):
             fields = json.loads(value)
-            parts.update(_leaves([fields.get("password"), fields.get("extra")]))
+            parts.update(leaves([fields.get("password"), fields.get("extra")]))
     else:
         with contextlib.suppress(ValueError):
             uri = urlsplit(value)
-            parts.update(_leaves([unquote(uri.password or ""), [text for _, text in parse_qsl(uri.query)]]))
+            parts.update(leaves([unquote(uri.password or ""), [text for _, text in parse_qsl(uri.query)]]))
     return {part for part in parts if len(part) >= _SHORTEST}
 
 
-def _leaves(value: Any) -> Iterator[str]:
+def leaves(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(member)
+            yield from leaves(member)
     elif isinstance(value, str):
         yield value
         yield from (line.strip() for line in value.splitlines() if len(line.strip()) >= _ANYWHERE)
         if value.lstrip().startswith(("{", "[", '"')):
             with contextlib.suppress(ValueError):
-                yield from _leaves(json.loads(value))
+                yield from leaves(json.loads(value))
     elif isinstance(value, int | float) and not isinstance(value, bool):
         yield str(value)
 
@@ -99,6 +100,8 @@ class Masker:
             }
         if isinstance(data, list):
             return [self.record(value, free) for value in data]
+        if free and type(data) is int and self._pattern.fullmatch(str(data)):
+            return MASK
         return self.text(data) if free and isinstance(data, str) else data
 
     def _key(self, key: str) -> str:
