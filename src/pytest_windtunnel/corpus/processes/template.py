@@ -52,7 +52,7 @@ class _Server:
 
         self._control, self._setup, self._user_code = control, setup, user_code
         self._spare_channel: int | None = spare_channel
-        self._is_spare = self._expects_many = False
+        self._is_spare = False
         self._plugin_errors = plugin_errors
         self._warmer = Warmer(setup, user_code, self._leave_spare)
         self._supervisor = Supervisor(setup, user_code, self._warmer.stash, [control.fileno(), spare_channel])
@@ -73,10 +73,12 @@ class _Server:
             while self._control.poll():
                 self._answer(*self._control.recv())
             if supervisor.queue and supervisor.is_idle:
-                warmer.prepare(supervisor.queue[0].wants)
-                if self._expects_many:
-                    self._expects_many = False
-                    gather_pages()
+                job = supervisor.queue[0]
+                if not warmer.is_ready_for(job):
+                    supervisor.dismiss_waiting()
+                    warmer.prepare(job)
+                    if supervisor.expected >= _MANY:
+                        gather_pages()
             # Nobody would watch the children's clocks during an import, so they finish first.
             supervisor.paused = bool(warmer.due)
             for outcome in supervisor.step():
@@ -94,7 +96,7 @@ class _Server:
         elif not self._is_spare:
             paths, root = argument
             self._warmer.expect(*shared_imports(paths, root, self._user_code))
-            self._expects_many = len(paths) >= _MANY
+            self._supervisor.expected = len(paths)
 
     def _list(self, folder: Path) -> Listing | str:
         from pytest_windtunnel.compat.parsing import processor

@@ -42,13 +42,20 @@ class Warmer:
         patching.keep_installed()
         shortcuts.install()
 
-    def prepare(self, wants: frozenset[str]) -> None:
+    def is_ready_for(self, job: Job) -> bool:
+        return job.wants in self._rehearsed and not self.due
+
+    def prepare(self, job: Job) -> None:
+        wants = job.wants
         if wants not in self._rehearsed:
             self._rehearsed.add(wants)
             self._rehearse(wants)
         token = abc.get_cache_token()
         if self.due:
+            # A library may look for a module of the user's, and must find what it would find in a child.
+            path, sys.path = sys.path, [*sys.path, job.root]
             self._preload()
+            sys.path = path
         # Registering with any ABC empties the caches of all, and each child would walk every class to refill them.
         if token != abc.get_cache_token():
             self._rehearse(wants)
