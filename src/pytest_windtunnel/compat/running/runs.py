@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from datetime import datetime
 from typing import Any
 
@@ -11,7 +12,7 @@ from airflow.models.taskinstance import TaskInstance
 from airflow.timetables.base import DagRunInfo, DataInterval
 from airflow.utils import types
 from airflow.utils.state import DagRunState
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm.attributes import set_committed_value
 
@@ -104,10 +105,16 @@ def create(dag: Any, session: Any, **arguments: Any) -> Any:
     return run
 
 
+@functools.cache
+def _reload_query() -> Any:
+    """Built once: it runs twice in every pass, and building costs as much as running."""
+    query = select(TaskInstance).filter_by(dag_id=bindparam("dag"), run_id=bindparam("run"))
+    return query.execution_options(populate_existing=True)
+
+
 def reload(run: Any, dag: Any, session: Any) -> tuple[Any, list[Any]]:
     """The run and its task instances as the database has them now."""
-    query = select(TaskInstance).filter_by(dag_id=run.dag_id, run_id=run.run_id)
-    tis = session.scalars(query.execution_options(populate_existing=True)).unique().all()
+    tis = session.scalars(_reload_query(), {"dag": run.dag_id, "run": run.run_id}).unique().all()
     fresh = session.get(DagRun, run.id, populate_existing=not tis)  # Else it came joined.
     if fresh is None:
         raise ValueError(f"Run {run.run_id!r} of Dag {run.dag_id!r} is not in the database.")
