@@ -12,14 +12,20 @@ nox.options.sessions = ["lint", "tests"]
 ROOT = Path(__file__).parent
 NEWEST = "apache-airflow==3.3.*"
 PEER = "pytest-airflow-in-a-box==0.13.1"
-# Between them, these cover every Python and the oldest pytest and xdist that we support.
+# The Python for each Airflow. With the pins, these cover every Python and the oldest pytest that we support.
 MATRIX = {
-    "2.10": ("3.10", "pytest==7.4.*", "pytest-xdist==3.5.*"),
-    "2.11": ("3.11",),
-    "3.0": ("3.12",),
-    "3.1": ("3.13",),
-    "3.2": ("3.12",),
-    "3.3": ("3.13",),
+    "2.10": "3.10",
+    "2.11": "3.11",
+    "3.0": "3.12",
+    "3.1": "3.13",
+    "3.2": "3.12",
+    "3.3": "3.13",
+}
+PINS = {
+    "2.10": ("pytest==7.4.*", "pytest-xdist==3.5.*"),
+    # Airflow's own API server, which the tests compare us with, does not start on newer ones.
+    "3.0": ("fastapi<0.118", "cadwyn<6"),
+    "3.2": ("fastapi<0.137", "cadwyn<7", "svcs<26"),
 }
 # The tests that reach the most of `compat` for their time.
 SUBSET = [
@@ -41,8 +47,8 @@ def install(session, *requirements):
     session.install(*requirements, env={"UV_COMPILE_BYTECODE": "1"})
 
 
-def run_tests(session, airflow, *pins, paths=()):
-    install(session, ".[test]", airflow, *pins)
+def run_tests(session, airflow, paths=()):
+    install(session, ".[test]", f"apache-airflow=={airflow}.*", *PINS.get(airflow, ()))
     session.run("pytest", "-n", "auto", "--dist", "loadfile", *(session.posargs or paths))
 
 
@@ -57,23 +63,23 @@ def new_environment(session, folder, *requirements):
 @nox.session
 def tests(session):
     """The whole suite, on the newest Airflow."""
-    run_tests(session, NEWEST)
+    run_tests(session, "3.3")
 
 
 @nox.session
 @nox.parametrize("airflow", ["2.11", "3.0"])
 def subset(session, airflow):
     """A telling part of the suite on an older Airflow."""
-    run_tests(session, f"apache-airflow=={airflow}.*", paths=SUBSET)
+    run_tests(session, airflow, paths=SUBSET)
 
 
 @nox.session
 @nox.parametrize(
-    ("python", "airflow"), [(row[0], airflow) for airflow, row in MATRIX.items()], ids=list(MATRIX)
+    ("python", "airflow"), [(python, airflow) for airflow, python in MATRIX.items()], ids=list(MATRIX)
 )
 def matrix(session, airflow):
     """The whole suite on each Airflow."""
-    run_tests(session, f"apache-airflow=={airflow}.*", *MATRIX[airflow][1:])
+    run_tests(session, airflow)
 
 
 @nox.session

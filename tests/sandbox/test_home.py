@@ -156,6 +156,12 @@ def test_a_teams_own_dagbag_test_still_sees_the_dags_of_their_home(project):
     project.run(env={"AIRFLOW_HOME": str(project.path)}).expect(0)
 
 
+def test_a_test_module_can_import_a_dag_file_before_airflow(project):
+    test = "from team import orders\ndef test_own():\n    assert orders.helper"
+    files = {"dags/team/orders.py": healthy("orders", "import helper"), "plugins/helper.py": ""}
+    project.write({**files, "test_own.py": test}).run("--dag-folder=dags").expect(0)
+
+
 def test_a_malformed_airflow_cfg_is_named_with_its_line_but_not_quoted(project):
     project.write({"airflow.cfg": "[core]\nhunter2hunter2\n", "dags/a.py": ""})
     output = project.smoke().expect(4).output

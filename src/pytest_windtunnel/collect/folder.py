@@ -39,6 +39,8 @@ class FolderPlugin:
         # Now is after the root conftests and before any test module: the state that files are parsed in.
         if not scope.is_controller(self._config):
             self._provider.parser  # noqa: B018
+            # A test module may import a Dag file before anything has imported Airflow.
+            self._provider.sandbox.extend_import_path()
 
     def pytest_report_header(self) -> str:
         settings, layout = self._provider.settings, self._provider.sandbox.layout

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -75,6 +76,12 @@ class Sandbox:
         """`path` as it must be when Airflow loads."""
         shim = [str(self.home / "local-settings")] if self.settings.local_settings else []
         return list(dict.fromkeys([*shim, *path, *self.project_paths()]))
+
+    def extend_import_path(self) -> None:
+        """Let this process import what a Dag file can."""
+        sys.path[:] = dict.fromkeys(
+            [*self.import_path(sys.path), str(self.layout.dags or self.home / "dags")]
+        )
 
     def _export(self, values: dict[str, str] | dict[str, str | None]) -> None:
         for name, value in values.items():

@@ -127,8 +127,7 @@ class Lifecycle:
         if self._sandbox:
             from pytest_windtunnel.sandbox import database
 
-            if (dags := os.environ["AIRFLOW__CORE__DAGS_FOLDER"]) not in sys.path:
-                sys.path.append(dags)
+            self._sandbox.extend_import_path()
             database.on_airflow_import(self._sandbox)
 
 

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_windtunnel import __version__
 from pytest_windtunnel.corpus.fingerprints import Fingerprints, digest
 from pytest_windtunnel.corpus.jobs import Setup
 from pytest_windtunnel.corpus.usercode import UserCode
@@ -22,7 +21,7 @@ def run_key(setup: Setup, settings: Settings, conftest_inputs: Mapping[str, str]
     loaded = UserCode(setup.folders).modules(list(sys.modules))
     seeds = setup.seeds
     parts = (
-        (__version__, sys.version, sys.executable, setup.cwd),
+        (sys.version, sys.executable, setup.cwd),
         [path.replace(prints.home, "<home>") for path in setup.path],
         [_distributions(path) for path in setup.path],
         sorted((name, value) for name, value in prints.environ.items() if name.startswith(_UNTRACED)),
