@@ -14,8 +14,9 @@ from pytest_windtunnel.corpus.records import FileRecord, Location, Observation
 
 TOPIC = "stability"
 _DAY = 86_400
-# Now, and then another hour and day, another month, and another year.
-_SHIFTS = (0, _DAY + 3661, 32 * _DAY + 13 * 3661, 400 * _DAY + 7 * 3661)
+# Now; the next day; and another year, quarter and weekday.
+_SHIFTS = (0, _DAY + 3661, 492 * _DAY + 13 * 3661)
+# Two seeds give a small set the same order too often.
 _HASH_SEEDS = ("1", "2", "3")
 _AROUND = 30
 

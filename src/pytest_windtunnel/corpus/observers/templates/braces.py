@@ -69,10 +69,8 @@ def _outside_fields(task: Any, fields: Fields) -> Iterator[tuple[str, str]]:
         if type(value) in (str, list, tuple, dict) and name not in task.template_fields:
             for path, text in _texts(name, value):
                 # A constructor may have copied it into a templated field.
-                is_copied = any(
-                    airflow_template_in(text) == airflow_template_in(each) for _, each in fields.texts
-                )
-                if not _NOT_FOR_RENDERING.fullmatch(name) and not (is_copied and _is_custom(task)):
+                is_copied = any(text in each for _, each in fields.texts if _is_custom(task) or text == each)
+                if not _NOT_FOR_RENDERING.fullmatch(name) and not is_copied:
                     yield path, text
 
 
