@@ -30,7 +30,7 @@ def _judge(fault: Observation) -> tuple[str, str, bool] | None:
     why = data.get("why", "unknown")
     match fault.kind:
         case "unbound":
-            unused = data.get("unused")
+            unused = fault.quotes[1:]
             fix = f"It takes no {', '.join(map(repr, unused))}. " if unused else ""
             fix += "Make the function's parameters agree with op_args and op_kwargs."
             if why != "unknown":

@@ -10,6 +10,7 @@ from pytest_windtunnel.checks import wording
 from pytest_windtunnel.checks.finding import Finding
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.corpus.records import CorpusTask, DagCorpus, FileRecord, Observation
+from pytest_windtunnel.corpus.sealing import unsealed
 from pytest_windtunnel.settings import Settings
 
 _Tasks = Mapping[str, CorpusTask]
@@ -30,7 +31,7 @@ class _Around:
 
 def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
     for record in corpus.survey.files:
-        if noted := [each for each in record.observations if each.topic == "references"]:
+        if noted := list(unsealed(each for each in record.observations if each.topic == "references")):
             yield from _in_file(record, noted)
 
 

@@ -29,8 +29,8 @@ def _syntax(fault: Observation, error: str) -> _Verdict:
     return f"is not valid Jinja: {error}", _RAW, False
 
 
-def _helper(fault: Observation) -> _Verdict:
-    what, name = fault.data["what"], fault.data["name"]
+def _helper(fault: Observation, name: str) -> _Verdict:
+    what = fault.data["what"]
     fix = "Add it to the Dag's user_defined_filters." if what == "filter" else ""
     return f"uses the unknown {what} {name!r}", wording.suggestion(name, fault.data["known"]) + fix, False
 

@@ -9,11 +9,12 @@ from pytest_windtunnel.checks import wording
 from pytest_windtunnel.checks.crossdag import dates, outside
 from pytest_windtunnel.checks.finding import Finding
 from pytest_windtunnel.corpus.records import DagCorpus, Observation
+from pytest_windtunnel.corpus.sealing import unsealed
 from pytest_windtunnel.settings import Settings
 
 
 def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
-    noted = list(corpus.observations("crossdag"))
+    noted = list(unsealed(corpus.observations("crossdag")))
     offers = {each.dag_id: each.data for each in reversed(noted) if each.kind == "dag"}
     references = [each for each in noted if each.kind in outside.VERBS]
     # Such a Dag's runs may have any date.
@@ -39,7 +40,7 @@ def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
                 yield from _dates(
                     each, corpus, offers[each.dag_id], offers[target], bool({target, each.dag_id} & unsure)
                 )
-    for pull in corpus.observations("references"):
+    for pull in unsealed(corpus.observations("references")):
         if pull.kind == "pull" and (target := pull.data["dag"]) != pull.dag_id and target in corpus.dags:
             tasks = [task.task_id for task in corpus.dags[target].tasks]
             if pull.data["source"] not in (None, *tasks):

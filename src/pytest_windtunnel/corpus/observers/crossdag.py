@@ -12,6 +12,7 @@ from pytest_windtunnel.corpus.observers.tasks.bodies import Bodies, program_of
 from pytest_windtunnel.corpus.observers.tasks.facts import Fact
 from pytest_windtunnel.corpus.placeholders import MARK
 from pytest_windtunnel.corpus.records import Observation
+from pytest_windtunnel.corpus.sealing import sealed
 from pytest_windtunnel.corpus.source.flow.offsets import offset_of
 
 _KINDS = {"ExternalTaskSensor": "sensor", "ExternalTaskMarker": "marker", "TriggerDagRunOperator": "trigger"}
@@ -31,8 +32,9 @@ def inspect(scene: Scene) -> Iterator[Observation]:
         ):
             yield fact.observation("crossdag", scene, dag, None)
         for task in dag.tasks:
-            for fact in (*_updates(scene, task), *_references(scene, task)):
-                yield fact.observation("crossdag", scene, dag, task)
+            yield from (fact.observation("crossdag", scene, dag, task) for fact in _updates(scene, task))
+            for fact in _references(scene, task):
+                yield sealed(fact.observation("crossdag", scene, dag, task), "target", "tasks", "groups")
 
 
 def _asset(kind: str, asset: dict[str, Any]) -> Fact:

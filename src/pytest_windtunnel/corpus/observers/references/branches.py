@@ -12,6 +12,7 @@ from pytest_windtunnel.corpus.observers.tasks.bodies import Bodies
 from pytest_windtunnel.corpus.observers.tasks.facts import Fact
 from pytest_windtunnel.corpus.observers.tasks.walker.base import rendered
 from pytest_windtunnel.corpus.records import Observation
+from pytest_windtunnel.corpus.sealing import sealed
 from pytest_windtunnel.corpus.source.flow.values import (
     Many,
     Vague,
@@ -38,7 +39,7 @@ def observe(scene: Scene, dag: Any, task: Any) -> Iterator[Observation]:
         # Production may take the other side of a condition on a setting, so a join is judged on all sides.
         here, anywhere = body.returns, bodies.read(dag, task, trusting=False).returns
     if any(function.__annotations__.get("return") in (str, "str") for function in _functions(task)):
-        anywhere = tuple(each if is_text(each) or each is None else Vague.TEXT for each in anywhere)
+        anywhere = tuple(Vague.TEXT if each is Vague.ANYTHING else each for each in anywhere)
     named = {str(each) for each in flattened(here) if is_text(each)}
     groups = {
         name: sorted(root.task_id for root in group.roots) for name, group in dag.task_group_dict.items()
@@ -46,7 +47,8 @@ def observe(scene: Scene, dag: Any, task: Any) -> Iterator[Observation]:
     is_repeated = operators.is_mapped(task) or any(task.iter_mapped_task_groups())
     outcomes = None if is_repeated else _outcomes(anywhere, sorted(task.downstream_task_ids), groups)
     data = {"named": sorted(filter(None, named)), "groups": groups, "outcomes": outcomes}
-    yield Fact("branch", body.definition, data).observation("references", scene, dag, task)
+    observation = Fact("branch", body.definition, data).observation("references", scene, dag, task)
+    yield sealed(observation, "named", "outcomes")
 
 
 def _functions(task: Any) -> list[Any]:

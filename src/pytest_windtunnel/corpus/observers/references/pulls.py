@@ -11,6 +11,7 @@ from pytest_windtunnel.corpus.observers.tasks.bodies import Bodies
 from pytest_windtunnel.corpus.observers.tasks.facts import RETURN_VALUE, Fact
 from pytest_windtunnel.corpus.observers.tasks.rendering import Rendering
 from pytest_windtunnel.corpus.records import Observation
+from pytest_windtunnel.corpus.sealing import sealed
 from pytest_windtunnel.corpus.source.flow.values import Table
 
 # These push nothing but what they return.
@@ -23,7 +24,8 @@ def observe(scene: Scene, dag: Any, task: Any) -> Iterator[Observation]:
             keys = _all_keys(scene, dag.task_dict[name]) if name in dag.task_dict else None
         else:
             keys = _pushed(scene, task, scene.shared(Bodies).of(task).effects.pushes) if task else None
-        yield fact.observation("references", scene, dag, task, moment=moment, keys=keys)
+        observation = fact.observation("references", scene, dag, task, moment=moment, keys=keys)
+        yield sealed(observation, "source", "dag", "key", "keys")
 
 
 def _pulls(scene: Scene, owner: Any) -> Iterator[tuple[Fact, str]]:

@@ -200,9 +200,11 @@ class Bodies:
                 )
             if problem:
                 key = problem.rpartition(": ")[2].strip("'")
-                unused = sorted(given.named.items.keys() - declared.parameters.keys())
-                data = {"why": absence(key), "key": key, "unused": unused, "conditional": False}
-                body.facts.append((Fact("unbound", (), data, (problem,)), name, "python_callable"))
+                unused = sorted(given.named.items.keys() - declared.parameters.keys(), key=str)
+                data = {"why": absence(key), "key": key, "conditional": False}
+                body.facts.append(
+                    (Fact("unbound", (), data, (problem, *map(str, unused))), name, "python_callable")
+                )
                 return UNKNOWN
         walker = TaskWalker(self._program, dag, task, full)
         walker.trusts_conditions = trusting

@@ -114,9 +114,7 @@ class Templates:
             known = self.environment.filters if kind == "filter" else self.environment.tests
             # `"name" is filter` asks before it is used.
             if node.name not in known and not any(each.node.name == kind for each in found.helpers):
-                yield Fact(
-                    "helper", at(node.lineno), {"what": kind, "name": node.name, "known": sorted(known)}
-                )
+                yield Fact("helper", at(node.lineno), {"what": kind, "known": sorted(known)}, (node.name,))
         for read in found.reads:
             if read.path[0] not in found.assigned and (fact := self._read(read, names)):
                 data = {**fact.data, "conditional": read.doubt != jinja.SURE}
