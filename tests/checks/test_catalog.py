@@ -2,6 +2,7 @@
 
 import pytest
 
+from pytest_windtunnel.compat.version import AIRFLOW
 from support import healthy, source
 
 START = "start_date=datetime(2024, 1, 1)"
@@ -27,6 +28,11 @@ SLOPPY = f"""
             each.override(task_id="inner")(value)
         group.expand(value=first)
 """
+LOOP = """
+    for region in ("eu", "us"):
+        with DAG("{dag_id}", schedule=None, tags=["team"], default_args={{"owner": "ann"}}):
+            BashOperator(task_id="load", bash_command={command})
+"""
 FILES = {
     "good.py": source(GOOD),
     "sloppy.py": source(SLOPPY),
@@ -34,6 +40,8 @@ FILES = {
     "common.py": "import json\ndef load():\n    return json.loads('{')",
     "one.py": healthy("twin"),
     "two.py": healthy("twin"),
+    "loop.py": source(LOOP.format(dag_id="loop", command="region")),
+    "good_loop.py": source(LOOP.format(dag_id="again", command="'ls'")),
     "slow.py": healthy("slow", "import time; time.sleep(2.1)"),
     "schema.py": healthy("schema")
     + "    object.__setattr__(EmptyOperator(task_id='b').dag, 'max_active_runs', 'x')",
@@ -56,6 +64,7 @@ EXPECTED = {
     "test_dag_bag_integrity": [
         "dags/helper_fails.py:3: JSONDecodeError",
         "(through dags/common.py:3)",
+        "dags/loop.py:3: Dag id 'loop' is used by 2 different Dags of this file",
         "dags/two.py:2: Dag id 'twin' is also used by dags/one.py",
     ],
     "test_dag_serialization_roundtrip": [
@@ -105,7 +114,9 @@ def test_an_item_names_the_file_the_line_and_the_fault(run, item):
 
 
 def test_no_item_blames_the_healthy_file_or_shows_a_librarys_frames(run):
-    assert [item for item, text in run.failures.items() if "good.py" in text or "site-packages" in text] == []
+    assert [
+        item for item, text in run.failures.items() if "dags/good" in text or "site-packages" in text
+    ] == []
     assert "decoder.py" not in run.failures["test_dag_bag_integrity"]
 
 
@@ -126,7 +137,30 @@ def test_a_slow_file_warns_and_heads_the_timing_log(run):
 def test_progress_streams_to_the_live_log_and_the_summary_is_one_line(run):
     assert f"[{len(FILES) - 2}/{len(FILES) - 2}] Parsed" in run.output
     assert "Serialized Dag team_good" in run.output
-    assert f"\nDag folder: {len(FILES) - 2} files, 24 Dags, " in run.output
+    assert f"\nDag folder: {len(FILES) - 2} files, 26 Dags, " in run.output
+
+
+def test_a_long_list_is_shortened_on_the_terminal_and_whole_in_junit(project):
+    dags = "for n in range(60):\n    with DAG(f'dag_{n}', schedule=None): pass"
+    project.write({"dags/a.py": source(dags), "conftest.py": "import airflow"}).ini(
+        airflow_dag_id_pattern="^x"
+    )
+    for workers in ("-n0", "-n1"):
+        run = project.smoke("::smoke::test_dag_id_pattern", workers).expect(1)
+        assert run.failures["test_dag_id_pattern"].count("does not match") == 60
+        assert 5 < run.output.count("does not match") < 40
+        assert "slowest first" not in run.output
+
+
+@pytest.mark.skipif(AIRFLOW >= (3, 0), reason="only Airflow 2 has SubDags")
+def test_a_subdag_is_not_its_own_duplicate(project):
+    dags = """
+        from airflow.operators.subdag import SubDagOperator
+        child = DAG("parent.child", schedule=None)
+        with DAG("parent", schedule=None):
+            SubDagOperator(task_id="child", subdag=child)
+    """
+    assert "2 Dags" in project.write({"dags/a.py": source(dags)}).smoke().expect(0).output
 
 
 def test_a_pool_that_a_test_has_stored_is_known(project):

@@ -26,6 +26,7 @@ READERS = {
 NEVER_CACHED = {
     "program": "import subprocess; subprocess.run(['true'])",
     "network": "import socket; socket.create_connection(('127.0.0.1', int(os.environ['PORT']))).close()",
+    "value_as_id": "named = DAG(Variable.get('name'), schedule=None)",
     "clock": "datetime.now()",
     "dies": "os._exit(1)",
 }
@@ -104,8 +105,8 @@ def test_a_parse_that_used_a_program_the_network_or_the_clock_or_died_is_never_c
     )
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
-        parsed(project, PORT=port)
-        assert parsed(project, PORT=port)[0] == set(NEVER_CACHED)
+        parsed(project, PORT=port, AIRFLOW_VAR_NAME="hunter2")
+        assert parsed(project, PORT=port, AIRFLOW_VAR_NAME="hunter2")[0] == set(NEVER_CACHED)
 
 
 def test_a_damaged_entry_is_a_miss_and_cache_clear_works(project):

@@ -37,7 +37,7 @@ ROUNDTRIP = "test_dag_serialization_roundtrip"
 SNAPSHOT = "test_dag_serialization_snapshot"
 
 CATALOG = (
-    Check(INTEGRITY, integrity.find, db_test=True),
+    Check(INTEGRITY, integrity.find, ("twins",), db_test=True),
     Check(ROUNDTRIP, roundtrip.find, (SERIALIZE,)),
     Check("test_schedule_sanity", schedule.find, (SERIALIZE, "schedule")),
     Check("test_pool_references_exist", pools.find, ("pools",), db_test=True),

@@ -38,6 +38,12 @@ def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
                     f"Dag id {dag.dag_id!r} is also used by {first.location.path}",
                     "Give each Dag its own id. In production the two files overwrite each other on every parse.",
                 )
+    for twins in corpus.observations("twins"):
+        yield Finding(
+            twins.location,
+            f"Dag id {twins.dag_id!r} is used by {twins.data['count']} different Dags of this file",
+            "Give each Dag its own id. Production keeps any one of them, and says nothing.",
+        )
     for source, error in sorted(survey.listing.plugin_errors.items()):
         fix = "Airflow carries on without it, so what it registers is missing."
         yield Finding(Location(source), f"the plugin does not load: {error}", fix, warning=True, cause=error)

@@ -53,7 +53,7 @@ class DagFileItem(FindingsItem):
         self.conclude(self._findings(corpus), corpus)
 
     def _parse(self) -> DagCorpus:
-        wants = frozenset({SERIALIZE if self._params is None else "params"})
+        wants = frozenset({SERIALIZE, "twins"} if self._params is None else {"params"})
         job = Job(str(self.path), str(self._file.root), wants, arguments={"params": self._params})
         # A file that production would not import is never run.
         records = () if self._file.skipped else (self.provider.parse_file(job),)

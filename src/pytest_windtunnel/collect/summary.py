@@ -34,6 +34,7 @@ def register_records(config: pytest.Config, settings: Settings) -> None:
 class SummaryPlugin:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._failures: list[Any] = []
         self._summary: dict[str, Any] | None = None
         self._placeholders: dict[str, list[str]] = {}
 
@@ -41,6 +42,14 @@ class SummaryPlugin:
         results = getattr(report, "windtunnel", {})
         self._summary = results.get("summary", self._summary)
         self._placeholders.update(results.get("placeholders", {}))
+        if "shortened" in results:
+            self._failures.append(report)
+
+    def pytest_sessionfinish(self) -> None:
+        # By now JUnit has taken every finding, and the terminal has yet to print them.
+        for report in self._failures:
+            if traceback := getattr(report.longrepr, "reprtraceback", None):
+                traceback.reprentries[-1].lines = report.windtunnel["shortened"].splitlines()
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._placeholders:

@@ -59,13 +59,15 @@ def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
     return list(groups.values())
 
 
-def render(findings: Iterable[Finding], settings: Settings) -> str:
+def render(findings: Iterable[Finding], settings: Settings, *, cut: bool = True) -> str:
     groups = by_cause(findings)
     blocks = ["\n".join(_lines(group, settings)) for group in groups]
     heights = accumulate(block.count("\n") + 2 for block in blocks)
     # Warnings get less room, so that they do not push the failures off the screen.
     least, room = (1, _WHOLE_LINES // 2) if groups and groups[0][0].warning else (_ALWAYS_WHOLE, _WHOLE_LINES)
-    whole = len(groups) if settings.verbose else max(least, sum(height <= room for height in heights))
+    whole = (
+        len(groups) if settings.verbose or not cut else max(least, sum(height <= room for height in heights))
+    )
     lines = []
     # Neighbours that need the same fix are told it once.
     for fix, run in groupby(range(min(whole, len(groups))), key=lambda index: groups[index][0].fix):

@@ -52,7 +52,8 @@ class FindingsItem(pytest.Item):
                 new = [*(finding for finding in new if finding not in parts), whole]
         self._warn([finding for finding in new if finding.warning])
         if failures := [finding for finding in new if not finding.warning]:
-            raise errors.SmokeCheckFailure(text.render(failures, settings))
+            self.results["shortened"] = text.render(failures, settings)
+            raise errors.SmokeCheckFailure(text.render(failures, settings, cut=False))
 
     def _fit_to_show(self, findings: Iterable[Finding], corpus: DagCorpus) -> Iterator[Finding]:
         records = {dag.fileloc: record for record in corpus.survey.files for dag in record.dags}

@@ -23,6 +23,8 @@ _NOT_ABOUT_VALUES = {
     "IndentationError",
     "ImportError",
 }
+# No form of a placeholder names a service that answers.
+_UNREACHABLE = re.compile("Connect|OperationalError|gaierror|URLError|UnsupportedProtocol|MissingSchema")
 _MOST_TRIES = 40
 
 
@@ -64,6 +66,8 @@ class Placeholders:
         )
 
     def _with_another_form(self, record: FileRecord, trouble: Failure) -> Placeholders | None:
+        if _UNREACHABLE.search(trouble.kind):
+            return None
         if trouble.message.endswith("default_args must be a dict"):
             # Airflow 2 does not say what it got: a member of that name, or else a whole JSON Variable.
             wholes = [name_of("json", name_of(each.key)) for each in reversed(record.placeholders)]

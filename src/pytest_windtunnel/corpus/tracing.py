@@ -131,6 +131,8 @@ class _Tracer:
             # The import system lists whole folders, but only the names that it seeks matter.
             if "importlib" not in _caller()[0].f_globals.get("__name__", ""):
                 self._path("names", "." if args[0] is None else args[0])
+        elif event in _PROGRAMS and self._is_library_loading():
+            pass  # It asks what machine this is, as croniter does with `file`.
         elif args[:1] != (":memory:",):
             for trace in self.traces:
                 trace.opaque = True
@@ -147,20 +149,19 @@ class _Tracer:
             self._note(f"env:{os.fsdecode(name)}")
 
     def _environment_read(self, function: str, environ: object) -> None:
-        frame = _caller()[0]
-        library = frame.f_globals.get("__name__", "").partition(".")[0]
-        while (
-            frame.f_back
-            and frame.f_code.co_name != "<module>"
-            and frame.f_code.co_filename not in self._user_code
-        ):
-            frame = frame.f_back
+        library = _caller()[0].f_globals.get("__name__", "").partition(".")[0]
         # Airflow looks for AIRFLOW__ variables, which are all part of the cache's key.
         if library != "airflow":
             # A library that configures itself as it loads seeks its own prefix, as FSSPEC_. CI changes the rest.
-            self._note(
-                "environ:" if frame.f_code.co_filename in self._user_code else f"environ:{library.upper()}"
-            )
+            self._note(f"environ:{library.upper() if self._is_library_loading() else ''}")
+
+    def _is_library_loading(self) -> bool:
+        frame = _caller()[0]
+        while frame.f_back and frame.f_code.co_filename not in self._user_code:
+            if frame.f_code.co_name == "<module>":
+                return True
+            frame = frame.f_back
+        return False
 
     def _path(self, kind: str, path: Any) -> None:
         if not isinstance(path, str | bytes | os.PathLike):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from datetime import timedelta
 from typing import Any
 
@@ -26,6 +27,14 @@ def describe_dag(dag: Any) -> dict[str, Any]:
         "schedule": _schedule(dag),
         "description": str(dag.description or ""),
     }
+
+
+def outline(dag: Any) -> str:
+    """Equal for two Dags that do the same, as far as their templated fields show."""
+    fields = [
+        (task.task_id, [getattr(task, name, None) for name in task.template_fields]) for task in dag.tasks
+    ]
+    return re.sub(r"0x[0-9a-f]+", "", repr((_schedule(dag), fields)))
 
 
 def _schedule(dag: Any) -> str | None:

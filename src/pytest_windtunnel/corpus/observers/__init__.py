@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pytest_windtunnel.corpus.observers.scene import Observer
 
 # Each topic is a module of this package with an `OBSERVER`.
-TOPICS: tuple[str, ...] = ("source", "params", "variance", "stability", "network")
+TOPICS: tuple[str, ...] = ("source", "params", "twins", "variance", "stability", "network")
 TOPICS += ("templates", "references", "crossdag", "callables", "lost", "schedule", "pools")
 # Joins the parts of a path within one quote.
 SEPARATOR = "\x1f"

@@ -42,10 +42,16 @@ def to_record(outcome: Outcome, user_code: UserCode, known_secrets: frozenset[st
     data = json.loads(outcome.record or codec.dumps(_death(outcome, user_code)))
     data["output"] = output
     if outcome.secrets:
-        data = Masker(outcome.secrets).record(data)
-    if known_secrets and (output or data["failures"]):
+        masker = Masker(outcome.secrets)
+        data = masker.record(data)
+        inputs, data["inputs"] = data["inputs"], None
+        # A value that became an id or a pool must stay whole, and so the record is not for the cache.
+        if inputs is not None and masker.text(text := json.dumps(data)) == text:
+            data["inputs"] = inputs
+    if known_secrets and (output or data["failures"] or data["observations"]):
         # A file can also read AIRFLOW_CONN_* straight from the environment.
-        data.update(Masker(known_secrets).record({key: data[key] for key in ("output", "failures")}))
+        free = {key: data[key] for key in ("output", "failures", "observations")}
+        data.update(Masker(known_secrets).record(free))
     record = codec.decode(FileRecord, data)
     if outcome.first_signal and outcome.record:
         note = (
