@@ -12,7 +12,8 @@ from support import IMPORTS
 ON_3 = AIRFLOW >= (3, 0)
 # Still one line, so that a body starts on line 2.
 HEAD = f"{IMPORTS}; from functools import partial, wraps; import sys; " + (
-    "from airflow.sdk import Asset, AssetAlias, Param, TaskGroup, get_current_context, literal; "
+    "from airflow.sdk import Asset, AssetAlias, Param, TaskGroup, get_current_context; "
+    "from airflow.sdk.definitions.template import literal; "
     "from airflow.providers.standard.operators.python import BranchPythonOperator, ExternalPythonOperator; "
     "from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator; "
     "from airflow.providers.standard.sensors.external_task import ExternalTaskMarker, ExternalTaskSensor"

@@ -94,7 +94,7 @@ def server():
 
 @pytest.fixture(scope="module")
 def verdicts(new_project, server):
-    env = {"PORT": str(server.getsockname()[1]), "AIRFLOW_VAR_HOST": "127.0.0.1"}
+    env = {"PORT": str(server.getsockname()[1]), "AIRFLOW_VAR_HOST": "127.1"}
     return Verdicts(new_project(), ITEM, CONNECTING, QUIET, files=HOOK, env=env)
 
 

@@ -189,6 +189,7 @@ WARNING = {
     "macro_of_an_absent_plugin": Spelling("macros.warehouse", bash("{{ macros.warehouse.latest() }}")),
 }
 SILENT = {
+    "literal_in_a_list": fine("task(lambda x: x, task_id='t')([literal('{{.State}}')])"),
     "notifier_built_in_a_callback": fine(
         "EmptyOperator(task_id='t', on_failure_callback=lambda c: Page('{{ ds }}')(c))", before=OURS
     ),

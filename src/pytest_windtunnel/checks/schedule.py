@@ -44,6 +44,7 @@ def _observed(fault: Observation) -> Finding:
     return Finding(
         fault.location,
         f"{who} has {name!r} in default_args, where it is ignored",
-        f"Pass it to the Dag itself, as {'schedule' if name in ('schedule_interval', 'timetable') else name}=....",
+        f"Pass `{'schedule' if name in ('schedule_interval', 'timetable') else name}` to the Dag itself.",
+        cause=None if fault.data["unscheduled"] else f"{name} in default_args",
         warning=not fault.data["unscheduled"],
     )

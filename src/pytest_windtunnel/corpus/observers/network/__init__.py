@@ -53,7 +53,7 @@ def watch(scene: Scene) -> Iterator[None]:
             # Without a network the attempt ends here, and production would go on to connect.
             note("connect" if port else "resolve", host, port)
         answer = real(host, *args, **kwargs)
-        if isinstance(answer, list) and isinstance(host, str) and not _is_numeric(host):
+        if isinstance(answer, list) and isinstance(host, str):
             names.update((entry[4][0], host) for entry in answer)
         return answer
 
