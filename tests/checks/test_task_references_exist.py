@@ -176,6 +176,15 @@ WARNING = {
     ),
 }
 SILENT = {
+    "pull_of_what_only_production_returns": fine(
+        "@task\ndef extract():\n    if DRY_RUN: return\n    return 1\n"
+        "extract() >> BashOperator(task_id='t', bash_command='{{ ti.xcom_pull(\"extract\") }}')",
+        before="DRY_RUN = True",
+    ),
+    "branch_by_a_global_that_a_helper_sets": fine(
+        branching("choose()\nreturn CHOICE"),
+        before="CHOICE = 'unset'\ndef choose():\n    global CHOICE\n    CHOICE = 'a'",
+    ),
     "pulls_that_work": fine(pulling("ti.xcom_pull('extract'), ti.xcom_pull('extract', key='rows')")),
     "pull_of_a_name_from_the_run": fine(pulling("ti.xcom_pull(context['dag_run'].conf['source'])")),
     "pull_of_names_that_are_filtered": fine(

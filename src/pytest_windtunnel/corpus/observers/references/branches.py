@@ -36,8 +36,7 @@ def observe(scene: Scene, dag: Any, task: Any) -> Iterator[Observation]:
     if arms := [value for name in _ARMS for value in operators.values_of(task, name)]:
         here = anywhere = either(rendered(each, task) for each in arms)
     else:
-        # Production may take the other side of a condition on a setting, so a join is judged on all sides.
-        here, anywhere = body.returns, bodies.read(dag, task, trusting=False).returns
+        here, anywhere = body.returns, bodies.on_every_side(task).returns
     if any(function.__annotations__.get("return") in (str, "str") for function in _functions(task)):
         anywhere = tuple(Vague.TEXT if each is Vague.ANYTHING else each for each in anywhere)
     named = {str(each) for each in flattened(here) if is_text(each)}

@@ -52,8 +52,9 @@ def _pushed(scene: Scene, task: Any, pushes: set[str | None]) -> list[str] | Non
 
 def _all_keys(scene: Scene, task: Any) -> list[str] | None:
     """Every key that the task can push, or None if they are not known."""
-    cls, body = operators.class_of(task), scene.shared(Bodies).of(task)
-    keys = _pushed(scene, task, body.effects.pushes | body.late_pushes)
+    cls, bodies = operators.class_of(task), scene.shared(Bodies)
+    here, body = bodies.of(task), bodies.on_every_side(task)
+    keys = _pushed(scene, task, body.effects.pushes | here.effects.pushes | here.late_pushes)
     if keys is None or cls.__name__ not in _PLAIN or not cls.__module__.startswith("airflow."):
         return None
     returns = [each for each in body.returns if each is not None]

@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice, product
 from types import FunctionType
 from typing import Any
 
-from pytest_windtunnel.compat.probing import context, library, operators, timetables
+from pytest_windtunnel.compat.probing import context, library, operators
 from pytest_windtunnel.corpus.observers.scene import Scene
 from pytest_windtunnel.corpus.observers.tasks.facts import Fact, absence
+from pytest_windtunnel.corpus.observers.tasks.inputs import arguments_of, bind_error, context_of
 from pytest_windtunnel.corpus.observers.tasks.walker import TaskWalker
-from pytest_windtunnel.corpus.observers.tasks.walker.base import Effects, Runtime, rendered
+from pytest_windtunnel.corpus.observers.tasks.walker.base import Effects
 from pytest_windtunnel.corpus.source.flow.program import Program
 from pytest_windtunnel.corpus.source.flow.values import (
     UNKNOWN,
     Arguments,
     Bound,
     Made,
-    Many,
     Places,
     Table,
     Value,
     either,
-    only,
 )
 
 _PYTHON = ("PythonOperator", "PythonSensor", "_BashDecoratedOperator")
@@ -67,6 +65,7 @@ class Bodies:
     def __init__(self, scene: Scene) -> None:
         self._program = scene.shared(program_of)
         self._bodies: dict[int, Body] = {}
+        self._untrusting: dict[int, Body] = {}
         self._callbacks: dict[tuple[int, int], set[str | None]] = {}
         self._signatures: dict[int, tuple[inspect.Signature, inspect.Signature]] = {}
         self._calls = 0
@@ -76,13 +75,19 @@ class Bodies:
             for argument, callback, count in operators.callbacks(dag):
                 self._callback(body, dag, argument, callback, count)
             self._bodies |= {
-                id(task): self.read(dag, task) for task in sorted(dag.tasks, key=lambda t: t.task_id)
+                id(task): self._read(dag, task) for task in sorted(dag.tasks, key=lambda t: t.task_id)
             }
 
     def of(self, dag_or_task: Any) -> Body:
         return self._bodies[id(dag_or_task)]
 
-    def read(self, dag: Any, task: Any, *, trusting: bool = True) -> Body:
+    def on_every_side(self, task: Any) -> Body:
+        """Its own code with no condition taken as known, since production's settings may decide otherwise."""
+        if id(task) not in self._untrusting:
+            self._untrusting[id(task)] = self._read(task.dag, task, trusting=False)
+        return self._untrusting[id(task)]
+
+    def _read(self, dag: Any, task: Any, *, trusting: bool = True) -> Body:
         body, cls = Body(), operators.class_of(task)
         before = []
         for argument, callback, count in operators.callbacks(task):
@@ -93,7 +98,7 @@ class Bodies:
         is_plain = not operators.overrides(cls, *_CALLING, "pre_execute", "post_execute")
         if not functions and is_plain:
             return body
-        table = _context(dag, task)
+        table = context_of(dag, task)
         # These get the very context that the task will, and may add to it.
         for callback in before:
             with (walker := TaskWalker(self._program, dag, task, table)).doubting(muted=True):
@@ -102,10 +107,14 @@ class Bodies:
             self._methods(body, dag, task, table, trusting)
         if functions and operators.is_a(task, *_PYTHON):
             table.is_open |= not is_plain or operators.is_a(task, "_AssetMainOperator")
-            calls = islice(product(functions, _arguments(task)), _MOST_VARIANTS)
+            calls = product(functions, arguments_of(task))
             results = [
-                self._callable(body, dag, task, table, function, given, trusting) for function, given in calls
+                self._callable(body, dag, task, table, function, given, trusting)
+                for function, given in islice(calls, _MOST_VARIANTS)
             ]
+            if next(calls, None):
+                results.append(UNKNOWN)
+                body.effects.pushes.add(None)
             body.returns = either(results) if is_plain else body.returns
         return body
 
@@ -130,7 +139,7 @@ class Bodies:
                     (Fact("callback", self._place(callback), {"count": count}, (problem,)), name, argument)
                 )
             elif count < 3:
-                table = _context(dag, None)
+                table = context_of(dag, None)
                 arguments = Arguments([(table,), UNKNOWN][:count])
                 self._walk(
                     own, TaskWalker(self._program, dag, None, table), callback, arguments, name, argument
@@ -145,7 +154,7 @@ class Bodies:
         if inspect.iscoroutinefunction(callback):
             return "it is async, and Airflow does not await it"
         signatures = self._signature(callback)
-        return _bind_error(signatures[1], count, ()) if signatures else None
+        return bind_error(signatures[1], count, ()) if signatures else None
 
     def _methods(self, body: Body, dag: Any, task: Any, table: Table, trusting: bool) -> None:
         cls = operators.class_of(task)
@@ -193,7 +202,7 @@ class Bodies:
             ]
             clashes = [key for key in taken if key in certain or key in given.named.items]
             keys = [key for key in named.items if key not in taken]
-            problem = _bind_error(real, count, keys)
+            problem = bind_error(real, count, keys)
             if clashes:
                 problem = (
                     f"{clashes[0]!r} is given by position, but the context or op_kwargs has that name too"
@@ -230,51 +239,3 @@ class Bodies:
             if code and code.co_filename in self._program.user_code
             else ()
         )
-
-
-def _bind_error(signature: inspect.Signature, count: int, keys: Any) -> str | None:
-    try:
-        signature.bind(*[None] * count, **dict.fromkeys(keys))
-    except TypeError as error:
-        # Newer Pythons are more specific, and the message is a finding's identity.
-        return str(error).replace("keyword-only ", "")
-    return None
-
-
-def _context(dag: Any, task: Any) -> Table:
-    keys = context.keys(dated=timetables.undated_runs(dag) != "all", callback=task is None)
-    items: dict[str, Value] = dict.fromkeys(keys, UNKNOWN)
-    items |= {"ti": (Runtime.TI,), "task_instance": (Runtime.TI,), "dag_run": (Runtime.RUN,), "dag": (dag,)}
-    if task is not None:
-        names = declared_params(dag, task)
-        is_open = names is None or not timetables.runs_unasked(dag)
-        items["params"] = (Table(dict.fromkeys(names or (), UNKNOWN), is_open, "params"),)
-    return Table(items, role="context")
-
-
-def declared_params(dag: Any, task: Any) -> set[str] | None:
-    """None if the task is mapped over its params."""
-    sets = [{}] if operators.expands_callable(task) else operators.expansions(task)
-    return (
-        None
-        if sets is None or any("params" in each for each in sets)
-        else {*dag.params, *(task.params or ())}
-    )
-
-
-def _arguments(task: Any) -> Iterator[Arguments]:
-    sets = operators.expansions(task)
-    by_function = operators.expands_callable(task)
-    for args, kwargs in product(
-        *(operators.values_of(task, name) or [None] for name in ("op_args", "op_kwargs"))
-    ):
-        many, table = (
-            only(rendered([] if args is None else args, task)),
-            only(rendered({} if kwargs is None else kwargs, task)),
-        )
-        positional = many.items if type(many) is Many else []
-        for extra in sets if sets and by_function else [{}]:
-            items = dict(table.items) if type(table) is Table else {}
-            items |= {name: either(rendered(each, task) for each in values) for name, values in extra.items()}
-            named = Table(items, type(table) is not Table or sets is None)
-            yield Arguments(positional, named, type(many) is not Many or (sets is None and not by_function))

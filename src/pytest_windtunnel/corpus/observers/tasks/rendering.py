@@ -7,9 +7,10 @@ from typing import Any
 
 from pytest_windtunnel.compat.probing import context, operators
 from pytest_windtunnel.corpus.observers.scene import Scene
-from pytest_windtunnel.corpus.observers.tasks.bodies import Bodies, declared_params
+from pytest_windtunnel.corpus.observers.tasks.bodies import Bodies
 from pytest_windtunnel.corpus.observers.tasks.facts import Fact
 from pytest_windtunnel.corpus.observers.tasks.fields import RENDERING, Fields, fields_of
+from pytest_windtunnel.corpus.observers.tasks.inputs import declared_params
 from pytest_windtunnel.corpus.observers.tasks.templates import Names, Templates
 from pytest_windtunnel.corpus.placeholders import MARK
 

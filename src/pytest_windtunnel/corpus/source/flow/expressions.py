@@ -62,6 +62,8 @@ class Expressions:
         self.line = 0
         self.callers: Places = ()
         self.doubt = Doubt()
+        # Names that some function has declared `global` or `nonlocal`.
+        self.rebound: set[str] = set()
         # Attributes that the code has set, by the object's id and the name.
         self.stored: dict[tuple[int, str], tuple[object, Value]] = {}
 
@@ -119,7 +121,7 @@ class Expressions:
             if name in scope.names:
                 return self.resolved(scope.names[name])
             if name in scope.live:
-                return (scope.live[name],)
+                return UNKNOWN if name in self.rebound else (scope.live[name],)
             for star in scope.stars:
                 if type(found := self.program.resolve(f"{star}.{name}")) is not Named:
                     return self.resolved((found,))
