@@ -154,6 +154,7 @@ def test_a_varying_argument_is_found(code):
         "now = datetime.now(); now = datetime(2024, 1, 1); DAG('a', start_date=now)",
         "def now(): return datetime.now()\nDAG('a', start_date=now())",
         "cfg = {'now': datetime.now(), 'id': 'a'}; DAG(cfg['id'])",
+        "DAG('a', user_defined_macros={'now': datetime.now()})",
         "with DAG('a'): print(datetime.now())",
         "Custom(task_id='t', when=datetime.now())",
         "PythonOperator(task_id='t', python_callable=datetime.now)",

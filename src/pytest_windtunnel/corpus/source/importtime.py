@@ -237,7 +237,7 @@ class _Walker:
             self.found.varying += [
                 Varying(expression.lineno, "Dag" if is_dag else "task", argument, *value.varies)
                 for argument, expression, value in arguments
-                if value.varies
+                if value.varies and argument not in vocabulary.NEVER_SERIALIZED
             ]
         if callee.body:
             if getattr(node.func, "attr", None) in ("partial", "override"):

@@ -40,6 +40,8 @@ _CLOCKS = {
 # With more arguments than this, they convert a given time and read no clock.
 _CLOCKS_BY_DEFAULT = {"time.localtime": 0, "time.gmtime": 0, "time.ctime": 0, "time.strftime": 1}
 _CHANCE = {"uuid.uuid1", "uuid.uuid4", "uuid.uuid7", "os.urandom", "os.getpid"}
+# A task imports the file again to get these, so the scheduler never sees them change.
+NEVER_SERIALIZED = ("user_defined_macros", "user_defined_filters")
 _CONVERTING_BUILTINS = {"str", "int", "float", "repr", "format", "round", "abs", "dict", "list", "tuple"}
 _CONVERTING_MODULES = ("datetime.", "pendulum.", "json.dumps", "os.path.join", "textwrap.", "dateutil.")
 # A file with none of these words has nothing for the source checks, and need not be analysed.
