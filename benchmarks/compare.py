@@ -26,7 +26,8 @@ class Workload:
     project: int | str
     ours: tuple[str, ...] = ()
     theirs: tuple[str, ...] = SMOKE
-    pairs: int = 5
+    # With none, the one run that samples memory is timed too.
+    pairs: int = 3
     edits: bool = False
     # Against our own environment with the plugin blocked, in place of the peer.
     against_nothing: bool = False
@@ -35,13 +36,12 @@ class Workload:
 WORKLOADS = [
     Workload("Six checks, 20 files", 20, SMOKE + SIX),
     Workload("Six checks, 500 files", 500, SMOKE + SIX),
-    Workload("Six checks, 5,000 files", 5000, SMOKE + SIX, pairs=1),
+    Workload("Six checks, 5,000 files", 5000, SMOKE + SIX, pairs=0),
     Workload("Six checks, Airflow's examples", "examples", SMOKE + SIX),
     Workload("Six checks, 100 files importing pandas", "heavy", SMOKE + SIX),
     Workload("All default checks, 500 files", 500, SMOKE),
-    Workload("All default checks, 5,000 files", 5000, SMOKE, pairs=1),
-    Workload("Cached, 500 files, none changed", 500, (*SMOKE, "--airflow-cache"), pairs=3),
-    Workload("Cached, 500 files, one changed", 500, (*SMOKE, "--airflow-cache"), pairs=3, edits=True),
+    Workload("Cached, 500 files, none changed", 500, (*SMOKE, "--airflow-cache")),
+    Workload("Cached, 500 files, one changed", 500, (*SMOKE, "--airflow-cache"), edits=True),
     Workload("dag_maker, one test", "test_one_dag.py", (), ()),
     Workload("dag_maker, forty tests", "test_forty_dags.py", (), ()),
     Workload("No feature used, against plain pytest", "", (), ("-pno:pytest_windtunnel",), 31, False, True),
@@ -90,9 +90,10 @@ def compare(workload: Workload, ours: str, peer: str, folder: Path) -> str:
         return [measure(command, folder, env, allowed=allowed, memory=memory) for command, env in sides]
 
     if "--airflow-cache" in workload.ours or isinstance(workload.project, str):
-        pair()  # Fills the parse cache, or the cache of the database template.
+        # Fills the parse cache, or that of the database template.
+        measure(sides[0][0], folder, env, allowed=(0, 1))
     sized = pair(memory=True)
-    pairs = [pair() for _ in range(workload.pairs)]
+    pairs = [pair() for _ in range(workload.pairs)] or [sized]
     walls = [statistics.median(costs[side].wall for costs in pairs) for side in (0, 1)]
     wall, cpu = (statistics.median(theirs[field] / mine[field] for mine, theirs in pairs) for field in (0, 1))
     memory = f"{sized[0].megabytes:.0f} MB | {sized[1].megabytes / sized[0].megabytes:.2f}"

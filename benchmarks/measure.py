@@ -18,7 +18,7 @@ class Cost(NamedTuple):
 
 
 def measure(command, cwd, env, *, allowed=(0,), memory=False) -> Cost:
-    """Sampling memory slows the command, so a run that does it is not one to time."""
+    """Sampling memory slows a short command, so such a run is not one to time."""
     peak, done = [0], threading.Event()
     before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     with tempfile.TemporaryFile() as output:
@@ -38,7 +38,9 @@ def measure(command, cwd, env, *, allowed=(0,), memory=False) -> Cost:
 
 
 def _watch(process, peak, done):
-    while not done.wait(0.05):
+    started = time.perf_counter()
+    # Ever more rarely, so that a long run is hardly slowed.
+    while not done.wait(min(1, 0.02 + (time.perf_counter() - started) / 20)):
         total = 0
         with contextlib.suppress(psutil.Error):
             for each in (process, *process.children(recursive=True)):

@@ -1,5 +1,6 @@
 """Check a whole Airflow Dag folder with pytest, and write short Dag unit tests."""
 
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -8,6 +9,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["DagCorpus", "Finding", "Location", "__version__", "dags_under"]
+
+# pytest would rewrite the asserts of every module here, which tell users nothing. Where it cannot save the
+# result, as under PYTHONDONTWRITEBYTECODE, it would compile them all on every run.
+for _finder in sys.meta_path:
+    getattr(_finder, "_must_rewrite", set()).discard(__name__)
 
 
 def __getattr__(name: str) -> object:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import importlib
+
 import pytest
 
 from pytest_windtunnel import fixtures, hooks, settings
 from pytest_windtunnel.collect import setup
 from pytest_windtunnel.sandbox import lifecycle
 
-pytest_plugins = fixtures.MODULES
-
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     setup.refuse_rival(pluginmanager)
     pluginmanager.add_hookspecs(hooks)
+    for name in fixtures.MODULES:
+        # Naming them in `pytest_plugins` would have their asserts rewritten.
+        pluginmanager.register(importlib.import_module(name), name)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -1,6 +1,9 @@
 import pytest
 from checks.spellings import ON_3, Spelling, Verdicts, each, fine
 
+from pytest_windtunnel.corpus import hashseeds
+from support import healthy, source
+
 ITEM = "test_dag_version_is_stable"
 EMPTY = "EmptyOperator(task_id='t')"
 HELPERS = {
@@ -169,3 +172,19 @@ def test_a_suspect_whose_dag_stays_the_same_passes(verdicts, name):
 @each(NO_SUSPECTS)
 def test_a_file_that_cannot_vary_is_parsed_once(verdicts, folder, name):
     assert folder.read(f"dags/{name}.py.count") == "."
+
+
+def test_a_pair_that_the_usual_seeds_order_alike_is_still_found(project):
+    pairs = {("a", letter) for letter in "bcdefghijklmnopqrstuvwxyz"}
+    first, second = min(hashseeds.further_seeds(pairs).items(), key=lambda item: item[::-1])[0]
+    task = f"BashOperator(task_id='t', bash_command=' '.join({{{first!r}, {second!r}}}))"
+    project.write({"dags/a.py": source(f"with DAG('a', schedule=None):\n    {task}")})
+    assert "bash_command of task 't'" in project.smoke(f"::smoke::{ITEM}").output
+
+
+def test_a_process_id_counts_only_if_it_reaches_the_dag(project):
+    logs = healthy("logs", "import os; print(os.getpid(), file=open('parses', 'a'))")
+    holds = healthy("holds", "import os", "schedule=None, description=str(os.getpid())")
+    run = project.write({"dags/logs.py": logs, "dags/holds.py": holds}).smoke(f"::smoke::{ITEM}")
+    assert "description of Dag 'holds' differs" in run.output
+    assert len(project.read("parses").split()) == 1

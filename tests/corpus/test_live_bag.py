@@ -25,18 +25,21 @@ def both(new_project):
         "e": "EmptyOperator.leaked",
         "f": "import os; os._exit(0)",
         "g": "Variable.get('unseeded')",
+        "h": "import leaves",
     }
     project = new_project().write(
         {f"dags/{name}.py": healthy(name, COUNT + code) for name, code in files.items()}
     )
-    project.write({"test_bag.py": TEST, "dags/script.py": "1 / 0"})
+    project.write(
+        {"test_bag.py": TEST, "dags/script.py": "1 / 0", "dags/leaves.py": "import os; os._exit(0)"}
+    )
     run = project.smoke("-s", "--airflow-dag-bag-fanout", "-oairflow_dag_bag_fanout_min_files=1")
     return run, Counter(project.read("parses").split())
 
 
 def test_the_bag_is_real_and_survives_a_file_that_would_end_pytest(both):
     assert both[0].outcomes["test_bag"] == "passed"
-    assert "DAGS a b c d e g ERRORS f\n" in both[0].output
+    assert "DAGS a b c d e g ERRORS f h\n" in both[0].output
 
 
 def test_the_corpus_reuses_only_the_files_whose_verdict_cannot_differ(both):

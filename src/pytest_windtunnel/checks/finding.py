@@ -36,7 +36,9 @@ class Finding:
         if isinstance(place, str | os.PathLike):
             place = Location(os.fspath(place))
         if not isinstance(place, Location) or not isinstance(self.message, str):
-            raise TypeError("Finding takes a place, such as dag.location or task.location, and then a message")
+            raise TypeError(
+                "Finding takes a place, such as dag.location or task.location, and then a message"
+            )
         object.__setattr__(self, "location", place)
 
 

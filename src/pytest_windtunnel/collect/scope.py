@@ -28,7 +28,9 @@ def markers_ask_for(config: pytest.Config, marker: str, markers: Collection[str]
     if marker not in re.findall(r"[\w:+.\-]+", expression):
         return False
     try:
-        return Expression.compile(expression).evaluate(lambda name, /, **kwargs: name in markers and not kwargs)
+        return Expression.compile(expression).evaluate(
+            lambda name, /, **kwargs: name in markers and not kwargs
+        )
     except Exception:
         # pytest reports a malformed expression itself. The exception's class differs between its versions.
         return False

@@ -66,10 +66,3 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         __tracebackhide__ = True
         self._load(self._real, module)
-
-
-def once_imported(name: str, action: Callable[[], None]) -> None:
-    if name in sys.modules:
-        action()
-    else:
-        ImportWatch(name, after=action)

@@ -67,7 +67,9 @@ def survey_folder(
         folder=str(folder),
         listing=listing,
         files=tuple(replace(record, inputs=None) if cache else record for record in sample.trim(records)),
-        observations=tuple(unimported.observe(listing, records, parser.setup, root)) if "lost" in wants else (),
+        observations=tuple(unimported.observe(listing, records, parser.setup, root))
+        if "lost" in wants
+        else (),
         producer_pid=os.getpid(),
         producer_worker=os.environ.get("PYTEST_XDIST_WORKER", "master"),
         seconds=time.perf_counter() - started,

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pytest_windtunnel.compat.parsing import loading, processor
+from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.corpus import codec, reusable
 from pytest_windtunnel.corpus.inspection import Inspection
 from pytest_windtunnel.corpus.jobs import Job
@@ -36,7 +40,7 @@ def fill_bag(provider: Provider) -> Any:
     filler = _Filler(provider)
     fatal = filler.fatal_files(paths)
     # As in production, a deprecation must not become an import error through pytest's `filterwarnings`.
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), wrapped(os, "_exit", partial(_refuse_to_exit, os.getpid())):
         warnings.simplefilter("ignore")
         for path in paths:
             if path in fatal:
@@ -47,6 +51,13 @@ def fill_bag(provider: Provider) -> Any:
     if not filler.bag.dags and not filler.bag.import_errors:
         raise provider.emptiness(len(paths))
     return filler.bag
+
+
+def _refuse_to_exit(pid: int, real: Callable[[int], None], status: int) -> None:
+    """For an exit in a helper, where no look at the Dag file's text finds it."""
+    if os.getpid() == pid:
+        raise SystemExit(status)
+    real(status)
 
 
 class _Filler:

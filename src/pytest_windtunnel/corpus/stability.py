@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 
+from pytest_windtunnel.corpus import hashseeds
 from pytest_windtunnel.corpus.jobs import Job
 from pytest_windtunnel.corpus.observers import SEPARATOR
 from pytest_windtunnel.corpus.parser import Parser
@@ -16,8 +17,6 @@ TOPIC = "stability"
 _DAY = 86_400
 # Now; the next day; and another year, quarter and weekday.
 _SHIFTS = (0, _DAY + 3661, 492 * _DAY + 13 * 3661)
-# Two seeds give a small set the same order too often.
-_HASH_SEEDS = ("1", "2", "3")
 _AROUND = 30
 
 _Snapshot = dict[str, Observation]
@@ -40,8 +39,17 @@ def with_second_parses(records: Sequence[FileRecord], parser: Parser, root: str)
     forks = ((parser, shift, seed) for seed, shift in enumerate(_SHIFTS))
     run([path for path in found if kinds[path] & {"clock", "chance"}], forks)
     # Forks share their hash seed and their addresses.
-    with closing(_interpreters(parser)) as interpreters:
+    with closing(_interpreters(parser, hashseeds.USUAL)) as interpreters:
         run([path for path in found if kinds[path] & {"order", "address"}], interpreters)
+    small = {
+        record.path: {each.quotes for each in record.observations if each.topic == "small sets"}
+        for record in records
+        if record.path in found and not found[record.path]
+    }
+    further = hashseeds.further_seeds(set().union(*small.values()))
+    for seed in sorted(set(further.values())):
+        with closing(_interpreters(parser, (hashseeds.USUAL[0], seed))) as interpreters:
+            run([path for path, sets in small.items() if seed in map(further.get, sets)], interpreters)
     for path, differences in found.items():
         # Also the mark of a record that needs no more trials.
         differences.append(Observation(TOPIC, "tried", Location(path)))
@@ -60,9 +68,9 @@ def _suspicions(record: FileRecord) -> set[str]:
     return {each.kind for each in record.observations if each.topic == "variance"}
 
 
-def _interpreters(parser: Parser) -> Generator[tuple[Parser, int, int]]:
+def _interpreters(parser: Parser, seeds: Sequence[int]) -> Generator[tuple[Parser, int, int]]:
     # All start at once, since most of their time goes into importing Airflow.
-    parsers = [parser.in_new_interpreter({"PYTHONHASHSEED": seed}) for seed in _HASH_SEEDS]
+    parsers = [parser.in_new_interpreter({"PYTHONHASHSEED": str(seed)}) for seed in seeds]
     try:
         for each in parsers:
             each.template.start()

@@ -60,8 +60,6 @@ _ONCE_THERE = {
     "dag_run": {"execution_date", "external_trigger", "get_task_instance", "get_task_instances", "get_dag"},
     "dag": {"schedule_interval", "get_dagrun", "get_last_dagrun", "following_schedule", "previous_schedule"},
 }
-# On Airflow 2 it searched every task of the run.
-PULL_DEFAULTS_TO_SELF = AIRFLOW >= (3, 0)
 
 
 def keys(*, dated: bool = True, callback: bool = False) -> frozenset[str]:

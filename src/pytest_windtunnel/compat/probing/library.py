@@ -63,10 +63,6 @@ def is_task_decorator(thing: Any) -> bool:
     return "TaskDecoratorCollection" in lineage(type(thing))
 
 
-def is_group_function(thing: Any) -> bool:
-    return "_TaskGroupFactory" in lineage(type(thing))
-
-
 def dag_function(thing: Any) -> FunctionType | None:
     """The function under `@dag`, if this is one."""
     if type(thing) is not FunctionType or thing.__code__.co_name != "factory":

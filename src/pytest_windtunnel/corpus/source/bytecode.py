@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from types import CodeType
 
 _BUILD_SET = dis.opmap["BUILD_SET"]
@@ -39,6 +39,24 @@ def accidents(
                 if not is_idle and store.argval != "template_fields":
                     found.setdefault(kind, (code.co_filename, line_of(code, step)))
     return found
+
+
+def literal_sets(modules: Sequence[CodeType]) -> Iterator[set[object]]:
+    """The members of `{"a", "b"}`, `set(["a", "b"])` and the like."""
+    for code in (code for module in modules for code in within(module) if _might_vary(code)):
+        yield from (set(each) for each in code.co_consts if type(each) is frozenset)
+        steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"]
+        for index, step in enumerate(steps):
+            if step.opname == "BUILD_SET":
+                literals = steps[index - (step.arg or 0) : index]
+            elif step.argval in ("set", "frozenset"):
+                literals = list(
+                    takewhile(lambda each: "CALL" not in each.opname, steps[index + 1 : index + 6])
+                )
+            else:
+                continue
+            values = [each.argval for each in literals if each.opname == "LOAD_CONST"]
+            yield {member for value in values for member in (value if type(value) is tuple else [value])}
 
 
 def line_of(code: CodeType, step: dis.Instruction) -> int:

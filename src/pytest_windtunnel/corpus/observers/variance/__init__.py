@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import re
 import sys
@@ -84,9 +85,24 @@ def inspect(scene: Scene) -> Iterator[Observation]:
     found = bytecode.accidents(codes, lambda: _task_codes(scene))
     for kind, (path, line) in found.items():
         yield Observation("variance", kind, scene.locator.locate([(path, line)]))
-    for dag in () if "address" in found else scene.dags:
-        if _ADDRESS.search(versions.without_own_addresses(scene.serialized.get(dag.dag_id) or _as_text(dag))):
+    for members in sorted(_small_sets(scene, codes)) if "order" in found else ():
+        yield Observation("small sets", "set", Location(scene.job.path), quotes=members)
+    for dag in scene.dags:
+        text = scene.serialized.get(dag.dag_id) or _as_text(dag)
+        if "address" not in found and _ADDRESS.search(versions.without_own_addresses(text)):
             yield Observation("variance", "address", scene.origin(dag), dag.dag_id)
+        # Files often log their process id, so only one that reaches the Dag counts.
+        if any("getpid" in code.co_names for module in codes for code in bytecode.within(module)) and (
+            str(os.getpid()) in text
+        ):
+            yield Observation("variance", "chance", scene.origin(dag), dag.dag_id)
+
+
+def _small_sets(scene: Scene, codes: list[CodeType]) -> set[tuple[str, ...]]:
+    """Sets so small that a few hash seeds may all give them the same order."""
+    kept = [each for name in scene.modules for each in vars(sys.modules[name]).values()]
+    groups = [*bytecode.literal_sets(codes), *(each for each in kept if type(each) in (set, frozenset))]
+    return {tuple(sorted(each)) for each in groups if 1 < len(each) < 4 and set(map(type, each)) == {str}}
 
 
 def _task_codes(scene: Scene) -> set[CodeType]:

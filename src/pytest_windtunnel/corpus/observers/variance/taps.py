@@ -18,7 +18,7 @@ from typing import Any
 
 # Each of these reads the clock when it is given no more than this many arguments.
 _BY_DEFAULT = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
-_CHANCE = ((os, "urandom"), (os, "getpid"), (random, "_urandom"), (uuid, "uuid1"))
+_CHANCE = ((os, "urandom"), (random, "_urandom"), (uuid, "uuid1"))
 _type_modified = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
 _clock = time.time
 _localtime = time.localtime
