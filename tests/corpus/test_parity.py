@@ -1,12 +1,17 @@
 """The truth is what the installed Dag processor records for the same folder."""
 
 import json
-import sqlite3
+import os
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
+import pytest
+from sqlalchemy import create_engine, text
+from sqlalchemy.engine import make_url
+from sqlalchemy.pool import NullPool
+
+from pytest_windtunnel.compat.version import AIRFLOW
 from support import healthy, source, zipped
 
 TIMETABLE = """
@@ -63,7 +68,21 @@ PROBE = """
 """
 
 
-def test_dag_ids_and_failing_files_equal_those_of_the_dag_processor(project):
+@pytest.fixture
+def database_url(project):
+    if AIRFLOW >= (3, 0):
+        yield f"sqlite:///{project.temp}/airflow.db"
+        return
+    if not (given := os.environ.get("WINDTUNNEL_TEST_POSTGRES_URL")):
+        pytest.skip("Airflow 2's dag-processor refuses SQLite; set WINDTUNNEL_TEST_POSTGRES_URL")
+    url, name = make_url(given), f"parity_{os.getpid()}"
+    with create_engine(url, poolclass=NullPool, isolation_level="AUTOCOMMIT").connect() as server:
+        server.execute(text(f"CREATE DATABASE {name}"))
+        yield url.set(database=name).render_as_string(hide_password=False)
+        server.execute(text(f"DROP DATABASE {name} WITH (FORCE)"))
+
+
+def test_dag_ids_and_failing_files_equal_those_of_the_dag_processor(project, database_url):
     project.write({f"dags/{name}": content for name, content in FILES.items()})
     project.write(
         {"plugins/times.py": TIMETABLE, "config/airflow_local_settings.py": POLICY, "test_probe.py": PROBE}
@@ -76,8 +95,7 @@ def test_dag_ids_and_failing_files_equal_those_of_the_dag_processor(project):
             "AIRFLOW_HOME": str(project.path),
             "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
             "AIRFLOW__SCHEDULER__STANDALONE_DAG_PROCESSOR": "True",
-            # Airflow 2 refuses to run its processor alone on SQLite.
-            "_AIRFLOW__SKIP_DATABASE_EXECUTOR_COMPATIBILITY_CHECK": "1",
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database_url,
         }
     )
     for command in (["db", "migrate"], ["dag-processor", "-n", "1"]):
@@ -86,9 +104,9 @@ def test_dag_ids_and_failing_files_equal_those_of_the_dag_processor(project):
             airflow, env=environment, cwd=project.temp, capture_output=True, text=True, timeout=300
         )
         assert done.returncode == 0, done.stdout + done.stderr
-    with closing(sqlite3.connect(project.path / "airflow.db")) as database:
-        stored = sorted(dag_id for (dag_id,) in database.execute("select dag_id from serialized_dag"))
-        refused = {Path(name).name for (name,) in database.execute("select filename from import_error")}
+    with create_engine(database_url, poolclass=NullPool).connect() as database:
+        stored = sorted(database.scalars(text("select dag_id from serialized_dag")))
+        refused = {Path(name).name for name in database.scalars(text("select filename from import_error"))}
 
     assert {"good", "registered", "in_zip"} <= set(stored)
     assert {"syntax.py", "forbidden.py", "unregistered.py"} <= refused
