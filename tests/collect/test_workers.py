@@ -103,6 +103,13 @@ def test_node_ids_work_with_deselect_and_last_failed_under_loadgroup(project):
     assert names == {"test_dag_bag_integrity", "dags.b::dag-import"}
 
 
+def test_a_file_name_that_is_not_utf_8_or_holds_a_newline_is_only_a_finding(project):
+    project.write({f"dags/{name}.py": healthy("odd", "1 / 0") for name in ("caf\udce9", "two\nlines")})
+    run = project.write({"conftest.py": ""}).smoke("-n1", "--collect-dag-folder=dags").expect(1)
+    assert list(run.outcomes.values()).count("failed") == 3
+    assert "dags/two\\nlines.py:2: ZeroDivisionError" in run.output
+
+
 def test_the_plugin_works_without_xdist(project):
     project.write({"conftest.py": ""}).smoke("-pno:xdist", "--collect-dag-folder=dags").expect(0)
 

@@ -73,4 +73,5 @@ class DagFileItem(FindingsItem):
             yield Finding(Location(str(self.path)), f"declares no Dag{why}", fix)
 
     def reportinfo(self) -> tuple[Path, None, str]:
-        return self.path, None, self.nodeid
+        # xdist can send only UTF-8, which a file's name need not be.
+        return Path(text.printable(str(self.path))), None, self.nodeid

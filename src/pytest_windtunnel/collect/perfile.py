@@ -11,9 +11,10 @@ from typing import Any
 
 import pytest
 
-from pytest_windtunnel.collect import scope
+from pytest_windtunnel.collect import scope, text
 from pytest_windtunnel.collect.dagfile import DagFile
 from pytest_windtunnel.corpus.provider import provider_of
+from pytest_windtunnel.corpus.records import Location
 from pytest_windtunnel.errors import WindtunnelError
 
 
@@ -84,9 +85,14 @@ class PerFilePlugin:
 
     def _collector(self, parent: pytest.Collector, path: Path) -> DagFile:
         # pytest gives a file outside its root no usable id.
-        nodeid = os.path.relpath(path, self._config.rootpath)
+        nodeid = text.place(Location(os.path.relpath(path, self._config.rootpath)), self._provider.settings)
         return DagFile.from_parent(
-            parent, path=path, nodeid=nodeid, root=self._root, skipped=self._files[path]
+            parent,
+            path=path,
+            name=text.printable(path.name),
+            nodeid=nodeid,
+            root=self._root,
+            skipped=self._files[path],
         )
 
     def _is_ignored(self, path: Path) -> bool:

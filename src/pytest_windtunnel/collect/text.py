@@ -40,7 +40,7 @@ def relative(text: str, settings: Settings) -> str:
 
 
 def place(location: Location, settings: Settings) -> str:
-    path = relative(location.path, settings).replace("\n", "\\n")
+    path = printable(relative(location.path, settings)).replace("\n", "\\n")
     return f"{path}:{location.line}" if location.line else path
 
 

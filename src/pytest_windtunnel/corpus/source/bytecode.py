@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import pairwise, takewhile
 from types import CodeType
+from typing import Any
 
 _BUILD_SET = dis.opmap["BUILD_SET"]
 _BUILTINS = {"set": "order", "frozenset": "order", "hash": "order", "id": "address"}
@@ -41,7 +42,7 @@ def accidents(
     return found
 
 
-def literal_sets(modules: Sequence[CodeType]) -> Iterator[set[object]]:
+def literal_sets(modules: Sequence[CodeType]) -> Iterator[set[Any]]:
     """The members of `{"a", "b"}`, `set(["a", "b"])` and the like."""
     for code in (code for module in modules for code in within(module) if _might_vary(code)):
         yield from (set(each) for each in code.co_consts if type(each) is frozenset)
