@@ -81,8 +81,10 @@ def test_an_update_drops_only_snapshots_whose_dag_is_surely_gone(project):
 
 
 def test_a_dag_that_cannot_be_serialized_fails_the_item(project):
-    timetable = "from airflow.timetables.simple import NullTimetable\nclass Own(NullTimetable): pass"
-    project.write({"dags/orders.py": healthy("orders", timetable, "schedule=Own()")})
+    timetable = "from airflow.timetables.simple import OnceTimetable\nclass Own(OnceTimetable): pass"
+    project.write(
+        {"dags/orders.py": healthy("orders", timetable, "schedule=Own(), start_date=datetime(2024, 1, 1)")}
+    )
     assert "cannot be serialized" in check(project, "--airflow-smoke-update").expect(1).failures[ITEM]
 
 

@@ -26,10 +26,10 @@ DUMP = """
 """
 # Serializing it fails, so the round-trip item names exactly the Dags of the sample.
 UNSERIALIZABLE = """
-    from airflow.timetables.simple import NullTimetable
-    class Unregistered(NullTimetable): pass
+    from airflow.timetables.simple import OnceTimetable
+    class Unregistered(OnceTimetable): pass
     for number in range({first}, {first} + 3):
-        with DAG(f"dag_{{number}}", schedule=Unregistered()):
+        with DAG(f"dag_{{number}}", schedule=Unregistered(), start_date=datetime(2024, 1, 1)):
             EmptyOperator(task_id="start")
 """
 

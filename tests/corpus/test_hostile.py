@@ -100,7 +100,11 @@ def test_nothing_that_a_file_starts_outlives_the_run(hostile):
 @pytest.mark.parametrize(("ending", "workers"), [(signal.SIGINT, 0), (signal.SIGINT, 2), (signal.SIGKILL, 0)])
 def test_when_pytest_is_interrupted_or_killed_its_children_and_files_go_too(project, ending, workers):
     project.write({"dags/slow.py": healthy("slow", SLEEPER)}).ini(airflow_dag_parse_timeout=99)
-    with project.start("--airflow-smoke", "--dag-folder=dags", f"-n{workers}", start_new_session=True) as run:
+    # A shell starts its background jobs deaf to SIGINT, and their children inherit that.
+    listening = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with project.start(
+        "--airflow-smoke", "--dag-folder=dags", f"-n{workers}", start_new_session=True, **listening
+    ) as run:
         wait_until((project.path / "pids").exists)
         # A terminal sends Ctrl-C to the whole group; `kill` hits one process.
         (os.killpg if ending == signal.SIGINT else os.kill)(run.pid, ending)

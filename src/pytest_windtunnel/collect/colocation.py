@@ -41,4 +41,4 @@ def _group(config: pytest.Config, items: list[pytest.Item], name: str) -> None:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(name))
             if by_suffix:
-                item._nodeid = f"{item.nodeid}@{name}"  # type: ignore[attr-defined]
+                item._nodeid = f"{item.nodeid}@{name.replace('::', '.')}"  # type: ignore[attr-defined]

@@ -75,7 +75,9 @@ class Supervisor:
     def _fill(self) -> None:
         while self.queue and not self.paused and len(self._running) < self.width:
             if not self._waiting:
-                self._waiting = [Watched(self._parse) for _ in range(max(1, min(_BATCH, self.expected)))]
+                self._waiting = [
+                    Watched(self._parse, self.channels) for _ in range(max(1, min(_BATCH, self.expected)))
+                ]
             self.expected -= 1
             self._run(self._waiting.pop(), Outcome(self.queue.popleft()))
 
@@ -84,11 +86,9 @@ class Supervisor:
         self._running.append(watched)
 
     def _parse(self, job: Job, channel: int) -> None:
-        for fd in self.channels:
-            os.close(fd)
         child.run(job, self._setup, self._user_code, channel, self._stash)
 
     def _try_unforked(self, first: Outcome) -> None:
         """Some libraries do not survive a fork, which is no fault of the file."""
-        fresh = Watched(lambda job, channel: spawn.execute(self._setup, [channel], job))
+        fresh = Watched(lambda job, channel: spawn.execute(self._setup, [channel], job), self.channels)
         self._run(fresh, Outcome(first.job, first_signal=-first.status))

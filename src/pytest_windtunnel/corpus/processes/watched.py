@@ -43,10 +43,13 @@ class _Output:
 class Watched:
     """A child, from the fork to its end. It waits for its job, so that it can be forked ahead."""
 
-    def __init__(self, main: Callable[[Job, int], object]) -> None:
+    def __init__(self, main: Callable[[Job, int], object], not_its_own: list[int]) -> None:
         (self._channel, channel), (self._pipe, pipe), (orders, self._orders) = os.pipe(), os.pipe(), os.pipe()
 
         def start() -> None:
+            # At once: while any process holds these, pytest cannot tell that the template has died.
+            for fd in not_its_own:
+                os.close(fd)
             os.setpgid(0, 0)
             os.dup2(pipe, 1)
             os.dup2(pipe, 2)
