@@ -16,6 +16,8 @@ from pytest_windtunnel.compat.version import AIRFLOW
 
 airflow3 = pytest.mark.skipif(AIRFLOW < (3, 0), reason="needs Airflow 3")
 
+# On Airflow 3.0, `airflow.DAG` is a subclass of the one that the Dag files here use.
+IMPORT_DAG = "from airflow.sdk import DAG" if AIRFLOW >= (3, 0) else "from airflow import DAG"
 # One line, so that line numbers are the same on every Airflow.
 IMPORTS = "from datetime import datetime, timedelta; " + (
     "from airflow.sdk import DAG, BaseOperator, Variable, dag, task, task_group; "

@@ -2,12 +2,12 @@ from collections import Counter
 
 import pytest
 
-from support import healthy
+from support import IMPORT_DAG, healthy
 
 COUNT = "print(__file__[-4], file=open('parses', 'a'))\n"
-TEST = """
+TEST = f"""
     def test_bag(dag_bag):
-        from airflow import DAG
+        {IMPORT_DAG}
         assert type(dag_bag).__name__ == "DagBag"
         assert all(isinstance(dag, DAG) for dag in dag_bag.dags.values())
         print("DAGS", *sorted(dag_bag.dags), "ERRORS", *sorted(name[-4] for name in dag_bag.import_errors))
@@ -56,7 +56,7 @@ def test_the_catalog_still_judges_each_file_alone(both):
     [
         ("import os; os.environ['X'] = ''", "import os; os.environ['X']"),
         ("import helper; helper.X = 1", "import helper; helper.X"),
-        ("from airflow import DAG; DAG.extra = lambda self: 1", "DAG.extra"),
+        (f"{IMPORT_DAG}; DAG.extra = lambda self: 1", "DAG.extra"),
     ],
 )
 def test_what_a_test_module_changed_does_not_reach_the_verdict(project, meddling, reliance):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from support import healthy, zipped
+from support import IMPORT_DAG, healthy, zipped
 
 LOG = "print(__name__, file=open('imports', 'a'))\n"
 LIBRARIES = {
@@ -13,7 +13,7 @@ LIBRARIES = {
     "heavy/extra.py": LOG,
     "below.py": LOG,
     "meddler.py": LOG
-    + "import builtins, json, os, sys\nfrom airflow import DAG\n"
+    + f"import builtins, json, os, sys\n{IMPORT_DAG}\n"
     + "os.environ['MEDDLED'] = builtins.meddled = 'yes'\nDAG.meddled = json.meddled = len\nsys.path.append('/meddled')",
     "configured.py": LOG + "import os\nMODE = os.environ.get('MODE')",
     "asking.py": LOG + "from airflow.models import Variable\nVariable.get('from_library', 'x')",
