@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from pytest_windtunnel.corpus.source.flow.operations import compute
+from pytest_windtunnel.corpus.source.flow.operations import compute_call
 from pytest_windtunnel.corpus.source.flow.program import Program
 from pytest_windtunnel.corpus.source.flow.values import UNKNOWN, Arguments, Method, Table, Value, only
 from pytest_windtunnel.corpus.source.flow.walker import Walker
@@ -35,12 +35,12 @@ class _Offsets(Walker):
 
     def call(self, callee: Any, arguments: Arguments) -> Value:
         if callee is timedelta:
-            return _duration(arguments)
+            return compute_call(timedelta, arguments)
         if type(callee) is Method and type(callee.owner) is _Moved:
             kind = ast.Add() if callee.name == "add" else ast.Sub()
-            return (
-                UNKNOWN if arguments.positional else self.combine(kind, (callee.owner,), _duration(arguments))
-            )
+            if arguments.positional:
+                return UNKNOWN
+            return self.combine(kind, (callee.owner,), compute_call(timedelta, arguments))
         return super().call(callee, arguments)
 
     def combine(self, kind: ast.operator, left: Value, right: Value) -> Value:
@@ -48,13 +48,3 @@ class _Offsets(Walker):
         if type(date) is _Moved and type(duration) is timedelta and isinstance(kind, ast.Add | ast.Sub):
             return (_Moved(date.by + (duration if isinstance(kind, ast.Add) else -duration)),)
         return super().combine(kind, left, right)
-
-
-def _duration(arguments: Arguments) -> Value:
-    if arguments.is_open or arguments.named.is_open:
-        return UNKNOWN
-    count, names = len(arguments.positional), list(arguments.named.items)
-    return compute(
-        lambda *values: timedelta(*values[:count], **dict(zip(names, values[count:], strict=True))),
-        [*arguments.positional, *arguments.named.items.values()],
-    )

@@ -50,6 +50,17 @@ def compute(function: Callable[..., Any], operands: Sequence[Value], otherwise: 
         return otherwise
 
 
+def compute_call(function: Callable[..., Any], arguments: Arguments, otherwise: Value = UNKNOWN) -> Value:
+    if arguments.is_open or arguments.named.is_open:
+        return UNKNOWN
+    count, names = len(arguments.positional), list(arguments.named.items)
+    return compute(
+        lambda *values: function(*values[:count], **dict(zip(names, values[count:], strict=True))),
+        [*arguments.positional, *arguments.named.items.values()],
+        otherwise,
+    )
+
+
 def compare(kind: ast.cmpop, left: Value, right: Value) -> Value:
     if not isinstance(kind, ast.In | ast.NotIn):
         return compute(_COMPARISONS[type(kind)], [left, right])
@@ -126,15 +137,10 @@ def _guessed(value: Value) -> Value:
 def method(owner: Any, name: str, arguments: Arguments) -> Value:
     first = arguments.get(0, "", UNKNOWN)
     if is_text(owner) or owner is Vague.TEXT:
-        if name not in _TEXT_METHODS | _QUESTIONS or arguments.is_open or arguments.named.is_open:
+        if name not in _TEXT_METHODS | _QUESTIONS:
             return UNKNOWN
-        count, names = len(arguments.positional), list(arguments.named.items)
-
-        def call(text: str, *values: Any) -> Any:
-            return getattr(text, name)(*values[:count], **dict(zip(names, values[count:], strict=True)))
-
-        operands = [(owner,), *arguments.positional, *arguments.named.items.values()]
-        return compute(call, operands, UNKNOWN if name in _QUESTIONS else TEXT)
+        otherwise = UNKNOWN if name in _QUESTIONS else TEXT
+        return compute_call(getattr(str, name), arguments.after((owner,)), otherwise)
     if type(owner) is Many and name not in ("count", "index", "copy"):
         added = {"append": first, "add": first, "extend": members(first), "update": members(first)}
         owner.items = [*owner.items, added[name]] if name in added else [UNKNOWN]
