@@ -29,9 +29,9 @@ PINS = {
 }
 # The tests that reach the most of `compat` for their time.
 SUBSET = [
-    "tests/corpus/test_parity.py",
-    "tests/corpus/test_isolation.py",
-    "tests/corpus/test_dag_corpus.py",
+    "tests/parsing/test_parity.py",
+    "tests/parsing/test_isolation.py",
+    "tests/parsing/test_dag_corpus.py",
     "tests/checks/test_catalog.py",
     "tests/checks/test_templates_render.py",
     "tests/checks/test_callables_can_run.py",

@@ -4,8 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest_windtunnel.checks.finding import Finding
-    from pytest_windtunnel.corpus.records import DagCorpus, Location, dags_under
+    from pytest_windtunnel.parsing.records import DagCorpus, Finding, Location, dags_under
 
 __version__ = "0.1.0"
 __all__ = ["DagCorpus", "Finding", "Location", "__version__", "dags_under"]
@@ -20,7 +19,6 @@ def __getattr__(name: str) -> object:
     # Loaded on use, since every pytest run imports this package.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from pytest_windtunnel.checks import finding
-    from pytest_windtunnel.corpus import records
+    from pytest_windtunnel.parsing import records
 
-    return getattr(finding if name == "Finding" else records, name)
+    return getattr(records, name)

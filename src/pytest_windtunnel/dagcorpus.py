@@ -1,6 +1,6 @@
 """The records behind the `dag_corpus` fixture."""
 
-from pytest_windtunnel.corpus.records import (
+from pytest_windtunnel.parsing.records import (
     CorpusDag,
     CorpusDagFileStat,
     CorpusTask,

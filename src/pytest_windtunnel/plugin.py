@@ -1,4 +1,4 @@
-"""The hooks of every run. The others are registered by `collect.setup` when an option calls for them."""
+"""The hooks of every run. The others are registered by `items.setup` when an option calls for them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import importlib
 import pytest
 
 from pytest_windtunnel import fixtures, hooks, settings
-from pytest_windtunnel.collect import setup
+from pytest_windtunnel.items import setup
 from pytest_windtunnel.sandbox import lifecycle
 
 

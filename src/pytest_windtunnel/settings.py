@@ -133,6 +133,8 @@ class Settings:
     # The fields that the user set. With none, the plugin waits until something uses Airflow.
     given: frozenset[str] = frozenset()
     verbose: bool = False
+    # The Dag folder of the configuration file, of which `--dag-folder` may name a part.
+    configured_dag_folder: Path | None = None
 
     smoke: bool = _option(
         "airflow_smoke --airflow-smoke", "bool", "Add the smoke catalog to the run.")
@@ -302,7 +304,10 @@ def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
     if "secrets_backend_kwargs" in values and "secrets_backend" not in values:
         raise pytest.UsageError("airflow_secrets_backend_kwargs: needs airflow_secrets_backend too")
     verbose = getattr(flags, "verbose", 0) > 0
-    return Settings(root=config.rootpath, given=frozenset(values), verbose=verbose, **values)
+    extra = {}
+    if configured := config.getini("airflow_dags_folder"):
+        extra = {"configured_dag_folder": _convert(OPTIONS["dag_folder"], configured, config.rootpath)}
+    return Settings(root=config.rootpath, given=frozenset(values), verbose=verbose, **values, **extra)
 
 
 def _convert(option: Option, raw: Any, base: Path) -> Any:

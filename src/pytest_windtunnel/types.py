@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from pytest_windtunnel.corpus.records import CorpusDag, CorpusDagFileStat, CorpusTask, DagCorpus
+from pytest_windtunnel.parsing.records import CorpusDag, CorpusDagFileStat, CorpusTask, DagCorpus
 from pytest_windtunnel.running.capture import StructlogCapture
 from pytest_windtunnel.running.companions import CreateDummyDag, CreateTaskInstance
 from pytest_windtunnel.running.config import AirflowConfigure

@@ -47,7 +47,7 @@ FILES = {
     + "    object.__setattr__(EmptyOperator(task_id='b').dag, 'max_active_runs', 'x')",
     "never.py": healthy("never", "", f"schedule='0 6 31 4 *', {START}, catchup=False"),
     "lookup.py": healthy(
-        "lookup", "from config import region\nregion()\nFalse and Variable.get('unreached')"
+        "lookup", "from config import region\nregion()\n__doc__ and Variable.get('unreached')"
     ),
     "config.py": "from airflow.models import Variable\ndef region():\n    return Variable.get('region', 'eu')",
     "io_call.py": healthy(

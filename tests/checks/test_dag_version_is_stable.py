@@ -1,7 +1,7 @@
 import pytest
 from checks.spellings import ON_3, Spelling, Verdicts, each, fine
 
-from pytest_windtunnel.corpus import hashseeds
+from pytest_windtunnel.checks import versions
 from support import healthy, source
 
 ITEM = "test_dag_version_is_stable"
@@ -176,7 +176,7 @@ def test_a_file_that_cannot_vary_is_parsed_once(verdicts, folder, name):
 
 def test_a_pair_that_the_usual_seeds_order_alike_is_still_found(project):
     pairs = {("a", letter) for letter in "bcdefghijklmnopqrstuvwxyz"}
-    first, second = min(hashseeds.further_seeds(pairs).items(), key=lambda item: item[::-1])[0]
+    first, second = min(versions.further_seeds(pairs).items(), key=lambda item: item[::-1])[0]
     task = f"BashOperator(task_id='t', bash_command=' '.join({{{first!r}, {second!r}}}))"
     project.write({"dags/a.py": source(f"with DAG('a', schedule=None):\n    {task}")})
     assert "bash_command of task 't'" in project.smoke(f"::smoke::{ITEM}").output

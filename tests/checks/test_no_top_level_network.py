@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 from checks.spellings import Spelling, Verdicts, each, fine
 
-from pytest_windtunnel.corpus.observers.network.drivers import address
+from pytest_windtunnel.parsing.network_spies import driver_address
 
 ITEM = "test_no_top_level_network"
 EMPTY = "EmptyOperator(task_id='t')"
@@ -128,4 +128,4 @@ def test_no_part_of_a_password_is_taken_for_the_address():
             f"password='{password}' host=db port=5432",
             f"PWD={{{password}}};Server=db;Port=5432",
         )
-        assert {address(text, {}) for text in texts} == {("db", "5432")}, password
+        assert {driver_address(text, {}) for text in texts} == {("db", "5432")}, password

@@ -18,7 +18,7 @@ BODY = """
 FROM_ENVIRON = "logging.error('failed with %s', os.environ['AIRFLOW_VAR_NAME'])"
 
 
-def test_no_finding_and_no_observation_holds_a_variables_value(project):
+def test_no_finding_holds_a_variables_value(project):
     before = "import logging, os, time"
     waiting = "schedule=[Asset(Variable.get('name'))]"
     project.write(
@@ -27,13 +27,13 @@ def test_no_finding_and_no_observation_holds_a_variables_value(project):
             "dags/direct.py": Spelling(None, FROM_ENVIRON, before=before).file("direct").encode(),
             "test_stored.py": f"""
                 def test_stored(dag_corpus):
-                    assert {SECRET[::-1]!r}[::-1] not in repr([each.observations for each in dag_corpus.survey.files])
+                    assert {SECRET[::-1]!r}[::-1] not in repr([file.findings for file in dag_corpus.folder.files])
             """,
         }
     )
     run = project.smoke("-v", env={"AIRFLOW_VAR_NAME": SECRET})
     assert run.outcomes["test_templates_render"] == run.outcomes["test_callables_can_run"] == "failed"
     assert run.outcomes["test_stored"] == "passed", run.output
-    assert "failed with ***" in run.output
+    assert run.output.count("failed with <Variable name>") == 2
     assert "differs between parses" in run.output
     assert SECRET not in run.output

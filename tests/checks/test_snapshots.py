@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -93,3 +94,40 @@ def test_updating_a_sample_is_refused_and_the_flag_enables_nothing(project):
     assert "airflow_serialization_sample_size" in run.output
     project.run("--airflow-smoke-update", "--dag-folder=dags").expect(5)
     assert not (project.path / "snapshots").exists()
+
+
+@pytest.mark.parametrize("names_its_file", [True, False])
+def test_a_run_of_one_subfolder_neither_misses_nor_drops_the_snapshots_of_the_others(project, names_its_file):
+    project.write({"dags/sales/refunds.py": healthy("refunds"), "dags/sales/gone.py": healthy("gone")})
+    check(project, "--airflow-smoke-update").expect(0)
+    for name, content in () if names_its_file else snapshots(project).items():
+        older = {key: value for key, value in json.loads(content).items() if key != "windtunnel_source"}
+        project.write({f"snapshots/{name}": json.dumps(older)})
+    check(project, "--dag-folder=dags/sales").expect(0)
+    (project.path / "dags/sales/gone.py").unlink()
+    check(project, "--dag-folder=dags/sales", "--airflow-smoke-update").expect(0)
+    assert snapshots(project).keys() == {"orders.json", "refunds.json", *["gone.json"] * (not names_its_file)}
+    check(project, "--airflow-smoke-update").expect(0)
+    assert snapshots(project).keys() == {"orders.json", "refunds.json"}
+
+
+def test_a_value_or_a_placeholder_hides_no_change_beside_it_and_is_no_change_itself(project):
+    def write(**commands):
+        for name, command in commands.items():
+            task = f"BashOperator(task_id='t', bash_command={command})"
+            lookups = "import os; B, E = Variable.get('bucket'), Variable.get('envs', deserialize_json=True)"
+            project.write(
+                {f"dags/{name}.py": source(f"{lookups}\nwith DAG({name!r}, schedule=None): {task}")}
+            )
+
+    seeds = {"AIRFLOW_VAR_BUCKET": "fake-bucket", "AIRFLOW_VAR_ENVS": '["staging", "live"]'}
+    write(verb="f'ls {B}'", member="E[0]", word="'drop staging'", same="f'ls {B} {E[1]}'")
+    write(environ="os.environ.get('AIRFLOW_CONN_DB', '')")
+    connection = {"AIRFLOW_CONN_DB": "pg://u:fake-password@h"}
+    check(project, "--airflow-smoke-update", **seeds, **connection).expect(0)
+    assert not any(b"fake-" in content for content in snapshots(project).values())
+    check(project, **connection).expect(0)
+    write(verb="f'rm {B}'", member="E[1]", word="'drop live'")
+    failure = check(project, "-v", **seeds, **connection).expect(1).failures[ITEM]
+    assert re.findall(r"Dag '(\w+)' differs", failure) == ["member", "verb", "word"]
+    assert "Dag 'verb' differs" in check(project, **connection).expect(1).failures[ITEM]

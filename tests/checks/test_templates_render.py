@@ -5,7 +5,7 @@ import pytest
 from checks.spellings import ON_3, Spelling, Verdicts, each, fine
 from jinja2 import meta
 
-from pytest_windtunnel.corpus.source import jinja
+from pytest_windtunnel.analysis import jinja
 
 ITEM = "test_templates_render"
 BY_ASSET = "schedule=[Asset('orders')]"
@@ -261,7 +261,7 @@ def test_a_look_alike_passes(verdicts, name):
 
 def test_the_keys_that_count_as_present_are_those_of_a_real_run(project):
     test = """
-        from pytest_windtunnel.compat.probing import context
+        from pytest_windtunnel.compat import context
 
         def test_keys(dag_maker):
             from support_imports import PythonOperator

@@ -1,1 +1,1 @@
-"""Checks: pure functions from a corpus and the settings to findings."""
+"""The checks. Each is one module that returns findings, and one row of `catalog`."""

@@ -1,12 +1,20 @@
-"""Every file imports in time, and no two files claim one dag_id."""
+"""Every file imports in time, and no two Dags claim one dag_id."""
 
+from __future__ import annotations
+
+import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-from pytest_windtunnel.checks.finding import Finding
-from pytest_windtunnel.corpus.jobs import TIMED_OUT
-from pytest_windtunnel.corpus.placeholders import keys_to_seed, quotes_placeholder
-from pytest_windtunnel.corpus.records import DagCorpus, Failure, FileRecord, Location
+from pytest_windtunnel.compat import timetables
+from pytest_windtunnel.parsing.jobs import TIMED_OUT
+from pytest_windtunnel.parsing.placeholder_values import holds_placeholder
+from pytest_windtunnel.parsing.placeholders import keys_to_seed
+from pytest_windtunnel.parsing.records import DagCorpus, Failure, FileRecord, Finding, Location
 from pytest_windtunnel.settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
 _FIXES = {
     "timeout": "Move slow work into a task. Production parses the file again every few seconds.",
@@ -25,9 +33,33 @@ _FIXES = {
 _USUAL_FIX = "Fix the error. Production shows it as an import error, and the file's Dags do not run."
 
 
-def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
-    survey = corpus.survey
-    for record in survey.files:
+def check_file(file: ParsedFile) -> Iterator[Finding]:
+    by_id: dict[str, list[Any]] = {}
+    # One without tasks is a stand-in, and a copy made by calling a factory twice loses nothing.
+    for dag in file.made if len(file.made) > len(file.dags) else ():
+        if getattr(dag, "task_dict", None):
+            by_id.setdefault(dag.dag_id, []).append(dag)
+    for dag in file.dags:
+        if len(twins := by_id.get(dag.dag_id, [])) > 1 and len(set(map(_outline, twins))) > 1:
+            yield Finding(
+                file.origin(twins[-1]),
+                f"Dag id {dag.dag_id!r} is used by {len(twins)} different Dags of this file",
+                "Give each Dag its own id. Production keeps any one of them, and says nothing.",
+            )
+
+
+def _outline(dag: Any) -> str:
+    """Equal for two Dags that do the same, as far as their templated fields show."""
+    fields = [
+        (task.task_id, [getattr(task, name, None) for name in task.template_fields]) for task in dag.tasks
+    ]
+    return re.sub(r"0x[0-9a-f]+", "", repr((timetables.schedule_text(dag), fields)))
+
+
+def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
+    """Import errors are judged here, since the child may not have survived them."""
+    folder = corpus.folder
+    for record in folder.files:
         yield from (_failure(failure, record, settings) for failure in record.failures)
         yield from _slowness(record, settings)
         yield from (Finding(Location(record.path), note, warning=True) for note in record.notes)
@@ -38,16 +70,10 @@ def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
                     f"Dag id {dag.dag_id!r} is also used by {first.location.path}",
                     "Give each Dag its own id. In production the two files overwrite each other on every parse.",
                 )
-    for twins in corpus.observations("twins"):
-        yield Finding(
-            twins.location,
-            f"Dag id {twins.dag_id!r} is used by {twins.data['count']} different Dags of this file",
-            "Give each Dag its own id. Production keeps any one of them, and says nothing.",
-        )
-    for source, error in sorted(survey.listing.plugin_errors.items()):
+    for source, error in sorted(folder.listing.plugin_errors.items()):
         fix = "Airflow carries on without it, so what it registers is missing."
         yield Finding(Location(source), f"the plugin does not load: {error}", fix, warning=True, cause=error)
-    yield from (Finding(Location(survey.folder), note, warning=True) for note in survey.notes)
+    yield from (Finding(Location(folder.path), note, warning=True) for note in folder.notes)
 
 
 def _failure(failure: Failure, record: FileRecord, settings: Settings) -> Finding:
@@ -57,7 +83,7 @@ def _failure(failure: Failure, record: FileRecord, settings: Settings) -> Findin
     if failure.kind in ("timeout", "crash", "exit", "SystemExit", "EOFError") or settings.verbose:
         detail += f"\nIts output:\n{record.output}" if record.output.strip() else ""
     fix = _FIXES.get(failure.kind, _USUAL_FIX)
-    if failure.missing_module and not quotes_placeholder(failure.missing_module):
+    if failure.missing_module and not holds_placeholder(failure.missing_module):
         fix = _missing_module_fix(failure.missing_module, settings)
     elif keys := keys_to_seed(record, failure):
         fix = (

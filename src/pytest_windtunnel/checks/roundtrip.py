@@ -2,19 +2,24 @@
 
 from collections.abc import Iterator
 
-from pytest_windtunnel.checks.finding import Finding
-from pytest_windtunnel.corpus.records import DagCorpus
-from pytest_windtunnel.settings import Settings
+from pytest_windtunnel.parsing.parsed_file import ParsedFile
+from pytest_windtunnel.parsing.records import Finding
 
 
-def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
-    for dag in corpus.dags.values():
-        if failure := dag.serialize_failure or dag.deserialize_failure:
-            verb = "serialized" if dag.serialize_failure else "deserialized"
+def check_file(file: ParsedFile) -> Iterator[Finding]:
+    for dag in file.sampled:
+        trip = file.round_trip(dag)
+        # Airflow's error quotes the value that it refused, and the Dag's id whatever the cause.
+        if (failure := trip.failure) and not file.is_placeholder(failure.message.replace(dag.dag_id, "")):
             first, _, rest = failure.message.partition("\n")
-            message = f"Dag {dag.dag_id!r} cannot be {verb}: {first}"
+            message = f"Dag {dag.dag_id!r} cannot be {'deserialized' if trip.text else 'serialized'}: {first}"
             yield Finding(
-                failure.location, message, _fix(failure.message), frames=failure.frames, detail=rest
+                failure.location,
+                message,
+                _fix(failure.message),
+                frames=failure.frames,
+                detail=rest,
+                sampled_dag=dag.dag_id,
             )
 
 

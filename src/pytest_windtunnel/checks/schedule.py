@@ -1,50 +1,116 @@
 """Every scheduled Dag has a first run, and runs on the schedule that was written for it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from dataclasses import replace
+from inspect import signature
+from typing import Any
 
-from pytest_windtunnel.checks import wording
-from pytest_windtunnel.checks.finding import Finding
-from pytest_windtunnel.corpus.records import DagCorpus, Observation
-from pytest_windtunnel.settings import Settings
+from pytest_windtunnel.checks.wording import subject_of
+from pytest_windtunnel.compat import operators, timetables
+from pytest_windtunnel.parsing.parsed_file import ParsedFile
+from pytest_windtunnel.parsing.records import Finding
+
+_SCHEDULES = ("schedule", "schedule_interval", "timetable")
+_DAG_SETTINGS = (
+    "catchup",
+    "max_active_runs",
+    "max_active_tasks",
+    "dagrun_timeout",
+    "is_paused_upon_creation",
+)
 
 
-def find(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
-    yield from map(_observed, corpus.observations("schedule"))
-    for dag in corpus.dags.values():
-        if failure := dag.first_run_failure:
+def check_file(file: ParsedFile) -> Iterator[Finding]:
+    for dag in file.dags:
+        with file.guarded():
+            yield from _ignored_settings(file, dag)
+            findings = list(_reversed_dates(file, dag))
+            if file.described[dag.dag_id].sampled:
+                findings += (replace(finding, sampled_dag=dag.dag_id) for finding in _first_run(file, dag))
+            yield from (file.unless_guessed(finding, "value") for finding in findings)
+
+
+def _first_run(file: ParsedFile, dag: Any) -> Iterator[Finding]:
+    trip, place, who = file.round_trip(dag), file.origin(dag), subject_of(dag, None)
+    if not dag.timetable.can_be_scheduled:
+        return
+    if trip.failure:
+        if not file.is_placeholder(trip.failure.message.replace(dag.dag_id, "")):
+            message = f"{who} has no first run, because it never reaches the scheduler"
+            yield Finding(
+                place, message, "Make it pass test_dag_serialization_roundtrip.", detail=trip.failure.message
+            )
+        return
+    try:
+        timetables.first_run(trip.scheduler_dag)
+        has_run = _is_wholly_reversed(dag) or timetables.has_any_run(trip.scheduler_dag)
+    except Exception as error:
+        failure, schedule = file.locator.failure(error, place), timetables.schedule_text(dag)
+        if not file.is_placeholder((schedule, failure.message)):
             yield Finding(
                 failure.location,
-                f"Dag {dag.dag_id!r} cannot compute its first run from {dag.schedule!r}: {failure.message}",
+                f"{who} cannot compute its first run from {schedule!r}: {failure.message}",
                 "Correct the schedule. The scheduler only logs this error, and never starts a run.",
                 frames=failure.frames,
             )
-        elif dag.can_be_scheduled and dag.serialization_error:
+        return
+    if not has_run:
+        yield Finding(
+            place,
+            f"{who} has no run between its start_date and its end_date",
+            "Correct the dates or the schedule.",
+        )
+
+
+def _reversed_dates(file: ParsedFile, dag: Any) -> Iterator[Finding]:
+    late = [task for task in dag.tasks if _is_reversed(task)]
+    is_whole = _is_wholly_reversed(dag)
+    for dated in [dag if _is_reversed(dag) else late[0]] if is_whole else late:
+        who = subject_of(dag, None if is_whole else dated)
+        yield Finding(
+            file.origin(dag if is_whole else dated),
+            f"{who} has an end_date before its start_date, so it is never scheduled",
+            "Correct the dates, which may come from default_args.",
+            warning=not timetables.runs_by_time(dag),
+            detail=f"start_date {dated.start_date.isoformat()}, end_date {dated.end_date.isoformat()}",
+        )
+
+
+def _is_reversed(dag_or_task: Any) -> bool:
+    start, end = dag_or_task.start_date, dag_or_task.end_date
+    return bool(start and end and end < start)
+
+
+def _is_wholly_reversed(dag: Any) -> bool:
+    return _is_reversed(dag) or (bool(dag.tasks) and all(map(_is_reversed, dag.tasks)))
+
+
+def _ignored_settings(file: ParsedFile, dag: Any) -> Iterator[Finding]:
+    """A Dag's settings that were put where only tasks look."""
+    schedule = timetables.schedule_of(dag)
+    for name in (*_SCHEDULES, *_DAG_SETTINGS):
+        if name not in dag.default_args or any(_takes(task, name) for task in dag.tasks):
+            continue
+        is_schedule, written = name in _SCHEDULES, dag.default_args[name]
+        is_applied = written == (schedule if is_schedule else getattr(dag, name))
+        if not is_applied and not (is_schedule and type(written) is type(dag.timetable)):
+            is_unscheduled = is_schedule and schedule in (None, timetables.DEFAULT_SCHEDULE)
             yield Finding(
-                dag.location,
-                f"Dag {dag.dag_id!r} has no first run, because it never reaches the scheduler",
-                "Make it pass test_dag_serialization_roundtrip.",
-                detail=dag.serialization_error,
+                file.origin(dag),
+                f"Dag {dag.dag_id!r} has {name!r} in default_args, where it is ignored",
+                f"Pass `{'schedule' if is_schedule else name}` to the Dag itself.",
+                cause=None if is_unscheduled else f"{name} in default_args",
+                warning=not is_unscheduled,
             )
 
 
-def _observed(fault: Observation) -> Finding:
-    who = wording.subject(fault)
-    if fault.kind == "reversed":
-        return Finding(
-            fault.location,
-            f"{who} has an end_date before its start_date, so it is never scheduled",
-            "Correct the dates, which may come from default_args.",
-            warning=not fault.data["by_time"],
-            detail="start_date {}, end_date {}".format(*fault.quotes),
-        )
-    if fault.kind == "no_run":
-        message = f"{who} has no run between its start_date and its end_date"
-        return Finding(fault.location, message, "Correct the dates or the schedule.")
-    name = fault.data["name"]
-    return Finding(
-        fault.location,
-        f"{who} has {name!r} in default_args, where it is ignored",
-        f"Pass `{'schedule' if name in ('schedule_interval', 'timetable') else name}` to the Dag itself.",
-        cause=None if fault.data["unscheduled"] else f"{name} in default_args",
-        warning=not fault.data["unscheduled"],
-    )
+def _takes(task: Any, name: str) -> bool:
+    """Whether Airflow hands it this key of default_args."""
+    takers = [
+        vars(base)["__init__"] for base in operators.class_of(task).__mro__[:-1] if "__init__" in vars(base)
+    ]
+    if operators.is_a(task, "DecoratedOperator"):
+        takers += operators.values_of(task, "python_callable")
+    return any(name in signature(taker).parameters for taker in takers)

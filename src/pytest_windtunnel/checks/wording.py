@@ -1,20 +1,24 @@
-"""Phrases and judgements that several checks share."""
+"""Phrases that several checks share."""
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
-from pytest_windtunnel.corpus.records import FileRecord, Observation
+from pytest_windtunnel.compat.context import Absence
 
 
-def subject(observation: Observation) -> str:
-    dag = f"Dag {observation.dag_id!r}"
-    return f"task {observation.task_id!r} of {dag}" if observation.task_id else dag
+def subject(dag_id: str, task_id: str | None = None) -> str:
+    return f"task {task_id!r} of Dag {dag_id!r}" if task_id else f"Dag {dag_id!r}"
+
+
+def subject_of(dag: Any, task: Any) -> str:
+    return subject(dag.dag_id, task and task.task_id)
 
 
 def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
     """A name in a task group comes first, since leaving out the group is the commonest slip."""
     names = sorted(known)
-    grouped = [each for each in names if each.endswith(f".{name}") or name.endswith(f".{each}")]
+    grouped = [other for other in names if other.endswith(f".{name}") or name.endswith(f".{other}")]
     return next(iter(grouped or difflib.get_close_matches(name, names, 1, likeness)), None)
 
 
@@ -37,26 +41,12 @@ _INSTEAD = {
     "get_task_instance": "ti.get_task_states(...)",
     "schedule_interval": "dag.schedule",
 }
-_ABSENCES = {
-    "removed": "which Airflow 3 removed from the context",
-    "undated": "but this Dag's runs have no logical date",
-    "unknown": "which is not in the context",
-}
 
 
-def absence(why: str) -> str:
-    return _ABSENCES[why]
-
-
-def replacement(name: str, why: str = "removed") -> str:
+def replacement(name: str, absence: Absence = Absence.REMOVED) -> str:
     """What to write for a name that the context lacks."""
-    if why == "undated":
+    if absence is Absence.UNDATED:
         return "Use `dag_run.run_after`, which every run has."
     if name in _INSTEAD:
         return f"Use `{_INSTEAD[name]}`."
     return "Derive it from `logical_date`, the data interval or `dag_run`."
-
-
-def depends_on_lookups(record: FileRecord) -> bool:
-    """Whether the file may make other tasks in production, where its Variables have values."""
-    return any(lookup.outcome != "found" for lookup in record.lookups)

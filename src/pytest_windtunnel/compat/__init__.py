@@ -1,1 +1,1 @@
-"""The only package that imports Airflow. Every difference between its versions lives here."""
+"""Every difference between Airflow's versions. Importing a module of this package imports no Airflow."""

@@ -1,0 +1,1 @@
+"""What can be told from source code and templates without running them."""

@@ -1,0 +1,710 @@
+"""The one interpreter. It follows source through the user's helpers and constants, and runs none of it."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import os
+import random
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from pytest_windtunnel.analysis import operations
+from pytest_windtunnel.analysis.program import Program, imported, live_attribute, statements
+from pytest_windtunnel.analysis.values import (
+    NONE,
+    TEXT,
+    UNKNOWN,
+    Arguments,
+    Bound,
+    Class,
+    Deferred,
+    Doubt,
+    Function,
+    FunctionNode,
+    Made,
+    Many,
+    Method,
+    Named,
+    Places,
+    Scope,
+    Table,
+    Vague,
+    Value,
+    either,
+    flattened,
+    is_scalar,
+    is_text,
+    members,
+    only,
+)
+
+_DEEPEST = 8
+_MOST_CALLS = 400
+_CACHED = type(functools.cache(print))
+_CHOICE = random.Random.choice
+_CONTAINERS = (Many, Table, dict, list, tuple, set, frozenset)
+# What the faults that the checks look for raise.
+_ERRORS = (KeyError, AttributeError, RuntimeError, TypeError, NameError, ImportError)
+# A name in a condition which asks what is installed.
+_ABOUT_VERSIONS = re.compile(r"(?i)(.*_)?(version|airflow\d?|hasattr)(_.*)?")
+_Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+
+
+class Interpreter:
+    """Walks statements in the order in which they run, and keeps for each value the things that it may be.
+
+    `walk` starts at a block and `call` at a function. Calls into the user's code are followed with their arguments
+    bound. A subclass watches by overriding `call`, `attribute`, `item`, `use` and `escape`, and finds in `places`
+    and `doubt` where the walk stands and how sure it is to get there.
+    """
+
+    # Whether a condition that is known here may be assumed to be the same in production.
+    trusts_conditions = True
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.scope = Scope("")
+        self.line = 0
+        self.callers: Places = ()
+        self.doubt = Doubt()
+        # Names that some function has declared `global` or `nonlocal`.
+        self.rebound: set[str] = set()
+        # Attributes that the code has set, by the object's id and the name.
+        self.stored: dict[tuple[int, str], tuple[object, Value]] = {}
+        # False once some of the user's code was called but not followed.
+        self.is_complete = True
+        self.calls = 0
+        self._running: list[FunctionNode] = []
+        self._returns: list[Value] = []
+
+    def escape(self, value: Value) -> None:
+        """The value goes where it cannot be followed."""
+
+    def use(self, value: Value, *, needed: bool) -> None:
+        """The value is formatted, or is `needed` as an operand."""
+
+    @property
+    def places(self) -> Places:
+        return ((self.scope.path, self.line), *self.callers)
+
+    @contextmanager
+    def doubting(self, **reasons: bool) -> Iterator[None]:
+        before = self.doubt
+        self.doubt = replace(before, **{name: True for name, holds in reasons.items() if holds})
+        try:
+            yield
+        finally:
+            self.doubt = before
+
+    def value(self, node: ast.expr) -> Value:
+        return getattr(self, f"_value_{type(node).__name__}", self._value_other)(node)
+
+    def truth(self, value: Value) -> bool | None:
+        truths = {
+            bool(choice) if is_scalar(choice) else choice is Vague.SOMETHING or None for choice in value
+        }
+        return truths.pop() if len(truths) == 1 and self.trusts_conditions else None
+
+    def condition(self, test: ast.expr) -> bool | None:
+        if type(test) is ast.UnaryOp and type(test.op) is ast.Not:
+            return None if (truth := self.condition(test.operand)) is None else not truth
+        if type(test) is not ast.BoolOp:
+            return self.truth(self.value(test))
+        decisive = isinstance(test.op, ast.Or)
+        truth = not decisive
+        with self.doubting():
+            for operand in test.values:
+                if (own := self.condition(operand)) is decisive:
+                    return decisive
+                if own is None:
+                    truth, self.doubt = None, replace(self.doubt, conditional=True, caught=True)
+        return truth
+
+    def decide(self, test: ast.expr) -> tuple[bool | None, dict[str, bool]]:
+        """A condition's truth if it is known, and the doubt that it casts on what it guards."""
+        if (truth := self.condition(test)) is not None:
+            return truth, {}
+        for node in ast.walk(test):
+            # The condition may rule out some of the things that a variable can hold.
+            if type(node) is ast.Name and (known := self.scope.names.get(node.id)):
+                is_record = len(known) > 1 and any(type(choice) in _CONTAINERS for choice in known)
+                blurred = (TEXT if is_text(choice) else (choice,) for choice in known)
+                if is_record:
+                    self.escape(known)
+                self.scope.names[node.id] = UNKNOWN if is_record else either(blurred)
+        asks_version = any(map(_ABOUT_VERSIONS.fullmatch, _words(test)))
+        return None, {"conditional": True, "branched": True, "muted": asks_version}
+
+    def lookup(self, name: str) -> Value:
+        scope: Scope | None = self.scope
+        while scope:
+            if name in scope.names:
+                return self.resolved(scope.names[name])
+            if name in scope.live:
+                return UNKNOWN if name in self.rebound else (scope.live[name],)
+            for star in scope.stars:
+                if type(found := self.program.resolve(f"{star}.{name}")) is not Named:
+                    return self.resolved((found,))
+            scope = scope.parent
+        return (vars(builtins).get(name, Vague.ANYTHING),)
+
+    def resolved(self, value: Value) -> Value:
+        found = tuple(self.program.resolve(each.name) if type(each) is Named else each for each in value)
+        return self.undefer(found[0]) if type(only(found)) is Deferred else found
+
+    def attribute(self, owner: Any, name: str) -> Value:
+        kind = type(owner)
+        if stored := self.stored.get((id(owner), name)):
+            return stored[1]
+        if kind in _CONTAINERS or is_text(owner) or owner is Vague.TEXT:
+            return (Method(owner, name),)
+        if kind is Named or issubclass(kind, ModuleType):
+            return self.resolved((Named(f"{owner.name if kind is Named else owner.__name__}.{name}"),))
+        if kind is Scope:
+            stem = os.path.basename(owner.path).removesuffix(".py")
+            parts = [owner.package, stem if stem != "__init__" else "", name]
+            return self.resolved((Named(".".join(filter(None, parts))),))
+        if kind is Made:
+            return (self._member(owner.maker, name, owner),)
+        if kind is Class:
+            return (self._member(owner, name, None),)
+        if kind in (Vague, Function, Bound, Method) or is_scalar(owner):
+            return UNKNOWN
+        return (live_attribute(owner, name),)
+
+    def _member(self, cls: Any, name: str, instance: Made | None) -> Any:
+        if type(cls) is Named:
+            return Named(f"{cls.name}.{name}")
+        if type(cls) is not Class:
+            return live_attribute(cls, name, instance) if issubclass(type(cls), type) else Vague.ANYTHING
+        for node in cls.node.body:
+            if isinstance(node, ast.FunctionDef) and node.name == name:
+                function, kinds = (
+                    Function(node, cls.scope),
+                    {getattr(d, "id", "") for d in node.decorator_list},
+                )
+                if "classmethod" in kinds:
+                    return Bound(function, cls)
+                if "property" in kinds:
+                    return Vague.ANYTHING
+                return Bound(function, instance) if instance and "staticmethod" not in kinds else function
+        inherited = (self._member(base, name, instance) for base in cls.bases)
+        return next((each for each in inherited if each is not Vague.ANYTHING), Vague.ANYTHING)
+
+    def item(self, owner: Any, key: Value) -> Value:
+        return operations.item(owner, key)
+
+    def _value_other(self, node: ast.expr) -> Value:
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.expr):
+                self.escape(self.value(child))
+        return UNKNOWN
+
+    def _value_Constant(self, node: ast.Constant) -> Value:
+        return (node.value,)
+
+    def _value_Name(self, node: ast.Name) -> Value:
+        return self.lookup(node.id)
+
+    def _value_Attribute(self, node: ast.Attribute) -> Value:
+        owners = self.value(node.value)
+        self.line = node.end_lineno or node.lineno
+        return either([self.attribute(owner, node.attr) for owner in owners])
+
+    def _value_Subscript(self, node: ast.Subscript) -> Value:
+        owners, key = self.value(node.value), self.value(node.slice)
+        self.line = node.lineno
+        self.use(owners, needed=True)
+        if type(node.slice) is ast.Slice:
+            self.escape(owners)
+            return UNKNOWN
+        return either([self.item(owner, key) for owner in owners])
+
+    def _value_Await(self, node: ast.Await) -> Value:
+        return self.value(node.value)
+
+    def _value_NamedExpr(self, node: ast.NamedExpr) -> Value:
+        self.bind(node.target, value := self.value(node.value))
+        return value
+
+    def _value_Lambda(self, node: ast.Lambda) -> Value:
+        return (Function(node, self.scope),)
+
+    def _value_JoinedStr(self, node: ast.JoinedStr) -> Value:
+        parts = [self.value(part) for part in node.values]
+        return operations.compute(lambda *each: "".join(map(str, each)), parts, TEXT)
+
+    def _value_FormattedValue(self, node: ast.FormattedValue) -> Value:
+        self.use(value := self.value(node.value), needed=node.format_spec is not None)
+        return TEXT if node.format_spec or node.conversion != -1 else value
+
+    def _value_List(self, node: ast.List | ast.Tuple | ast.Set) -> Value:
+        items = [members(self.value(e.value)) if type(e) is ast.Starred else self.value(e) for e in node.elts]
+        return (Many(items, is_exact=ast.Starred not in map(type, node.elts)),)
+
+    _value_Tuple = _value_Set = _value_List
+
+    def _value_Dict(self, node: ast.Dict) -> Value:
+        table = Table({})
+        for key_node, value_node in zip(node.keys, node.values, strict=True):
+            key, value = only(self.value(key_node)) if key_node else None, self.value(value_node)
+            if key_node is None:
+                self.spread(table, value)
+            elif is_scalar(key):
+                table.items[key] = value  # type: ignore[index]
+            else:
+                table.is_open = True
+                self.escape(value)
+        return (table,)
+
+    def spread(self, table: Table, value: Value) -> None:
+        source = only(value)
+        if type(source) is Table:
+            table.items |= source.items
+            table.is_open |= source.is_open
+            table.role = source.role if source.role == "context" else table.role
+        else:
+            table.is_open = True
+            self.escape(value)
+
+    def _value_ListComp(self, node: _Comprehension) -> Value:
+        outer, self.scope = self.scope, self.scope.child()
+        with self.doubting(conditional=True):
+            for generator in node.generators:
+                self.bind(generator.target, members(self.value(generator.iter)))
+                if any(self.decide(test)[0] is False for test in generator.ifs):
+                    made: Value = ()
+                    break
+            else:
+                made = self.value(node.value if isinstance(node, ast.DictComp) else node.elt)
+        self.scope = outer
+        if isinstance(node, ast.DictComp):
+            self.escape(made)
+            return UNKNOWN
+        return (Many([made] if made else [], is_exact=False),)
+
+    _value_SetComp = _value_GeneratorExp = _value_DictComp = _value_ListComp
+
+    def _value_IfExp(self, node: ast.IfExp) -> Value:
+        truth, reasons = self.decide(node.test)
+        arms = [node.body, node.orelse] if truth is None else [node.body if truth else node.orelse]
+        with self.doubting(**reasons):
+            return either([self.value(arm) for arm in arms])
+
+    def _value_BoolOp(self, node: ast.BoolOp) -> Value:
+        decisive = isinstance(node.op, ast.Or)
+        found: list[Value] = []
+        with self.doubting():
+            for operand in node.values[:-1]:
+                value = self.value(operand)
+                if self.truth(value) is decisive:
+                    return (decisive,) if found else value
+                if self.truth(value) is None:
+                    found.append(tuple(each for each in value if self.truth((each,)) is not (not decisive)))
+                    self.doubt = replace(self.doubt, conditional=True, caught=True)
+            return either([*found, self.value(node.values[-1])])
+
+    def _value_UnaryOp(self, node: ast.UnaryOp) -> Value:
+        value = self.value(node.operand)
+        if isinstance(node.op, ast.Not):
+            return UNKNOWN if (truth := self.truth(value)) is None else (not truth,)
+        return operations.compute(lambda x: -x, [value]) if isinstance(node.op, ast.USub) else UNKNOWN
+
+    def _value_Compare(self, node: ast.Compare) -> Value:
+        left, *rights = (self.value(side) for side in (node.left, *node.comparators))
+        return self.compare(node.ops[0], left, rights[0]) if len(rights) == 1 else UNKNOWN
+
+    def compare(self, kind: ast.cmpop, left: Value, right: Value) -> Value:
+        return operations.compare(kind, left, right)
+
+    def combine(self, kind: ast.operator, left: Value, right: Value) -> Value:
+        return operations.combine(kind, left, right)
+
+    def _value_BinOp(self, node: ast.BinOp) -> Value:
+        # In a loop, since generated code may add up more terms than the stack has room for.
+        chain = [node]
+        while type(inner := chain[-1].left) is ast.BinOp:
+            chain.append(inner)
+        result = self.value(chain[-1].left)
+        for step in reversed(chain):
+            left, right = result, self.value(step.right)
+            self.use((*left, *right), needed=not isinstance(step.op, ast.Mod))
+            result = (
+                right if isinstance(step.op, ast.RShift | ast.LShift) else self.combine(step.op, left, right)
+            )
+            if result[0] is Vague.ANYTHING:
+                self.escape((*left, *right))
+        return result
+
+    def _value_Call(self, node: ast.Call) -> Value:
+        callees, arguments = self.value(node.func), Arguments()
+        for each in node.args:
+            value = self.value(each.value if type(each) is ast.Starred else each)
+            if type(each) is not ast.Starred and not arguments.is_open:
+                arguments.positional.append(value)
+            elif type(many := only(value)) is Many and many.is_exact and not arguments.is_open:
+                arguments.positional += many.items
+            else:
+                arguments.is_open = True
+                self.escape(value)
+        for keyword in node.keywords:
+            if keyword.arg:
+                arguments.named.items[keyword.arg] = self.value(keyword.value)
+            else:
+                self.spread(arguments.named, self.value(keyword.value))
+        results = []
+        with self.doubting(conditional=len(callees) > 1):
+            for callee in callees:
+                self.line = node.lineno
+                results.append(self.call(callee, arguments))
+        return either(results)
+
+    def run(self, body: Iterable[ast.stmt]) -> bool:
+        """Whether the end of the block can be reached."""
+        for node in body:
+            self.line = node.lineno
+            if getattr(self, f"_run_{type(node).__name__}", self._run_other)(node) is False:
+                return False
+        return True
+
+    def bind(self, target: ast.expr, value: Value) -> None:
+        if isinstance(target, ast.Name):
+            self.scope.names[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            many = only(value)
+            fits = type(many) is Many and many.is_exact and len(many.items) == len(target.elts)
+            if not fits:
+                self.escape(value)
+            for index, each in enumerate(target.elts):
+                self.bind(each, many.items[index] if fits else UNKNOWN)
+        elif isinstance(target, ast.Starred):
+            self.bind(target.value, UNKNOWN)
+        elif isinstance(target, ast.Attribute | ast.Subscript):
+            self._store(self.value(target.value), target, value)
+
+    def _store(self, owners: Value, target: ast.Attribute | ast.Subscript, value: Value) -> None:
+        self.escape(value)
+        key = only(self.value(target.slice)) if isinstance(target, ast.Subscript) else target.attr
+        for owner in owners:
+            if isinstance(target, ast.Attribute) and type(owner) is not Vague:
+                self.stored[id(owner), key] = (
+                    owner,
+                    either([value, UNKNOWN if self.doubt.conditional else ()]),
+                )
+            elif type(owner) is Table and is_scalar(key):
+                is_replaced = len(owners) == 1 and not self.doubt.conditional
+                owner.items[key] = either([value, () if is_replaced else owner.items.get(key, ())])
+            elif type(owner) is Table:
+                owner.is_open = True
+            elif type(owner) is Many:
+                owner.items, owner.is_exact = [UNKNOWN], False
+
+    def _run_other(self, node: ast.stmt) -> bool:
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.expr) and not isinstance(node, ast.Delete):
+                self.value(child)
+        return not isinstance(node, ast.Raise | ast.Continue | ast.Break)
+
+    def _run_Expr(self, node: ast.Expr) -> None:
+        if type(node.value) is not ast.Constant:
+            self.value(node.value)
+
+    def _run_Return(self, node: ast.Return) -> bool:
+        self._returns.append(self.value(node.value) if node.value else NONE)
+        return False
+
+    def _run_Import(self, node: ast.Import | ast.ImportFrom) -> None:
+        self.scope.names |= imported(node, self.scope)
+
+    _run_ImportFrom = _run_Import
+
+    def _run_Global(self, node: ast.Global | ast.Nonlocal) -> None:
+        self.rebound.update(node.names)
+        scope: Scope | None = self.scope
+        while scope:
+            scope.names |= {
+                name: UNKNOWN for name in node.names if scope is self.scope or name in scope.names
+            }
+            scope = scope.parent
+
+    _run_Nonlocal = _run_Global
+
+    def _run_Assign(self, node: ast.Assign | ast.AnnAssign) -> None:
+        if node.value:
+            value = self.value(node.value)
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                self.bind(target, value)
+
+    _run_AnnAssign = _run_Assign
+
+    def _run_AugAssign(self, node: ast.AugAssign) -> None:
+        self.bind(node.target, self.value(ast.BinOp(node.target, node.op, node.value)))
+
+    def _run_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+        decorators = tuple(each for decorator in node.decorator_list for each in self.value(decorator))
+        self.scope.names[node.name] = (Function(node, self.scope, decorators),)
+
+    _run_AsyncFunctionDef = _run_FunctionDef
+
+    def _run_ClassDef(self, node: ast.ClassDef) -> None:
+        bases = tuple(each for base in node.bases for each in self.value(base))
+        self.scope.names[node.name] = (Class(node, self.scope, bases),)
+
+    def _run_If(self, node: ast.If) -> bool:
+        truth, reasons = self.decide(node.test)
+        if truth is not None:
+            return self.run(node.body if truth else node.orelse)
+        return self._branch([node.body, node.orelse], reasons)
+
+    def _run_Match(self, node: ast.Match) -> bool:
+        subject = only(self.value(node.subject))
+        arms, is_exhaustive = [], False
+        for case in node.cases:
+            pattern = case.pattern
+            for part in ast.walk(pattern):
+                if name := getattr(part, "name", None) or getattr(part, "rest", None):
+                    self.scope.names[name] = UNKNOWN
+            wanted = (
+                only(self.value(pattern.value)) if isinstance(pattern, ast.MatchValue) else Vague.ANYTHING
+            )
+            is_known = is_scalar(subject) and is_scalar(wanted) and self.trusts_conditions
+            if not is_exhaustive and (not is_known or subject == wanted):
+                arms.append(case.body)
+                is_default = isinstance(pattern, ast.MatchAs) and not pattern.pattern
+                is_exhaustive = (is_known or is_default) and not case.guard
+        return self._branch(arms if is_exhaustive else [*arms, []], {"conditional": True, "branched": True})
+
+    def _branch(self, arms: list[list[ast.stmt]], reasons: dict[str, bool]) -> bool:
+        """Runs each from the same start, and merges the names of those that go on."""
+        start, ends = self.scope.names, []
+        for arm in arms:
+            self.scope.names = dict(start)
+            with self.doubting(**reasons):
+                goes_on = self.run(arm)
+            if goes_on:
+                ends.append(self.scope.names)
+        self.scope.names = {
+            name: either([end[name] for end in ends if name in end]) for name in set().union(*ends)
+        }
+        if any(
+            isinstance(each, ast.Return | ast.Continue | ast.Break)
+            for arm in arms
+            for each in statements(arm)
+        ):
+            # What follows is the other arm in all but indentation.
+            self.doubt = replace(self.doubt, **{name: True for name, holds in reasons.items() if holds})
+        return bool(ends)
+
+    def _run_For(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
+        # What one turn sets, the next may read.
+        for inner in statements(node.body, into_definitions=False):
+            for target in getattr(inner, "targets", None) or [getattr(inner, "target", None)]:
+                if isinstance(target, ast.Name) and target.id in self.scope.names:
+                    self.escape(self.scope.names[target.id])
+                    self.scope.names[target.id] = UNKNOWN
+        if isinstance(node, ast.While):
+            self.decide(node.test)
+        else:
+            self.bind(node.target, members(self.value(node.iter)))
+        self._branch([node.body, []], {"conditional": True})
+        self._branch([node.orelse, []], {})
+
+    _run_AsyncFor = _run_While = _run_For
+
+    def _run_With(self, node: ast.With | ast.AsyncWith) -> bool:
+        suppresses = False
+        for item in node.items:
+            value = self.value(item.context_expr)
+            suppresses |= "suppress" in _words(getattr(item.context_expr, "func", None))
+            if item.optional_vars:
+                self.bind(item.optional_vars, value if type(only(value)) is Made else UNKNOWN)
+        if suppresses:
+            return self._branch([node.body, []], {"caught": True})
+        return self.run(node.body)
+
+    _run_AsyncWith = _run_With
+
+    def _run_Try(self, node: ast.Try) -> bool:
+        caught = any(
+            (not handler.type or any(map(_may_catch, flattened(self.value(handler.type)))))
+            and not isinstance(handler.body[-1], ast.Raise)
+            for handler in node.handlers
+        )
+        before = dict(self.scope.names)
+        with self.doubting(caught=caught):
+            goes_on = self.run(node.body)
+            after = self.doubt
+        self.doubt = replace(after, caught=self.doubt.caught)
+        goes_on = goes_on and self.run(node.orelse)
+        for handler in node.handlers:
+            names = self.scope.names
+            self.scope.names = {**before, **names, handler.name or "": UNKNOWN}
+            with self.doubting(conditional=True, branched=True, caught=True):
+                recovers = self.run(handler.body)
+            # A fallback import is for another version.
+            if recovers and not _words(handler.type) & {"ImportError", "ModuleNotFoundError"}:
+                names = {
+                    name: either([value, names.get(name, ())]) for name, value in self.scope.names.items()
+                }
+            self.scope.names, goes_on = names, goes_on or recovers
+        return self.run(node.finalbody) and goes_on
+
+    _run_TryStar = _run_Try
+
+    def walk(self, body: Sequence[ast.stmt], scope: Scope) -> None:
+        self.scope = scope
+        self.run(body)
+
+    def call(self, callee: Any, arguments: Arguments) -> Value:
+        kind = type(callee)
+        if kind is Method:
+            return self._method(callee.owner, callee.name, arguments)
+        if kind is MethodType and callee.__func__ is _CHOICE:
+            return members(arguments.get(0, "seq", UNKNOWN))
+        if kind in (Bound, MethodType):
+            function, owner = (
+                (callee.function, callee.owner) if kind is Bound else (callee.__func__, callee.__self__)
+            )
+            return self.call(function, arguments.after((owner,)))
+        if kind is functools.partial:
+            named = {name: (each,) for name, each in callee.keywords.items()} | arguments.named.items
+            arguments = replace(arguments, named=replace(arguments.named, items=named))
+            return self.call(callee.func, arguments.after(*((each,) for each in callee.args)))
+        if kind is Function:
+            return self.enter(callee, Arguments(is_open=True) if callee.decorators else arguments, None)
+        if kind is FunctionType and (function := self.program.function(callee)):
+            return self.enter(function, arguments, callee)
+        if kind in (FunctionType, _CACHED) and self._is_the_users(inner := vars(callee).get("__wrapped__")):
+            # A library's decorator may add arguments.
+            return self.call(inner, replace(arguments, is_open=True))
+        if kind is Class or issubclass(kind, type):
+            return self._construct(callee, arguments)
+        if kind not in (Vague, Named, FunctionType) and self._is_the_users(
+            getattr(call := only(self.attribute(callee, "__call__")), "function", None)
+        ):
+            return self.call(call, arguments)
+        return self.pass_out(callee, arguments)
+
+    def _method(self, owner: Any, name: str, arguments: Arguments) -> Value:
+        is_list = type(owner) is Many
+        if not (type(owner) is str or name == "get" or (is_list and name in ("append", "add", "extend"))):
+            # Its members, or the arguments, now come and go unseen.
+            self.escape(
+                (
+                    *([owner] if is_list or name in ("values", "items", "copy") else []),
+                    *arguments.everything(),
+                )
+            )
+        return operations.method(owner, name, arguments)
+
+    def pass_out(self, callee: Any, arguments: Arguments) -> Value:
+        """A call that is not followed."""
+        self.escape(arguments.everything())
+        return UNKNOWN if type(callee) is Vague else (Made(callee, arguments, self.places),)
+
+    def _is_the_users(self, function: Any) -> bool:
+        while type(function) is FunctionType:
+            if function.__code__.co_filename in self.program.user_code:
+                return True
+            function = vars(function).get("__wrapped__")
+        return type(function) is Function
+
+    def _construct(self, cls: Any, arguments: Arguments) -> Value:
+        first = arguments.get(0, "", (Many([]),))
+        if cls is str:
+            self.use(first, needed=False)
+            return operations.compute(str, [first], TEXT)
+        if any(cls is each for each in (list, tuple, set)):
+            return (Many([members(first)] if arguments.positional else [], is_exact=False),)
+        made = Made(cls, arguments, self.places)
+        constructor = only(self.attribute(made, "__init__"))
+        if type(constructor) is not Bound or not self._is_the_users(constructor.function):
+            return self.pass_out(cls, arguments)
+        self.call(constructor, arguments)
+        return (made,)
+
+    def enter(self, function: Function, arguments: Arguments, live: FunctionType | None) -> Value:
+        node = function.node
+        self.calls += 1
+        if node in self._running or len(self._running) >= _DEEPEST or self.calls > _MOST_CALLS:
+            self.is_complete = False
+            return self.pass_out(Vague.ANYTHING, arguments)
+        saved = self.scope, self.line, self.callers, self.doubt, self._returns
+        self.callers = self.places if self.line else self.callers
+        self.scope, self.line, self._returns = function.scope, node.lineno, []
+        self._running.append(node)
+        self.scope = function.scope.child(self._parameters(node, arguments, live))
+        if isinstance(node, ast.Lambda):
+            self._returns.append(self.value(node.body))
+        elif self.run(node.body):
+            self._returns.append(NONE)
+        result = either(self._returns)
+        self._running.pop()
+        self.scope, self.line, self.callers, self.doubt, self._returns = saved
+        return result
+
+    def _parameters(
+        self, node: FunctionNode, given: Arguments, live: FunctionType | None
+    ) -> dict[str, Value]:
+        spec, named = node.args, dict(given.named.items)
+        ordered = [each.arg for each in (*spec.posonlyargs, *spec.args)]
+        keywords = [each.arg for each in spec.kwonlyargs]
+        if live:
+            values = dict(zip(ordered[::-1], (live.__defaults__ or ())[::-1], strict=False))
+            defaults = {name: (each,) for name, each in (values | (live.__kwdefaults__ or {})).items()}
+        else:
+            nodes = (
+                *zip(ordered[::-1], spec.defaults[::-1], strict=False),
+                *zip(keywords, spec.kw_defaults, strict=True),
+            )
+            defaults = {name: self.value(each) for name, each in nodes if each}
+        bound = dict(zip(ordered, given.positional, strict=False))
+        for name in (*ordered[len(bound) :], *keywords):
+            if name in named:
+                bound[name] = named[name]
+            elif given.is_open or given.named.is_open:
+                bound[name] = UNKNOWN
+            else:
+                bound[name] = self.omitted(name, defaults.get(name), given, live)
+        if spec.vararg:
+            rest = given.positional[len(ordered) :]
+            bound[spec.vararg.arg] = (Many([*rest, UNKNOWN] if given.is_open else rest, not given.is_open),)
+        if spec.kwarg:
+            others = {name: each for name, each in named.items() if given.named.role or name not in bound}
+            bound[spec.kwarg.arg] = (Table(others, given.named.is_open, given.named.role),)
+        return bound
+
+    def omitted(self, name: str, default: Value | None, given: Arguments, live: FunctionType | None) -> Value:
+        return default or UNKNOWN
+
+    def undefer(self, deferred: Deferred) -> Value:
+        node = deferred.node
+        if not deferred.value:
+            deferred.value = UNKNOWN
+            reader = Interpreter(self.program)
+            reader.walk([node], scope := deferred.scope.child())
+            deferred.value = next(iter(scope.names.values()), UNKNOWN)
+            # The rest of the module may add to a container.
+            if type(only(deferred.value)) is Many:
+                only(deferred.value).is_exact = False
+            elif type(only(deferred.value)) is Table:
+                only(deferred.value).is_open = True
+        return deferred.value
+
+
+def _may_catch(handled: Any) -> bool:
+    if type(handled) in (Named, Class):
+        return False
+    return not issubclass(type(handled), type) or any(issubclass(error, handled) for error in _ERRORS)
+
+
+def _words(node: ast.AST | None) -> set[str]:
+    return (
+        {getattr(each, "id", None) or getattr(each, "attr", "") for each in ast.walk(node)} if node else set()
+    )

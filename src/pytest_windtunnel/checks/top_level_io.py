@@ -1,0 +1,85 @@
+"""No call into an I/O module runs while a file is imported."""
+
+import re
+from collections.abc import Iterator
+
+from pytest_windtunnel.analysis.at_import import own_calls
+from pytest_windtunnel.parsing.parsed_file import ParsedFile
+from pytest_windtunnel.parsing.records import Finding, Location
+
+_IO_MODULES = (
+    "MySQLdb",
+    "boto3",
+    "botocore",
+    "ftplib",
+    "google.cloud",
+    "http.client",
+    "httpx",
+    "psycopg2",
+    "pymongo",
+    "pymysql",
+    "redis",
+    "requests",
+    "smtplib",
+    "snowflake.connector",
+    "socket",
+    "sqlalchemy.create_engine",
+    "sqlalchemy.engine.create_engine",
+    "urllib.request",
+    "urllib3",
+)
+# Calls that only build, convert or configure an object. `A().b` is the method b of an instance of A.
+_NO_IO = re.compile(
+    r"""
+      socket\.(gethostname|hton[ls]|ntoh[ls]|inet_\w+|[gs]etdefaulttimeout|socket|socketpair)
+    | socket\.(getserv\w+|getproto\w+|if_\w+)
+    | requests\.(sessions\.)?[Ss]ession | requests\.(Request|PreparedRequest|Response)(\(\).*)?
+    | requests\.(adapters|auth|compat|cookies|models|packages|structures|utils)\..*
+    | httpx\.(?!(Async)?Client\(|_)[A-Z].* | httpx\.codes\..*
+    | urllib3\.(disable_warnings|add_stderr_logger|make_headers|Retry|Timeout|\w*(Manager|Pool)|util\.(?!connection).*)
+    | urllib\.request\.(Request(\(\).*)?|\w+Handler|\w+Mgr\w*|\w+_opener)
+    | urllib\.request\.(pathname2url|url2pathname|getproxies|(un)?quote)
+    | http\.client\.(HTTPS?Connection|responses.*)
+    | boto3\.(session\.)?Session
+    | boto3\.(set_stream_logger|setup_default_session|dynamodb\..*|s3\.transfer\.TransferConfig)
+    | botocore\.((config|client)\.Config(\(\).*)?|session\.(get_session|Session))
+    | psycopg2\.(sql|extensions|tz)\..* | psycopg2\.(Binary|extras\.(Json|register_(uuid|default_\w+)))
+    | pymysql\.(install_as_MySQLdb|converters\..*)
+    | pymongo\.((operations\.)?((Insert|Update|Replace|Delete)(One|Many)|IndexModel)|WriteConcern|uri_parser\..*)
+    | redis\.(retry|backoff)\..*
+    | google\.cloud\.(?!.*Client\b)(.*\.)?[A-Z].*
+    | google\.cloud\..*Client(\(\))?\.(\w+_path|bucket|dataset)(\(\)\.(blob|table))?
+    | .*\.(exceptions|errors)\..* | .*(Error|Exception|Warning)
+    | .*\(\)\.(close|mount|settimeout|setsockopt|setblocking|set_debuglevel|(headers|params|cookies|proxies)\..*)
+    """,
+    re.VERBOSE,
+)
+# Without a host, these do not connect.
+_IDLE_WHEN_BARE = re.compile(r"smtplib\.(SMTP|SMTP_SSL|LMTP)|ftplib\.FTP(_TLS)?")
+# These do no I/O themselves, but give an object whose methods do.
+_CONNECTOR = re.compile(r".*([Ss]ession|socket|Manager|Pool|Connection|Client|_opener|SMTP\w*|FTP\w*)")
+
+
+def check_file(file: ParsedFile) -> Iterator[Finding]:
+    chosen = file.settings.io_modules
+    prefixes = tuple(f"{module}." for module in chosen or _IO_MODULES)
+    reported: set[str] = set()
+    for call in own_calls(file):
+        if not f"{(name := call.name)}.".startswith(prefixes):
+            continue
+        # `requests.get(url).json()` is one fault, not two.
+        makers = [name[: end.start()] for end in re.finditer(r"\(\)", name)]
+        if reported.isdisjoint(makers) and (name in chosen or _does_io(name, makers, len(call.arguments))):
+            reported.add(name)
+            resolved = "" if call.text.startswith(f"{name}(") else f", which is {name},"
+            yield Finding(
+                Location(*call.places[0]),
+                f"{call.text}{resolved} does I/O on every parse",
+                "Move the call into a task, or read its result from a file that is deployed with the Dags.",
+            )
+
+
+def _does_io(name: str, makers: list[str], arguments: int) -> bool:
+    if _NO_IO.fullmatch(name) or (_IDLE_WHEN_BARE.fullmatch(name) and not arguments):
+        return False
+    return not makers or bool(_CONNECTOR.fullmatch(makers[0]))

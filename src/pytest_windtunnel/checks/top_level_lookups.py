@@ -1,0 +1,41 @@
+"""No Variable or Connection is looked up while a file is imported."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from pytest_windtunnel.analysis.at_import import own_calls
+from pytest_windtunnel.parsing.parsed_file import ParsedFile
+from pytest_windtunnel.parsing.records import Finding, Location, SecretsLookup
+
+_LOOKUP = re.compile(
+    r"airflow\..*(Variable\.(get|get_variable_from_secrets)|Connection\.get|Hook(\(\))?\.get_connection)"
+    r"|.*\.get_connection_from_secrets"
+)
+_VARIABLE_FIX = 'Read it inside the task, or use "{{{{ var.value{} }}}}" in a templated field.'
+_CONNECTION_FIX = 'Get it inside the task, or use "{{{{ conn{}.host }}}}" in a templated field.'
+
+
+def check_file(file: ParsedFile) -> Iterator[Finding]:
+    intercepted = {(lookup.location, lookup.kind, lookup.key): lookup for lookup in file.lookups.seen}
+    yield from map(_intercepted, intercepted.values())
+    places = {(at.path, at.line) for location, _, _ in intercepted for at in (location, location.via) if at}
+    # The source also shows lookups on a branch that this parse did not take, or after an error.
+    for call in own_calls(file):
+        path, first = call.places[0]
+        lines = range(first, (call.node.end_lineno or first) + 1)
+        if _LOOKUP.fullmatch(call.name) and not any((path, line) in places for line in lines):
+            fix = _VARIABLE_FIX if "Variable" in call.name else _CONNECTION_FIX
+            yield Finding(Location(path, first), f"{call.text} runs on every parse", fix.format(".<name>"))
+
+
+def _intercepted(lookup: SecretsLookup) -> Finding:
+    key = json.dumps(lookup.key, ensure_ascii=False)
+    is_variable = lookup.kind == "variable"
+    access = f".{lookup.key}" if lookup.key.isidentifier() else f".get({lookup.key!r})"
+    return Finding(
+        lookup.location,
+        f"{'Variable.get' if is_variable else 'get_connection'}({key}) runs on every parse",
+        (_VARIABLE_FIX if is_variable else _CONNECTION_FIX).format(access),
+        cause=f"{lookup.kind} {key}",
+    )

@@ -1,0 +1,85 @@
+"""Each name of Airflow's that moved between versions or is private, once: `names.DAG`.
+
+A name is imported when it is first read, so importing this module imports no Airflow. One that the installed
+version lacks is None.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from typing import Any
+
+from pytest_windtunnel.compat.version import AIRFLOW
+
+# For each name, where it stands from which version on.
+PLACES: dict[str, dict[str, str | None]] = {
+    # Settings and plugins.
+    "conf": {"2.10": "airflow.configuration:conf"},
+    "settings": {"2.10": "airflow.settings"},
+    "plugins_manager": {"2.10": "airflow.plugins_manager"},
+    # What Dag files are made of.
+    "DAG": {"2.10": "airflow.models.dag:DAG", "3.0": "airflow.sdk:DAG"},
+    "TaskGroup": {"2.10": "airflow.utils.task_group:TaskGroup", "3.0": "airflow.sdk:TaskGroup"},
+    "BaseOperator": {"2.10": "airflow.models.baseoperator:BaseOperator", "3.0": "airflow.sdk:BaseOperator"},
+    "MappedOperator": {
+        "2.10": "airflow.models.mappedoperator:MappedOperator",
+        "3.0": "airflow.sdk.definitions.mappedoperator:MappedOperator",
+    },
+    "XComArg": {"2.10": "airflow.models.xcom_arg:XComArg", "3.0": "airflow.sdk:XComArg"},
+    "cron_presets": {"2.10": "airflow.utils.dates:cron_presets"},
+    # Variables and Connections.
+    "Variable": {"2.10": "airflow.models:Variable", "3.0": "airflow.sdk:Variable"},
+    "EnvironmentBackend": {"2.10": "airflow.secrets.environment_variables:EnvironmentVariablesBackend"},
+    "MetastoreBackend": {"2.10": "airflow.secrets.metastore:MetastoreBackend"},
+    # The Dag processor.
+    "DagBag": {"2.10": "airflow.models.dagbag:DagBag", "3.2": "airflow.dag_processing.dagbag:DagBag"},
+    "FileLoadStat": {
+        "2.10": "airflow.models.dagbag:FileLoadStat",
+        "3.2": "airflow.dag_processing.dagbag:FileLoadStat",
+    },
+    "python_importer": {"3.2": "airflow.dag_processing.importers.python_importer"},
+    "check_dag_file_stability": {
+        "3.2": "airflow.utils.dag_version_inflation_checker:check_dag_file_stability"
+    },
+    "file_utils": {"2.10": "airflow.utils.file"},
+    "find_imported_modules": {"2.10": "airflow.utils.file:_find_imported_modules"},
+    "DagSerialization": {
+        "2.10": "airflow.serialization.serialized_objects:SerializedDAG",
+        "3.2": "airflow.serialization.serialized_objects:DagSerialization",
+    },
+    "version_hash": {"3.0": "airflow.models.serialized_dag:SerializedDagModel.hash"},
+    # A running task, and its line to the supervisor.
+    "Context": {"3.0": "airflow.sdk.definitions.context:Context"},
+    "KNOWN_CONTEXT_KEYS": {"2.10": "airflow.utils.context:KNOWN_CONTEXT_KEYS", "3.0": None},
+    "RuntimeTaskInstance": {"3.0": "airflow.sdk.execution_time.task_runner:RuntimeTaskInstance"},
+    "RuntimeDagRun": {"3.0": "airflow.sdk.api.datamodels._generated:DagRun"},
+    "macros": {"2.10": "airflow.macros", "3.0": "airflow.sdk.execution_time.macros"},
+    "provide_session": {"2.10": "airflow.utils.session:provide_session"},
+    "virtualenv_utils": {
+        "2.10": "airflow.utils.python_virtualenv",
+        "3.0": "airflow.providers.standard.utils.python_virtualenv",
+    },
+    "comms": {"3.0": "airflow.sdk.execution_time.comms"},
+    "execution_context": {"3.0": "airflow.sdk.execution_time.context"},
+    "task_runner": {"3.0": "airflow.sdk.execution_time.task_runner"},
+    "block_orm_access": {"3.0": "airflow.sdk.execution_time.supervisor:block_orm_access"},
+    "AirflowRuntimeError": {"3.0": "airflow.sdk.exceptions:AirflowRuntimeError"},
+    "ErrorType": {"3.0": "airflow.sdk.exceptions:ErrorType"},
+}
+
+
+def place_of(name: str) -> str | None:
+    reached = [place for since, place in PLACES[name].items() if tuple(map(int, since.split("."))) <= AIRFLOW]
+    return reached[-1] if reached else None
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PLACES:
+        raise AttributeError(name)
+    place = place_of(name)
+    # First and whole: the sandbox reacts to this import by using these very names.
+    importlib.import_module("airflow")
+    # With the colon, `resolve_name` does not hide an import error behind a missing attribute.
+    found = globals()[name] = place and pkgutil.resolve_name(place if ":" in place else f"{place}:")
+    return found

@@ -1,1 +1,0 @@
-"""What the Dag processor does with a folder, step by step."""

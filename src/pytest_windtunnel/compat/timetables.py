@@ -1,0 +1,125 @@
+"""What starts a Dag's runs, and which dates they get."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.operators import lineage
+from pytest_windtunnel.compat.version import AIRFLOW
+
+_BY_ASSETS = {"AssetTriggeredTimetable", "DatasetTriggeredTimetable"}
+_BY_EITHER = {"AssetOrTimeSchedule", "DatasetOrTimeSchedule"}
+_NEVER_DATED = {"AssetTriggeredTimetable", "PartitionedAssetTimetable", "CronPartitionTimetable"}
+# What a Dag that names no schedule gets.
+DEFAULT_SCHEDULE = None if AIRFLOW >= (3, 0) else timedelta(days=1)
+
+
+def _builtin_name(timetable: Any) -> str:
+    """Empty for a timetable of the user's, which may do anything."""
+    return type(timetable).__name__ if type(timetable).__module__.startswith("airflow.") else ""
+
+
+def _setting(timetable: Any, name: str) -> Any:
+    return getattr(timetable, f"_{name}", None) or getattr(timetable, name, None)
+
+
+def schedule_of(dag: Any) -> Any:
+    return dag.schedule if AIRFLOW >= (3, 0) else dag.schedule_interval
+
+
+def schedule_text(dag: Any) -> str | None:
+    """The cron text, the interval, or the timetable's class name."""
+    given = schedule_of(dag)
+    if given is None or isinstance(given, str | timedelta):
+        return None if given is None else str(given)
+    cron = _setting(dag.timetable, "expression")
+    return cron if isinstance(cron, str) else type(dag.timetable).__name__
+
+
+def waits_for_assets(dag: Any) -> bool:
+    return not _BY_ASSETS.isdisjoint(lineage(type(dag.timetable)))
+
+
+def runs_unasked(dag: Any) -> bool:
+    """Whether it has runs that nobody gives a conf."""
+    return bool(dag.timetable.can_be_scheduled) or waits_for_assets(dag)
+
+
+def runs_by_time(dag: Any) -> bool:
+    either = not _BY_EITHER.isdisjoint(lineage(type(dag.timetable)))
+    return either or (bool(dag.timetable.can_be_scheduled) and not waits_for_assets(dag))
+
+
+def undated_runs(dag: Any) -> str | None:
+    """Which of the runs that Airflow starts have no logical date: "all", "some" or None."""
+    name = _builtin_name(dag.timetable) if AIRFLOW >= (3, 0) else ""
+    return "all" if name in _NEVER_DATED else "some" if name in _BY_EITHER else None
+
+
+def logical_dates(dag: Any) -> list[dict[str, Any]] | None:
+    """The series of dates that its scheduled runs get, if these do not depend on when it is switched on."""
+    timetable = dag.timetable.timetable if _builtin_name(dag.timetable) in _BY_EITHER else dag.timetable
+    name = _builtin_name(timetable)
+    if name in ("DeltaDataIntervalTimetable", "DeltaTriggerTimetable"):
+        return _steps(dag, _setting(timetable, "delta"), _setting(timetable, "interval") or timedelta())
+    if name not in ("CronTriggerTimetable", "CronDataIntervalTimetable", "MultipleCronTriggerTimetable"):
+        return None
+    series = []
+    for each in _setting(timetable, "timetables") or [timetable]:
+        expression, zone = _setting(each, "expression"), _setting(each, "timezone")
+        interval = _setting(each, "interval") or timedelta()
+        if not isinstance(interval, timedelta):
+            return None
+        cron = names.cron_presets.get(expression, expression)
+        series.append(
+            {"cron": cron, "zone": getattr(zone, "name", str(zone)), "back": interval.total_seconds()}
+        )
+    return series
+
+
+def _steps(dag: Any, delta: Any, back: Any) -> list[dict[str, Any]] | None:
+    start = min(filter(None, (each.start_date for each in (dag, *dag.tasks))), default=None)
+    if start and dag.catchup and type(delta) is type(back) is timedelta and dag.timezone.name == "UTC":
+        return [{"every": delta.total_seconds(), "from": (start - back).timestamp()}]
+    return None
+
+
+def awaited_assets(dag: Any) -> Iterator[dict[str, Any]]:
+    if waits_for_assets(dag):
+        yield from assets(
+            [dag.timetable.asset_condition if AIRFLOW >= (3, 0) else dag.timetable.dataset_condition]
+        )
+
+
+def assets(things: Any) -> Iterator[dict[str, Any]]:
+    """Each has a `name`, a `uri` or both, or else is an `alias`."""
+    for thing in things or ():
+        kinds = lineage(type(thing))
+        if kinds & {"AssetAlias", "DatasetAlias", "_DatasetAliasCondition"}:
+            yield {"alias": thing.name}
+        elif kinds & {"Asset", "Dataset", "AssetRef"}:
+            given = {key: str(value) for key in ("name", "uri") if (value := getattr(thing, key, None))}
+            yield {**given, "is_watched": bool(getattr(thing, "watchers", None))}
+        elif kinds & {"MultiAssetDefinition"}:
+            yield from assets(thing.iter_outlets())
+        elif kinds:
+            yield from assets(getattr(thing, "objects", ()))
+
+
+def first_run(scheduler_dag: Any, **restrictions: Any) -> Any:
+    """Asks the timetable itself, because the Dag's own method swallows exceptions."""
+    timetable, restriction = scheduler_dag.timetable, scheduler_dag._time_restriction._replace(**restrictions)
+    if hasattr(timetable, "next_dagrun_info_v2"):
+        return timetable.next_dagrun_info_v2(last_dagrun_info=None, restriction=restriction)
+    return timetable.next_dagrun_info(last_automated_data_interval=None, restriction=restriction)
+
+
+def has_any_run(scheduler_dag: Any) -> bool:
+    """Whether a run falls between its start and end, even if it was switched on in time."""
+    restriction = scheduler_dag._time_restriction
+    is_regular = _builtin_name(scheduler_dag.timetable).startswith(("Cron", "Delta"))
+    is_bounded = restriction.earliest and restriction.latest
+    return not (is_bounded and is_regular) or bool(first_run(scheduler_dag, catchup=True))

@@ -1,1 +1,0 @@
-"""Facts about a Dag folder, observed one isolated process a file."""

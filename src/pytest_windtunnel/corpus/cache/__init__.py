@@ -1,1 +1,0 @@
-"""Reuse the parse of a file when nothing that it read has changed."""

@@ -1,1 +1,0 @@
-"""What can be told from source code without running it."""

@@ -1,0 +1,187 @@
+"""What the terminal shows: findings as a compiler would write them, and the lines at the end of a run."""
+
+from __future__ import annotations
+
+import os
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import Any
+
+import pytest
+
+from pytest_windtunnel.checks.catalog import INTEGRITY
+from pytest_windtunnel.parsing.records import FileRecord, Finding, Location
+from pytest_windtunnel.settings import Settings
+
+_PLACES_SHOWN = 10
+_DETAIL_LINES = 60
+# Without -v, an item shows a few findings whole, more while they are short, and then one line of each.
+_ALWAYS_WHOLE = 5
+_WHOLE_LINES = 24
+_HEADLINES = 15
+_IMPORT_ERRORS = 100
+# A file name or an exception must not be able to drive the terminal.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def for_terminal(text: str) -> str:
+    """CI runners obey a line that starts with :: or holds ##[ or ##vso[, whoever printed it."""
+    return re.sub(r"(?m)^[^\S\n]*(?=::)|##(?:vso)?(?=\[)", r"\g<0>\\", printable(text))
+
+
+def relative(text: str, settings: Settings) -> str:
+    """Paths below the root lose their prefix, wherever they stand in the text."""
+    prefix = os.path.join(settings.root, "")
+    return text if prefix == os.sep else re.sub(rf"(?<![\w./-]){re.escape(prefix)}", "", text)
+
+
+def place(location: Location, settings: Settings) -> str:
+    path = printable(relative(location.path, settings)).replace("\n", "\\n")
+    return f"{path}:{location.line}" if location.line else path
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(set(findings), key=lambda f: (f.location.path, f.location.line or 0, f.message, repr(f)))
+
+
+def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
+    groups: dict[object, list[Finding]] = {}
+    for finding in in_order(findings):
+        groups.setdefault(finding.cause or finding, []).append(finding)
+    return list(groups.values())
+
+
+def render(findings: Iterable[Finding], settings: Settings, *, cut: bool = True) -> str:
+    groups = by_cause(findings)
+    blocks = ["\n".join(_lines(group, settings)) for group in groups]
+    heights = accumulate(block.count("\n") + 2 for block in blocks)
+    # Warnings get less room, so that they do not push the failures off the screen.
+    least, room = (1, _WHOLE_LINES // 2) if groups and groups[0][0].warning else (_ALWAYS_WHOLE, _WHOLE_LINES)
+    whole = (
+        len(groups) if settings.verbose or not cut else max(least, sum(height <= room for height in heights))
+    )
+    lines = []
+    # Neighbours that need the same fix are told it once.
+    for fix, run in groupby(range(min(whole, len(groups))), key=lambda index: groups[index][0].fix):
+        lines += [blocks[index] for index in run]
+        lines += [textwrap.indent(relative(fix, settings), "    ")] if fix else []
+    return for_terminal("\n".join([*lines, *_briefly(groups[whole:], settings)]))
+
+
+def _briefly(groups: Sequence[Sequence[Finding]], settings: Settings) -> Iterator[str]:
+    if not groups:
+        return
+    most = _IMPORT_ERRORS if groups[0][0].check == INTEGRITY else _HEADLINES
+    for group in groups[:most]:
+        yield headline(group[0], settings) + (f" ({len(group):,} times in all)" if len(group) > 1 else "")
+    rest = [finding for group in groups[most:] for finding in group]
+    files = count(len({finding.location.path for finding in rest}), "file")
+    yield f"{f'And {len(rest):,} more in {files}. ' if rest else ''}-v shows each finding with its fix."
+
+
+def sentence(finding: Finding, settings: Settings) -> str:
+    via = finding.location.via
+    return relative(finding.message, settings) + (f" (through {place(via, settings)})" if via else "")
+
+
+def headline(finding: Finding, settings: Settings) -> str:
+    return f"{place(finding.location, settings)}: {sentence(finding, settings)}"
+
+
+def detail_lines(finding: Finding, settings: Settings) -> list[str]:
+    detail = relative(finding.detail, settings).splitlines()
+    if len(detail) > _DETAIL_LINES and not settings.verbose:
+        detail[_DETAIL_LINES - 10 : -10] = [f"[{len(detail) - _DETAIL_LINES} more lines; -v shows them]"]
+    return detail
+
+
+def _lines(group: Sequence[Finding], settings: Settings) -> Iterator[str]:
+    first = group[0]
+    yield headline(first, settings)
+    if settings.verbose and len(group) > 1:
+        yield from (headline(finding, settings) for finding in group[1:])
+    for frame in first.frames if len(first.frames) > 1 else ():
+        yield f"      {place(Location(frame.path, frame.line), settings)} in {frame.function}: {frame.source}"
+    if len(first.frames) == 1 and first.frames[0].source:
+        yield f"      {first.frames[0].source}"
+    yield from (f"      {line}" for line in detail_lines(first, settings))
+    if len(group) > 1:
+        yield f"    {_spread(group, settings)}"
+
+
+def _spread(group: Sequence[Finding], settings: Settings) -> str:
+    files = {finding.location.path: finding for finding in reversed(group)}
+    summary = f"The same cause: {len(group):,} times in {count(len(files), 'file')}"
+    others = [
+        place(files[path].location, settings) for path in sorted(files) if path != group[0].location.path
+    ]
+    if settings.verbose:
+        return f"{summary}."
+    if len(others) > _PLACES_SHOWN:
+        others[3:] = [f"and {len(others) - 3:,} more"]
+    return f"{summary}{', also ' if others else ''}{', '.join(others)} (-v lists each)."
+
+
+def unseeded_keys(records: Iterable[FileRecord]) -> dict[str, list[str]]:
+    """By the path of each file that ran on placeholders."""
+    return {
+        printable(record.path): [printable(f"{lookup.kind.capitalize()} {lookup.key}") for lookup in lookups]
+        for record in records
+        if record.lookups and (lookups := record.placeholders)
+    }
+
+
+class SummaryPlugin:
+    """The lines at the end of a run. Under xdist they are made from the workers' reports."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._failures: list[Any] = []
+        self._summary: dict[str, Any] | None = None
+        self._placeholders: dict[str, list[str]] = {}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        results = getattr(report, "windtunnel", {})
+        self._summary = results.get("summary", self._summary)
+        self._placeholders.update(results.get("placeholders", {}))
+        if "shortened" in results:
+            self._failures.append(report)
+
+    def pytest_sessionfinish(self) -> None:
+        # By now JUnit has taken every finding, and the terminal has yet to print them.
+        for report in self._failures:
+            if traceback := getattr(report.longrepr, "reprtraceback", None):
+                traceback.reprentries[-1].lines = report.windtunnel["shortened"].splitlines()
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._placeholders:
+            for line in self._placeholder_lines():
+                terminalreporter.line(for_terminal(line), yellow=True)
+        if summary := self._summary:
+            sizes = ", ".join(
+                count(summary[key], noun)
+                for key, noun in (("files", "file"), ("dags", "Dag"), ("tasks", "task"))
+            )
+            reused = f" ({summary['reused']:,} reused from the cache)" if self._settings.cache else ""
+            terminalreporter.line(f"Dag folder: {sizes} in {summary['seconds']:.1f} s{reused}")
+
+    def _placeholder_lines(self) -> list[str]:
+        files = {relative(path, self._settings): keys for path, keys in sorted(self._placeholders.items())}
+        heading = f"{count(len(files), 'file')} ran on placeholders:"
+        if self._settings.verbose:
+            lines = [heading, *(f"    {path}: {', '.join(keys)}" for path, keys in files.items())]
+        else:
+            lines = [f"{heading} {', '.join(files)}"]
+        keys = ", ".join(sorted({key for keys in files.values() for key in keys}))
+        advice = "Seed them with airflow_variables_files, airflow_connections_files or the environment."
+        return [*lines, f"    Not seeded: {keys}", f"    {advice}"]

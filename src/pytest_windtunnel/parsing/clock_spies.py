@@ -1,0 +1,92 @@
+"""Notice when the user's code reads the clock or draws a random value, and move its clock if asked to."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import random
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from pytest_windtunnel.compat.patching import caller, wrapped
+from pytest_windtunnel.parsing.user_code import UserCode
+
+# Each of these reads the clock when it is given no more than this many arguments.
+_BY_DEFAULT = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
+_CHANCE = ((os, "urandom"), (random, "_urandom"), (uuid, "uuid1"))
+# Airflow's core reads the clock for its own bookkeeping, except in these.
+_CLOCK_HELPERS = ("timezone", "utils.dates", "macros")
+_BYSTANDERS = ("airflow", "logging", "structlog", "importlib", "_frozen_importlib", "pytest_windtunnel")
+# freezegun may have put classes of its own in the module, and the real ones are their last but one bases.
+_DATE = datetime.date.__mro__[-2]
+_DATETIME = next(cls for cls in datetime.datetime.__mro__ if cls.__module__ == "datetime")
+
+
+@contextmanager
+def watch_clock(user_code: UserCode, note: Callable[[str], int]) -> Iterator[None]:
+    """`note` gets "clock" or "chance", and returns the seconds by which to move that reading of the clock."""
+
+    def hear(kind: str) -> int:
+        return note(kind) if _is_for_the_user(caller(), user_code) else 0
+
+    def seconds(scale: int, real: Callable[[], float]) -> float:
+        return real() + hear("clock") * scale
+
+    def converted(name: str, real: Callable[..., Any], *args: Any) -> Any:
+        own = args[: _BY_DEFAULT[name]]
+        if (len(args) > len(own) and args[-1] is not None) or not (shift := hear("clock")):
+            return real(*args)
+        now = time.time() + shift
+        return real(*own, time.localtime(now) if name in ("asctime", "strftime") else now)
+
+    def now(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        value = real(*args, **kwargs)
+        return value + datetime.timedelta(seconds=shift) if (shift := hear("clock")) else value
+
+    def today(real: Callable[..., Any], cls: Any) -> Any:
+        return cls.fromtimestamp(time.time() + shift) if (shift := hear("clock")) else real(cls)
+
+    def draw(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        hear("chance")
+        return real(*args, **kwargs)
+
+    def seed(real: Callable[..., None], dice: random.Random, a: Any = None, version: int = 2) -> None:
+        if a is None:
+            hear("chance")
+        real(dice, a, version)
+
+    spies: list[tuple[Any, str, Callable[..., Any]]] = [
+        (time, "time", partial(seconds, 1)),
+        (time, "time_ns", partial(seconds, 10**9)),
+        *((time, name, partial(converted, name)) for name in _BY_DEFAULT),
+        (_DATETIME, "now", now),
+        (_DATETIME, "utcnow", now),
+        (_DATE, "today", today),
+        *((module, name, draw) for module, name in _CHANCE),
+        (random.Random, "seed", seed),
+    ]
+    with ExitStack() as patches:
+        for spy in spies:
+            patches.enter_context(wrapped(*spy))
+        yield
+
+
+def _is_for_the_user(frame: FrameType | None, user_code: UserCode) -> bool:
+    while frame:
+        if frame.f_code.co_filename in user_code:
+            return True
+        module = str(frame.f_globals.get("__name__"))
+        if frame.f_code.co_name == "<module>":
+            return False
+        if module.startswith("airflow.providers."):
+            if frame.f_code.co_name == "__init__":
+                return True
+        elif module.startswith(_BYSTANDERS) and not module.endswith(_CLOCK_HELPERS):
+            return False
+        frame = frame.f_back
+    return False

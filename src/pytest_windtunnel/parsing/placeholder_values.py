@@ -1,0 +1,208 @@
+"""The values that stand in for Variables and Connections that nobody seeded."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from pytest_windtunnel.parsing.user_code import UserCode
+
+MARK = "placeholder__"
+# Also as code may have left it: in capitals, or with hyphens.
+_QUOTED = re.compile(r"placeholder[_-]{2}", re.IGNORECASE)
+NAME = re.compile(rf"{MARK}\w+?__", re.IGNORECASE)
+# Tried in this order. No text or list is empty, since a loop that does not run could hide a true error.
+FORMS = ("name", 1, "@daily", "2024-01-01", "2024-01-01T00:00:00", "UTC", True, "list", "mapping")
+
+
+def holds_placeholder(value: object) -> bool:
+    """Whether a value of the user's, or a member of it, was made from a placeholder."""
+    return bool(_QUOTED.search(value if isinstance(value, str) else repr(value)))
+
+
+def names_in(text: str) -> list[str]:
+    return [name.lower() for name in NAME.findall(text)]
+
+
+def name_of(key: object, parent: str = "") -> str:
+    """Valid as a Dag id, a task id and a Python name, and different for different keys."""
+    text = str(key).lower()
+    stem = re.sub("[^a-z0-9]+", "_", text).strip("_")[:40].rstrip("_")
+    if stem != text or not stem:
+        stem = f"{stem}_{zlib.crc32(text.encode(errors='replace')) % 4096:03x}".lstrip("_")
+    return f"{parent[:-1] or MARK}{stem}__"
+
+
+class Placeholder:
+    """Makes the values for one key, and notes how far the file came to rest on them."""
+
+    def __init__(self, kind: str, key: str, forms: Mapping[str, int], user_code: UserCode) -> None:
+        self.guesses: set[str] = set()
+        self._forms, self._user_code = forms, user_code
+        self._name = name = name_of(key)
+        if kind == "connection":
+            self.json_text = json.dumps({name: None})
+            fields = {"conn_type": "generic", "host": f"{name}.invalid", "login": name, "password": name}
+            self.text = json.dumps({**fields, "schema": name, "port": 1, "extra": self.json_text})
+        else:
+            self.json_text = name
+            form = FORMS[forms.get(name, 0)]
+            self.text = (
+                self._make(Text, name) if form in ("name", "list", "mapping") else str(self._guessed(form))
+            )
+
+    def decoded(self) -> Any:
+        """What `json_text` decodes to."""
+        name = name_of("json", self._name)
+        return self.member(name) if self.json_text == self._name else self._make(AnyMapping, name)
+
+    def member(self, name: str) -> Any:
+        form = FORMS[self._forms.get(name, 0)]
+        if form == "list":
+            return [self.member(name_of(0, name))]
+        if form in ("name", "mapping"):
+            return self._make(Anything if form == "name" else AnyMapping, name)
+        return self._guessed(form)
+
+    def note(self, guess: str) -> None:
+        self.guesses.add(guess)
+
+    def is_asked_by_user(self) -> bool:
+        """Whether the method that calls this was called by the user's code, and not by Airflow's."""
+        return sys._getframe(2).f_code.co_filename in self._user_code
+
+    def _guessed(self, value: object) -> object:
+        self.note("value")
+        return value
+
+    def _make(self, base: type, name: str) -> Any:
+        if base is AnyMapping and name in self._forms:
+            # The file or Airflow wanted a real dict, and finds it empty.
+            self.note("members")
+        # A class of its own, so that a TypeError says which placeholder it is about.
+        made = type(name, (base,), {"_maker": self, "_name": name})
+        return made(name) if issubclass(base, str) else made()
+
+
+def _decides(name: str) -> Any:
+    def method(self: Text, *args: Any) -> Any:
+        if self._maker.is_asked_by_user():
+            self._maker.note("branch")
+        return getattr(str, name)(self, *args)
+
+    return method
+
+
+class Text(str):
+    """A Variable's value: its own name, which `int` and `float` take for 1."""
+
+    _maker: ClassVar[Placeholder]
+    _name: ClassVar[str]
+
+    __eq__, __ne__, __hash__ = _decides("__eq__"), _decides("__ne__"), _decides("__hash__")
+    __contains__, startswith, endswith = (
+        _decides("__contains__"),
+        _decides("startswith"),
+        _decides("endswith"),
+    )
+
+    def __int__(self) -> int:
+        self._maker.note("value")
+        return 1
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __getitem__(self, key: Any) -> Any:
+        if self._maker.is_asked_by_user():
+            # A part of the name cannot be told from the user's own text.
+            self._maker.note("branch")
+        return super().__getitem__(key)
+
+    def lower(self) -> Any:
+        return self
+
+    def upper(self) -> Any:
+        return type(self)(super().upper())
+
+    def strip(self, characters: str | None = None) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: object = None) -> Text:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (self._name,)
+
+
+class _Members:
+    _maker: ClassVar[Placeholder]
+    _name: ClassVar[str]
+
+    def _member(self, key: object) -> Any:
+        return self._maker.member(name_of(key, self._name))
+
+    def get(self, key: object, default: object = None) -> Any:
+        if not self._maker.is_asked_by_user():
+            return default
+        if default is not None:
+            # Production's value may well have the key.
+            self._maker.note("value")
+        return self._member(key) if default is None else default
+
+
+class Anything(_Members, Text):
+    """JSON of unknown shape: text, a number, a list of one, or a mapping that has every key."""
+
+    __index__ = Text.__int__
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return self._member(key)
+        if not self._maker.is_asked_by_user():
+            return str(self)[key]
+        return self if isinstance(key, slice) else self._member(key)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self._member(0)])
+
+    def __add__(self, other: object) -> str:
+        if not isinstance(other, str):
+            raise TypeError(f"cannot add {type(other).__name__} to {self._name}")
+        return f"{self}{other}"
+
+    def __bool__(self) -> bool:
+        if self._maker.is_asked_by_user():
+            self._maker.note("branch")
+        return True
+
+    def keys(self) -> list[Any]:
+        self._maker.note("members")
+        # `**value` calls this too, and a made-up keyword would be refused.
+        return list(self) if "keys" in sys._getframe(1).f_code.co_names else []
+
+    def values(self) -> list[Any]:
+        return [self._member("value")]
+
+    def items(self) -> list[tuple[Any, Any]]:
+        self._maker.note("members")
+        return [(self._member(0), self._member("value"))]
+
+
+class AnyMapping(_Members, dict[Any, Any]):
+    """For where only a real dict will do."""
+
+    def __missing__(self, key: object) -> Any:
+        return self._member(key)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[type, tuple[dict[Any, Any]]]:
+        return dict, ({**self},)

@@ -1,0 +1,434 @@
+"""pytest's side of the parsing processes: it keeps them at work, owns their timeouts, and gives second tries."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pytest_windtunnel.errors import WindtunnelError
+from pytest_windtunnel.parsing import forkserver, masking, preload, reset_process
+from pytest_windtunnel.parsing.child_handle import TICK, ChildHandle
+from pytest_windtunnel.parsing.input_tracing import joined
+from pytest_windtunnel.parsing.jobs import Job, StartState
+from pytest_windtunnel.parsing.placeholders import furthest
+from pytest_windtunnel.parsing.reaper import Reaper
+from pytest_windtunnel.parsing.records import Failure, FileRecord, Listing, Location, ServerStart
+from pytest_windtunnel.parsing.stopwatch import PATIENCE, Stopwatch
+from pytest_windtunnel.parsing.user_code import UserCode
+
+# After a fork the server faults on every page that it writes, so it pays to fork several times in a row.
+_BATCH = 8
+
+
+class ServerLost(WindtunnelError):
+    """The machinery failed, which says nothing yet about any file."""
+
+
+class _ServerHandle:
+    """pytest's end of one fork server."""
+
+    def __init__(self) -> None:
+        ours, self.theirs = (end.detach() for end in socket.socketpair())
+        self.channel = forkserver.Channel(ours)
+        self._idle_children: list[ChildHandle] = []
+
+    def tell(self, *request: object, fds: Sequence[int] = ()) -> None:
+        try:
+            self.channel.send(request, fds)
+        except OSError:
+            raise ServerLost("the fork server died") from None
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def hear(self) -> Any:
+        try:
+            return self.channel.receive()[0]
+        except (EOFError, OSError):
+            raise ServerLost("the fork server died") from None
+
+    def ask(self, *request: object) -> Any:
+        self.tell(*request)
+        return self.hear()
+
+    def child(self, expected: int, *, in_new_interpreter: bool) -> ChildHandle:
+        idle = [] if in_new_interpreter else self._idle_children
+        if not idle:
+            count = 1 if in_new_interpreter else min(_BATCH, expected)
+            idle += [ChildHandle(lambda pid: self.ask("exit_status", pid)) for _ in range(count)]
+            self.tell("fork_children", in_new_interpreter, fds=[fd for child in idle for fd in child.theirs])
+        return idle.pop(0)
+
+    def close(self) -> None:
+        """The server ends when its channel does."""
+        self.channel.close()
+        while self._idle_children:
+            self._idle_children.pop().close()
+
+
+class Pool:
+    """Forks a server at once, to freeze this moment's state. The server imports Airflow when first needed.
+
+    If it is lost, a new interpreter takes its place, since another fork of pytest would no longer be clean.
+    """
+
+    def __init__(self, state: StartState, *, in_new_interpreter: bool = False) -> None:
+        self.state = state
+        self.user_code = UserCode(state.folders)
+        # Why the parse had to fall back to one file at a time.
+        self.notes: list[str] = []
+        self._reaper: Reaper | None = None
+        self._started: ServerStart | None = None
+        self._is_starting = False
+        self._open(in_new_interpreter=in_new_interpreter)
+
+    def with_environment(self, environ: dict[str, str]) -> Pool:
+        """Another pool, in a new interpreter."""
+        return Pool(replace(self.state, environ=self.state.environ | environ), in_new_interpreter=True)
+
+    def start(self) -> None:
+        """Have the server import Airflow, without waiting."""
+        if not self._reaper:
+            self._open(in_new_interpreter=True)
+        if not self._is_starting:
+            self._is_starting = True
+            with contextlib.suppress(ServerLost):
+                self._server.tell("start")
+
+    @property
+    def started(self) -> ServerStart:
+        self.start()
+        began = time.monotonic()
+        try:
+            with self._closing_on_error():
+                self._started = self._started or self._server.hear()
+        except ServerLost:
+            # Some libraries do not survive a fork, which is no fault of the project.
+            if self._is_a_fork and time.monotonic() - began < PATIENCE / 2:
+                return self.started
+            problem = "Airflow cannot start with this project's settings and plugins"
+            raise WindtunnelError(f"{problem}:\n{self._last_words}") from None
+        return self._started
+
+    def import_folders(self, root: str) -> list[str]:
+        """The folders of the user's that a Dag file below `root` can import from."""
+        folders = dict.fromkeys((*self.state.path, root))
+        return [folder for folder in folders if os.path.join(folder, "") in self.user_code]
+
+    def list_folder(self, folder: Path) -> Listing:
+        self.started  # noqa: B018
+        with self._closing_on_error():
+            listing = self._server.ask("list_folder", folder)
+        if isinstance(listing, str):
+            raise WindtunnelError(
+                f"Airflow cannot list the Dag folder, and neither will production: {listing}"
+            )
+        return listing
+
+    def parse(
+        self,
+        paths: Sequence[str],
+        make_job: Callable[[str], Job],
+        *,
+        width: int | None = None,
+        seconds: float | None = None,
+    ) -> Iterator[FileRecord]:
+        """Yields one masked record for each path, in no particular order.
+
+        Jobs are made as late as possible, so that each can use what the earlier ones found.
+        """
+        todo = dict.fromkeys(paths)
+        while todo:
+            usual_width = self.started.parsing_processes
+            batch = _Batch(self, self._server, make_job, width or usual_width)
+            try:
+                with self._closing_on_error(), contextlib.closing(batch):
+                    # After a fallback, only the file in flight can be to blame for another loss.
+                    for record in batch.run(list(todo)[: 1 if self.notes else None], seconds):
+                        del todo[record.path]
+                        yield record
+            except ServerLost as error:
+                if self.notes or len(todo) == 1:
+                    del todo[path := next(iter(todo))]
+                    failure = Failure(Location(path), "crash", "killed the process that it was forked from")
+                    yield FileRecord(path, failures=(failure,))
+                else:
+                    self.notes.append(
+                        f"The parallel parse failed ({error}), so the rest went one file at a time."
+                    )
+                seconds = None
+
+    def close(self) -> None:
+        if self._reaper:
+            self._reaper.close()
+            self._reaper = None
+            self._server.close()
+            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
+            self._output = self._log.read().decode(errors="replace")
+            self._log.close()
+
+    def _open(self, *, in_new_interpreter: bool) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._server = server = _ServerHandle()
+        self._is_a_fork, self._is_starting = not in_new_interpreter, False
+        self._started = None
+
+        def main() -> None:
+            if in_new_interpreter:
+                forkserver.become_new_interpreter(self.state, server.theirs, is_child=False)
+            reset_process.shed_pytest(self.state)
+            forkserver.serve(self.state, server.theirs)
+
+        self._reaper = Reaper(
+            main,
+            output=self._log.fileno(),
+            ours=server.channel.fd,
+            theirs=server.theirs,
+            scratch=self.state.scratch,
+        )
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        """An answer that nobody waits for would be taken for that of the next request."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def _last_words(self) -> str:
+        """The end of the server's output, without the frames of libraries."""
+        lines, is_hidden = [], False
+        for line in self._output.rpartition("Traceback (most recent call last):")[2].splitlines():
+            if line.startswith('  File "'):
+                is_hidden = line.split('"')[1] not in self.user_code
+            if line.strip() and not (is_hidden and line.startswith("  ")):
+                lines.append(line)
+        secrets = masking.environment_secrets(self.state.environ) | masking.seeded_secrets(self.state.seeds)
+        masker = masking.Masker(secrets, lambda: "\n".join(line for line in lines if line.startswith("  ")))
+        return masker.text("\n".join(lines[-20:])) or "It ended without a word."
+
+
+@dataclass
+class _Tries:
+    """The tries at one file so far."""
+
+    path: str
+    # The job of the next try, once there has been a first.
+    job: Job | None = None
+    best: tuple[Job, FileRecord] | None = None
+    inputs: dict[str, str] | None = field(default_factory=dict)
+    secrets: masking.Secrets = field(default_factory=dict)
+    # What went wrong among preloaded libraries, while that is being confirmed without them.
+    unconfirmed: tuple[Failure, ...] | None = None
+    # The signal that ended a forked try, after which the file gets new interpreters.
+    fatal_signal: str | None = None
+
+
+@dataclass(eq=False)
+class _Node:
+    """One server of the tree, and its work."""
+
+    server: _ServerHandle
+    plan: preload.PreloadPlan
+    parent: _Node | None = None
+    queue: deque[_Tries] = field(default_factory=deque)
+    # Its children and branches that are at work.
+    busy: int = 0
+    is_rehearsed: bool = False
+
+
+@dataclass(eq=False)
+class _Branching:
+    """A new server while it imports its libraries."""
+
+    parent: _Node
+    server: _ServerHandle
+    libraries: list[str]
+    files: dict[str, preload.Imports]
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    pid: int = 0
+
+
+class _Batch:
+    """Parses a list of files. The tree of servers is walked depth first, so that few are alive at once."""
+
+    def __init__(self, pool: Pool, server: _ServerHandle, make_job: Callable[[str], Job], width: int) -> None:
+        self._pool, self._make_job, self._width = pool, make_job, width
+        self._root = _Node(server, preload.PreloadPlan({}, {}, set()))
+        self._nodes = [self._root]
+        self._branchings: list[_Branching] = []
+        self._children: dict[ChildHandle, tuple[_Node, _Tries]] = {}
+
+    def run(self, paths: list[str], seconds: float | None) -> Iterator[FileRecord]:
+        deadline = time.monotonic() + (seconds or float("inf"))
+        self._first_job = self._make_job(paths[0])
+        self._root.server.tell("rehearse", self._first_job, 0)
+        self._plan(paths)
+        self._fill()
+        while self._children or self._branchings:
+            if time.monotonic() > deadline:
+                raise ServerLost("it ran past airflow_dag_bag_fanout_timeout")
+            self._wait()
+            finished = [(child, *self._children[child]) for child in self._children if child.is_done()]
+            for child, _, _ in finished:
+                del self._children[child]
+                child.finish()
+            # The cores get their next files before the records are decoded.
+            self._fill()
+            records = [record for entry in finished if (record := self._conclude(*entry))]
+            self._fill()
+            yield from records
+
+    def close(self) -> None:
+        for child in self._children:
+            child.close()
+        for node in self._nodes[1:]:
+            node.server.close()
+        for new in self._branchings:
+            new.server.close()
+
+    def _plan(self, paths: list[str]) -> None:
+        reader = preload.ImportReader(self._pool.import_folders(self._first_job.root))
+        files = {path: reader.imports_of(path) if paths[1:] else {} for path in paths}
+        self._root.server.tell(
+            "compile_helpers", [path for path, users in reader.helpers.items() if users > 1]
+        )
+        self._root.plan.files = _missing_from(self._root.server, files)
+
+    def _fill(self) -> None:
+        for node in self._nodes[:0:-1]:
+            if not (node.busy or node.queue or node.plan.files) and node.parent:
+                node.server.close()
+                node.parent.busy -= 1
+                self._nodes.remove(node)
+        while len(self._children) + len(self._branchings) < self._width:
+            # A branch that may yet turn out light holds files that belong with the others.
+            held = {new.parent for new in self._branchings if new.stopwatch.seconds < preload.HEAVY_SECONDS}
+            for node in self._nodes:
+                if node not in held and not node.plan.choose():
+                    node.queue += map(_Tries, node.plan.take(node.plan.files))
+            to_parse = [node for node in self._nodes if node.queue]
+            to_branch = [node for node in self._nodes if node.plan.files and node not in held]
+            # Imports take longest, so one keeps ahead of the parses.
+            if to_branch and (not to_parse or (not self._branchings and len(to_parse) < self._width)):
+                self._branch(to_branch[-1])
+            elif to_parse:
+                self._parse_next(to_parse[-1])
+            else:
+                return
+
+    def _branch(self, node: _Node) -> None:
+        libraries, paths = node.plan.choose() or ([], [])
+        server = _ServerHandle()
+        self._branchings.append(_Branching(node, server, libraries, node.plan.take(paths)))
+        node.busy += 1
+        node.server.tell("fork_branch", libraries, self._first_job.root, fds=[server.theirs])
+
+    def _parse_next(self, node: _Node) -> None:
+        if not node.is_rehearsed:
+            node.is_rehearsed = True
+            node.server.tell("rehearse", self._first_job, len(node.queue))
+        tries = node.queue.popleft()
+        child = node.server.child(len(node.queue) + 1, in_new_interpreter=bool(tries.fatal_signal))
+        self._children[child] = node, tries
+        node.busy += 1
+        child.assign(tries.job or self._make_job(tries.path))
+
+    def _wait(self) -> None:
+        children = {fd: child for child in self._children for fd in child.open}
+        branchings = {new.server.channel.fd: new for new in self._branchings}
+        poll = select.poll()
+        for fd in (*children, *branchings):
+            poll.register(fd, select.POLLIN)
+        is_closing = any(not child.open for child in self._children)
+        ready = [fd for fd, _ in poll.poll(2 if is_closing else TICK * 1000)]
+        for fd in ready:
+            if fd in children:
+                children[fd].read(fd)
+        for fd, new in branchings.items():
+            if fd in ready or new.stopwatch.seconds > self._preload_limit:
+                self._hear_branch(new, has_timed_out=fd not in ready)
+
+    @cached_property
+    def _preload_limit(self) -> float:
+        """A library that takes longer is left to each file, which then times out at its own line."""
+        limit = self._pool.started.import_timeout
+        return limit if limit > 0 else PATIENCE
+
+    def _hear_branch(self, new: _Branching, *, has_timed_out: bool) -> None:
+        result = preload.BranchResult(refused=tuple(new.libraries))
+        with contextlib.suppress(ServerLost):
+            result = result if has_timed_out else new.server.hear()
+        if isinstance(result, int):
+            new.pid, new.stopwatch = result, Stopwatch(result)
+            return
+        self._branchings.remove(new)
+        plan = new.parent.plan
+        if files := plan.settle(new.libraries, new.files, result):
+            own_plan = preload.PreloadPlan(_missing_from(new.server, files), plan.light, plan.refused)
+            self._nodes.append(_Node(new.server, own_plan, new.parent))
+            return
+        new.parent.busy -= 1
+        new.server.close()
+        if has_timed_out and new.pid:
+            os.kill(new.pid, signal.SIGKILL)
+
+    def _conclude(self, child: ChildHandle, node: _Node, tries: _Tries) -> FileRecord | None:
+        """The file's record, unless it gets another try."""
+        node.busy -= 1
+        job, record = child.job, child.record(self._pool.user_code)
+        tries.secrets |= child.secrets
+        if child.is_disturbed or (child.fatal_signal and not tries.fatal_signal):
+            # Some libraries do not survive a fork, which is no fault of the file.
+            tries.fatal_signal = child.fatal_signal
+            return self._try_again(tries, job, self._root)
+        # Each try decided what came next, so the outcome rests on what all of them read.
+        tries.inputs = joined(tries.inputs, record.inputs)
+        if not tries.best or furthest(tries.best[1], record) is record:
+            tries.best = job, record
+        state = self._pool.state
+        wants_placeholders = state.settings.parse_secrets != "off" and record.failures != tries.unconfirmed
+        if wants_placeholders and (policy := job.placeholders.after(record)):
+            return self._try_again(tries, replace(job, placeholders=policy), node)
+        job, record = tries.best
+        if node is not self._root and child.has_borrowed and _may_be_due_to_preloading(record, state):
+            tries.best, tries.unconfirmed = None, record.failures or None
+            return self._try_again(tries, job, self._root)
+        if tries.fatal_signal and not child.fatal_signal:
+            note = f"crashed with {tries.fatal_signal} in a forked process, and parsed in a new one"
+            record = replace(record, notes=(note,))
+        return masking.mask_record(replace(record, inputs=tries.inputs), tries.secrets, state.environ)
+
+    @staticmethod
+    def _try_again(tries: _Tries, job: Job, node: _Node) -> None:
+        tries.job = job
+        node.queue.appendleft(tries)
+
+
+def _missing_from(server: _ServerHandle, files: dict[str, preload.Imports]) -> dict[str, preload.Imports]:
+    libraries = {name for imports in files.values() for name in imports}
+    missing = server.ask("still_missing", libraries) if libraries else set()
+    return {
+        path: {name: imports[name] for name in imports if name in missing} for path, imports in files.items()
+    }
+
+
+def _may_be_due_to_preloading(record: FileRecord, state: StartState) -> bool:
+    """Libraries that came in another order can do anything, except take a module away or spoil its syntax."""
+    is_slow = 0 < record.timeout * state.settings.slowpoke_ratio < record.seconds
+    return is_slow or any(
+        not failure.missing_module and failure.kind != "SyntaxError" for failure in record.failures
+    )

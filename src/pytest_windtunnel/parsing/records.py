@@ -1,0 +1,242 @@
+"""What is known about a Dag folder: plain, frozen values that survive JSON."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Location:
+    """A place in a Dag file. `via` is the place in a helper that the line leads to."""
+
+    path: str
+    line: int | None = None
+    via: Location | None = None
+
+
+@dataclass(frozen=True)
+class Frame:
+    path: str
+    line: int
+    function: str
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception, or the end of a parsing process."""
+
+    location: Location
+    # The exception's class, or "timeout", "crash" or "exit".
+    kind: str
+    message: str
+    frames: tuple[Frame, ...] = ()
+    dag_id: str | None = None
+    missing_module: str | None = None
+
+    def __str__(self) -> str:
+        stack = "".join(
+            f'  File "{f.path}", line {f.line}, in {f.function}\n    {f.source}\n' for f in self.frames
+        )
+        return (f"Traceback (most recent call last):\n{stack}" if stack else "") + self.message
+
+
+@dataclass(frozen=True)
+class Finding:
+    location: Location
+    # One line. It holds no line number or timing, so that it stays the same while the fault does.
+    message: str
+    fix: str = ""
+    # Likely, not certain, to misbehave. It does not fail the run.
+    warning: bool = False
+    # Findings with the same cause are shown as one, with a count.
+    cause: str | None = None
+    # Shown below the message: the user's frames, and then text such as a diff.
+    frames: tuple[Frame, ...] = ()
+    detail: str = ""
+    # The name of the warning's class in `errors`.
+    category: str = "SmokeWarning"
+    # The name by which comments and the baseline know it. Left empty, it is that of the item.
+    check: str = ""
+    # The findings that this one sums up in the terminal. Each is accepted, and annotated, on its own.
+    parts: tuple[Finding, ...] = ()
+    # The Dag whose serialized form it rests on. It is dropped if that Dag is not in the sample.
+    sampled_dag: str | None = None
+
+    def __post_init__(self) -> None:
+        # A house rule may well pass the Dag, the task or a path.
+        place = getattr(self.location, "location", self.location)
+        if isinstance(place, str | os.PathLike):
+            place = Location(os.fspath(place))
+        if not isinstance(place, Location) or not isinstance(self.message, str):
+            raise TypeError(
+                "Finding takes a place, such as dag.location or task.location, and then a message"
+            )
+        object.__setattr__(self, "location", place)
+
+
+@dataclass(frozen=True)
+class CorpusTask:
+    task_id: str
+    owner: str
+    pool: str
+    is_mapped: bool
+    mapped_over_runtime_data: bool
+    max_active_tis_per_dag: int | None
+    location: Location = Location("")
+    operator: str = ""
+    retries: int = 0
+    email: tuple[str, ...] = ()
+    email_on_failure: bool = False
+    execution_timeout: timedelta | None = None
+    queue: str = "default"
+    pool_slots: int = 1
+    trigger_rule: str = "all_success"
+    upstream: tuple[str, ...] = ()
+    downstream: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CorpusDag:
+    dag_id: str
+    tags: frozenset[str]
+    tasks: tuple[CorpusTask, ...]
+    can_be_scheduled: bool
+    catchup: bool
+    fileloc: str
+    serialized: dict[str, Any] | None = None
+    serialization_error: str | None = None
+    serialization_seconds: float = 0.0
+    location: Location = Location("")
+    schedule: str | None = None
+    description: str = ""
+    # False for a Dag outside the sample, and when no item needs serialization.
+    sampled: bool = False
+
+
+@dataclass(frozen=True)
+class CorpusDagFileStat:
+    file: str
+    duration: timedelta
+    dag_num: int
+    task_num: int
+
+
+@dataclass(frozen=True)
+class SecretsLookup:
+    kind: str
+    key: str
+    # The innermost frame inside the Dag folder.
+    file: str | None
+    line: int | None
+    location: Location = Location("")
+    # "found", "missing" or "placeholder".
+    outcome: str = "found"
+    # What the file took from a placeholder beyond its text: a "value" such as 1, a "branch", or its "members".
+    guesses: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    path: str
+    seconds: float = 0.0
+    timeout: float = 0.0
+    dags: tuple[CorpusDag, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    lookups: tuple[SecretsLookup, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    # For the checks that need the whole folder: what each noted of this file, by the check's name.
+    facts: dict[str, Any] = field(default_factory=dict)
+    # The checks that could not judge all of the file, because they raised or met a placeholder.
+    unsure: tuple[str, ...] = ()
+    # The user's files that the parse imported or read as templates.
+    sources: tuple[str, ...] = ()
+    output: str = ""
+    # Things to warn of, such as that a second try was needed.
+    notes: tuple[str, ...] = ()
+    # For the cache: fingerprints of what the parse read, or None if that cannot be checked later.
+    inputs: dict[str, str] | None = None
+    # The secrets that its Dags and facts hold whole, with their labels. A record that has any is never stored.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def placeholders(self) -> list[SecretsLookup]:
+        return placeholder_lookups(self.lookups)
+
+
+def placeholder_lookups(lookups: tuple[SecretsLookup, ...]) -> list[SecretsLookup]:
+    """One for each key that got a placeholder."""
+    unique = {(lookup.kind, lookup.key): lookup for lookup in lookups if lookup.outcome == "placeholder"}
+    return list(unique.values())
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: tuple[str, ...] = ()
+    # Not ignored, but passed over by safe mode.
+    skipped: tuple[str, ...] = ()
+    plugin_errors: dict[str, str] = field(default_factory=dict)
+    inputs: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class ServerStart:
+    """What the fork server says once Airflow is up."""
+
+    parsing_processes: int = 1
+    import_timeout: float = 0.0
+    inputs: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class ParsedFolder:
+    """Everything that a corpus is made from. This is what workers share."""
+
+    path: str
+    listing: Listing
+    files: tuple[FileRecord, ...]
+    # The folders of the user's that a Dag file can import from.
+    import_folders: tuple[str, ...] = ()
+    producer_pid: int = 0
+    producer_worker: str = "master"
+    seconds: float = 0.0
+    reused: int = 0
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_one_file(self) -> bool:
+        return self.path in self.listing.files
+
+
+@dataclass(frozen=True)
+class DagCorpus:
+    dags: Mapping[str, CorpusDag]
+    import_errors: Mapping[str, str]
+    dagbag_stats: tuple[CorpusDagFileStat, ...]
+    runtime_lookups: tuple[SecretsLookup, ...] | None
+    producer_pid: int
+    producer_worker: str
+    folder: ParsedFolder = field(default=ParsedFolder("", Listing(), ()), repr=False)
+
+    def __repr__(self) -> str:
+        return f"<DagCorpus of {len(self.dags)} Dags, {len(self.import_errors)} import errors>"
+
+
+def dags_under(corpus: DagCorpus, dag_folder: str | Path, subdir: str | Path) -> Mapping[str, CorpusDag]:
+    """A read-only view of the Dags whose files lie at or below `dag_folder/subdir`."""
+    base = Path(dag_folder, subdir)
+    real = base.resolve()
+
+    def inside(fileloc: str) -> bool:
+        # The plain path counts too, since a link in the folder may lead out of it.
+        return Path(fileloc).resolve().is_relative_to(real) or Path(fileloc).is_relative_to(
+            os.path.abspath(base)
+        )
+
+    return MappingProxyType({dag_id: dag for dag_id, dag in corpus.dags.items() if inside(dag.fileloc)})

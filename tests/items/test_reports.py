@@ -1,0 +1,158 @@
+"""Annotations, the step summary, SARIF, the terminal, and snapshot mismatches in words."""
+
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote
+
+import pytest
+
+from pytest_windtunnel import Finding, Location
+from pytest_windtunnel.items import ci_reports, terminal
+from pytest_windtunnel.items.ci_reports import Row
+from pytest_windtunnel.settings import Settings
+from support import healthy, source
+
+NASTY = "100%0A | <b>*x*</b> [a](b)\n::error::smuggled\n ##[error]old style"
+RULE = f"""
+    from pytest_windtunnel import Finding
+
+    def house(corpus):
+        yield Finding(corpus.dags["odd"], {NASTY!r})
+        yield Finding(corpus.dags["odd"], "only likely", warning=True)
+        yield Finding(corpus.dags["odd"], "accepted")
+
+    def crashes(corpus):
+        raise KeyError("absent")
+
+    def pytest_airflow_rules():
+        return [house, crashes]
+"""
+
+
+@pytest.fixture(scope="module")
+def reported(new_project):
+    project = new_project().write(
+        {
+            "conftest.py": RULE,
+            "dags/a, b:é.py": healthy("odd"),
+            "dags/broken.py": source("1 / 0"),
+            "airflow-baseline.txt": "version: 1\ndags/a,%20b%3Aé.py: test_house: accepted",
+            "summary.md": "An earlier step.",
+        }
+    )
+    env = {
+        "GITHUB_ACTIONS": "true",
+        "GITHUB_WORKSPACE": str(project.path.parent),
+        "GITHUB_STEP_SUMMARY": str(project.path / "summary.md"),
+    }
+    arguments = "-n2", "--collect-dag-folder=dags", "--airflow-smoke-report=out/r.sarif"
+    output = project.smoke(*arguments, env=env).expect(1).output
+    sarif = json.loads(project.read("out/r.sarif"))
+    return SimpleNamespace(
+        output=output, summary=project.read("summary.md"), sarif=sarif, run=sarif["runs"][0]
+    )
+
+
+def test_each_finding_is_one_annotation_on_its_line_in_the_checkout(reported):
+    commands = re.findall(r"(?m)^\s*::(?!smoke::)(.*?)::(.*)", reported.output)
+    assert [head for head, _ in commands] == [
+        "error title=test_crashes",
+        "error file=project/dags/a%2C b%3Aé.py,line=2,title=test_house",
+        "error file=project/dags/broken.py,line=2,title=test_dag_bag_integrity",
+        "warning file=project/dags/a%2C b%3Aé.py,line=2,title=test_house",
+    ]
+    assert unquote(commands[1][1]) == NASTY
+
+
+def test_a_findings_text_is_no_command_in_the_terminal(reported):
+    assert "\n\\::error::smuggled\n ##\\[error]old style" in reported.output
+
+
+def test_the_step_summary_gains_a_table_in_which_text_stays_text(reported):
+    assert reported.summary.startswith("An earlier step.\n### Airflow Dags: 3 errors, 1 warning\n")
+    rows = [line for line in reported.summary.splitlines() if line.startswith("|")]
+    assert [len(re.findall(r"(?<!\\)\|", row)) for row in rows] == [6] * 6
+    assert r"100%0A \| &lt;b&gt;\*x\*&lt;/b&gt; \[a\](b)" in rows[3]
+
+
+def test_sarif_holds_each_finding_that_is_not_accepted(reported):
+    assert reported.sarif["version"] == "2.1.0"
+    rules = reported.run["tool"]["driver"]["rules"]
+    places = [result["locations"][0]["physicalLocation"] for result in reported.run["results"]]
+    assert [
+        (
+            rules[result["ruleIndex"]]["id"],
+            result["level"],
+            at["artifactLocation"]["uri"],
+            at["region"]["startLine"],
+        )
+        for result, at in zip(reported.run["results"], places, strict=True)
+    ] == [
+        ("test_house", "error", "project/dags/a%2C%20b%3A%C3%A9.py", 2),
+        ("test_dag_bag_integrity", "error", "project/dags/broken.py", 2),
+        ("test_house", "warning", "project/dags/a%2C%20b%3A%C3%A9.py", 2),
+    ]
+
+
+def test_sarif_says_when_a_check_could_not_run(reported):
+    (invocation,) = reported.run["invocations"]
+    assert not invocation["executionSuccessful"]
+    assert invocation["toolExecutionNotifications"][0]["message"]["text"] == "KeyError: 'absent'"
+
+
+def test_a_flood_of_findings_is_cut_short_unless_verbose():
+    findings = [Finding(Location(f"/r/{n:04}.py", 1), "wrong", f"Fix {n}.") for n in range(1000)]
+    short = terminal.render(findings, Settings(root=Path("/r"))).splitlines()
+    assert len(short) == 40
+    assert short[-1].startswith("And 973 more in 973 files")
+    assert len(terminal.render(findings, Settings(root=Path("/r"), verbose=True)).splitlines()) == 2000
+    rows = [Row("error", "a.py", n, "x", "<" * 9999, "<" * 9999) for n in range(1000)]
+    assert len(ci_reports.markdown_table(rows).encode()) < 2**20
+    assert list(ci_reports.github_commands(rows))[100:] == [
+        "::notice::900 more findings had no room; pytest -v lists all."
+    ]
+
+
+def test_a_report_without_the_catalog_is_refused(project):
+    assert "add --airflow-smoke" in project.run("--airflow-smoke-report=r.sarif").expect(4).output
+
+
+ORDERS = """
+    with DAG("orders", schedule={schedule!r}, start_date=datetime(2020, 1, 1), catchup=False):
+        tasks = {{name: BashOperator(task_id=name, bash_command="true") for name in {names}}}
+        load = BashOperator(task_id="load", bash_command="x", retries={retries}, retry_delay=timedelta(hours={retries}))
+        tasks[{first!r}] >> load
+"""
+SEEDED = healthy("seeded", "x = Variable.get('x')", "schedule=None, description=x")
+
+
+@pytest.fixture(scope="module")
+def mismatch(new_project):
+    project = new_project().ini(airflow_dag_snapshot_dir="snap")
+    before = ORDERS.format(schedule="1 2 * * *", names=["extract", "old"], retries=2, first="extract")
+    project.write({"dags/orders.py": source(before), "dags/seeded.py": SEEDED})
+    project.smoke("-k", "snapshot", "--airflow-smoke-update", env={"AIRFLOW_VAR_X": "eu"}).expect(0)
+    after = ORDERS.format(schedule="3 4 * * *", names=["extract", "audit"], retries=5, first="audit")
+    return project.write({"dags/orders.py": source(after)}).smoke("-k", "snapshot").expect(1)
+
+
+def test_a_snapshot_mismatch_begins_in_words_and_ends_in_the_diff(mismatch):
+    words, diff = mismatch.failures["test_dag_serialization_snapshot"].split("--- orders.json (committed)")
+    lines = [line.strip() for line in words.strip().splitlines()[1:]]
+    assert lines[:4] == [
+        "task 'audit' added",
+        "task 'old' removed",
+        "dependency audit >> load added",
+        "dependency extract >> load removed",
+    ]
+    assert all(line.endswith('"1 2 * * *" to "3 4 * * *"') for line in lines[4:-2])
+    assert lines[4].startswith("Dag: ")
+    assert lines[-2:] == ["task 'load': retries 2 to 5", "task 'load': retry_delay 2:00:00 to 5:00:00"]
+    assert "@@" in diff
+
+
+def test_a_placeholder_is_no_difference_from_a_snapshot_of_real_values(mismatch):
+    assert "1 file ran on placeholders: dags/seeded.py" in mismatch.output
+    assert "Dag 'seeded'" not in mismatch.output

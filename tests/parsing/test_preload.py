@@ -1,0 +1,96 @@
+"""A library that several files use is imported once, and only for those files."""
+
+from collections import Counter
+
+import pytest
+
+from support import IMPORT_DAG, healthy, zipped
+
+LOG = "print(__name__, file=open('imports', 'a'))\n"
+LIBRARIES = {
+    "heavy/__init__.py": LOG + "from heavy import part\nimport below, time\ntime.sleep(0.1)",
+    "heavy/part.py": "",
+    "heavy/extra.py": LOG,
+    "below.py": LOG,
+    "meddler.py": LOG
+    + f"import builtins, json, os, sys, time\ntime.sleep(0.1)\n{IMPORT_DAG}\n"
+    + "os.environ['MEDDLED'] = builtins.meddled = 'yes'\nDAG.meddled = json.meddled = len\nsys.path.append('/meddled')",
+    "configured.py": LOG + "import os, time\ntime.sleep(0.1)\nMODE = os.environ.get('MODE')",
+    "asking.py": LOG + "from airflow.models import Variable\nVariable.get('from_library', 'x')",
+    "broken.py": "1 / 0",
+}
+USES = "import heavy.extra, os\nimport meddler\nimport configured\n"
+USES += "heavy.part, heavy.below, meddled, DAG.meddled, os.environ['MEDDLED']"
+FILES = {
+    **{f"user_{n}.py": healthy(f"user_{n}", USES) for n in range(4)},
+    "unaware.py": healthy(
+        "unaware",
+        """
+        import builtins, json, os, sys
+        assert not {"heavy", "below", "meddler"} & sys.modules.keys()
+        assert "MEDDLED" not in os.environ and "/meddled" not in sys.path
+        assert not any(hasattr(owner, "meddled") for owner in (builtins, json, DAG))
+        """,
+    ),
+    "only_the_package.py": healthy(
+        "package", "import heavy\nassert heavy.part and not hasattr(heavy, 'extra')"
+    ),
+    "sets_mode.py": healthy(
+        "mode", "import os; os.environ['MODE'] = 'x'\nimport configured\nassert configured.MODE"
+    ),
+    "too_early.py": healthy("early", "import builtins, heavy\nheavy.extra\nimport heavy.extra"),
+    "own_copy.zip": zipped({"own.py": healthy("own", "import below; below.OWN"), "below.py": "OWN = 1"}),
+    **{f"asks_{n}.py": healthy(f"asks_{n}", "import asking") for n in range(2)},
+    **{f"fails_{n}.py": healthy(f"fails_{n}", "import broken") for n in range(2)},
+}
+
+
+def with_libraries(project, libraries):
+    project.write({f"site-packages/{name}": text for name, text in libraries.items()})
+    return {"PYTHONPATH": str(project.path / "site-packages")}
+
+
+@pytest.fixture(scope="module")
+def preloaded(new_project):
+    project = new_project().write({f"dags/{name}": content for name, content in FILES.items()})
+    run = project.smoke("-v", "-k", "integrity or variable", env=with_libraries(project, LIBRARIES))
+    return run, Counter(project.read("imports").split())
+
+
+def test_a_shared_library_is_not_imported_for_each_file(preloaded):
+    assert all(preloaded[1][name] < 4 for name in ("heavy", "heavy.extra", "below", "meddler")), preloaded[1]
+
+
+def test_only_the_files_that_would_fail_alone_do(preloaded):
+    failure = preloaded[0].failures["test_dag_bag_integrity"]
+    assert {line.partition(":")[0] for line in failure.splitlines() if line.startswith("dags/")} == {
+        "dags/fails_0.py",
+        "dags/fails_1.py",
+        "dags/too_early.py",
+    }
+
+
+def test_a_lookup_in_a_library_counts_against_each_file_that_imports_it(preloaded):
+    failure = preloaded[0].failures["test_no_top_level_variable_access"]
+    assert all(f'dags/asks_{n}.py:2: Variable.get("from_library")' in failure for n in range(2))
+
+
+@pytest.mark.parametrize(
+    ("code", "message"), [("while True: pass", "timed out"), ("import os; os._exit(1)", "ended")]
+)
+def test_a_library_that_hangs_or_exits_fails_only_the_files_that_import_it(project, code, message):
+    project.write({f"dags/{name}.py": healthy(name, "import hostile" * (name != "c")) for name in "abc"})
+    project.ini(airflow_dag_parse_timeout=2)
+    run = project.smoke("-v", "-k", "integrity", env=with_libraries(project, {"hostile.py": code})).expect(1)
+    failure = run.failures["test_dag_bag_integrity"]
+    assert all(f"dags/{name}.py:2: {message}" in failure for name in "ab")
+    assert "c.py" not in failure
+
+
+def test_the_time_of_a_preloaded_library_still_counts_against_each_file(project):
+    project.write({f"dags/{name}.py": healthy(name, "import slow") for name in "ab"})
+    project.ini(airflow_dag_parse_timeout=50, airflow_dag_parse_slowpoke_ratio=0.01)
+    run = project.smoke(
+        "-k", "integrity", env=with_libraries(project, {"slow.py": "import time; time.sleep(0.6)"})
+    )
+    assert run.output.count("SlowDagParseWarning") == 2
