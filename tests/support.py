@@ -97,7 +97,10 @@ class Project:
     def environment(self, extra=None):
         ours = ("AIRFLOW", "_AIRFLOW", "PYTEST_", "GITHUB_", "COV_CORE", "PYTHONHASHSEED", "CI")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-        return {**inherited, "COLUMNS": "200", "TMPDIR": str(self.temp), **(extra or {})}
+        # A run that imports Airflow outside the sandbox would use ~/airflow.
+        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        user = {"HOME": str(self._base), "XDG_CACHE_HOME": cache}
+        return {**inherited, **user, "COLUMNS": "200", "TMPDIR": str(self.temp), **(extra or {})}
 
     def command(self, *args, plugins=()):
         blocked = [f"-pno:{name}" for name in OTHER_PLUGINS if name not in plugins]

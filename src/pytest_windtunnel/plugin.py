@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import importlib
+from functools import partial
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_windtunnel import fixtures, hooks, settings
 from pytest_windtunnel.collect import setup
+from pytest_windtunnel.fixtures import markers
 from pytest_windtunnel.sandbox import lifecycle
+
+if TYPE_CHECKING:
+    from pytest_windtunnel.sandbox.home import Sandbox
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -26,15 +32,25 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     chosen = settings.read_settings(early_config, early_config.known_args_namespace)
-    lifecycle.begin(early_config, chosen)
+    lifecycle.begin(early_config, chosen, partial(_on_open, early_config))
     setup.before_conftests(early_config, chosen)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     # A conftest's `pytest_plugins` loads us too late for the hook above.
     if not lifecycle.has_begun(config):
-        lifecycle.begin(config, settings.read_settings(config, config.option))
+        lifecycle.begin(config, settings.read_settings(config, config.option), partial(_on_open, config))
+    markers.declare(config)
     setup.register(config, lifecycle.lifecycle_of(config).settings)
+
+
+def _on_open(config: pytest.Config, sandbox: Sandbox) -> None:
+    from pytest_windtunnel.collect.timeouts import TimeoutPlugin
+    from pytest_windtunnel.fixtures.explanation import ExplanationPlugin
+    from pytest_windtunnel.fixtures.output import OutputPlugin
+
+    for plugin in (TimeoutPlugin(), ExplanationPlugin(config, sandbox), OutputPlugin(config, sandbox)):
+        config.pluginmanager.register(plugin)
 
 
 def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:

@@ -146,14 +146,22 @@ def test_the_real_home_and_secrets_backend_are_never_touched_whatever_points_at_
     assert contents() == before
 
 
-def test_a_teams_own_dagbag_test_still_sees_the_dags_of_their_home(project):
+@pytest.mark.parametrize("option", [False, True], ids=["fixture", "option"])
+@pytest.mark.parametrize("where", ["AIRFLOW_HOME", "airflow.cfg", "default home"])
+def test_a_teams_own_dagbag_test_still_sees_their_dags_in_the_sandbox(project, where, option):
     test = """
         from airflow.models.dagbag import DagBag
         def test_own():
             assert DagBag().dag_ids == ["orders"]
+        def test_ours(dag_bag, dag_corpus):
+            assert dag_bag.dag_ids == list(dag_corpus.dags) == ["orders"]
     """
-    project.write({"dags/orders.py": healthy("orders"), "test_own.py": test})
-    project.run(env={"AIRFLOW_HOME": str(project.path)}).expect(0)
+    folder = "../airflow/dags" if where == "default home" else "dags"
+    project.write({f"{folder}/orders.py": healthy("orders"), "test_own.py": test})
+    project.write({"home/airflow.cfg": "[core]\ndags_folder = $AIRFLOW_HOME/../dags"})
+    homes = {"AIRFLOW_HOME": project.path, "airflow.cfg": project.path / "home"}
+    env = {"AIRFLOW_HOME": str(homes[where])} if where in homes else {}
+    project.run(*["--airflow-home-retention=none", "-k", "not ours"] * option, env=env).expect(0)
 
 
 def test_a_test_module_can_import_a_dag_file_before_airflow(project):
@@ -169,8 +177,9 @@ def test_a_malformed_airflow_cfg_is_named_with_its_line_but_not_quoted(project):
     assert "hunter2" not in output
 
 
-def test_airflow_imported_before_the_plugin_is_refused_only_when_a_feature_is_used(project):
-    project.write({"early.py": "import airflow", "test_a.py": "def test_a(): pass"})
+def test_airflow_imported_before_the_plugin_is_refused_only_when_an_option_is_set(project):
+    test = "def test_a(session): assert 'windtunnel-' in str(session.bind.url)"
+    project.write({"early.py": "import airflow", "test_a.py": test})
     env = {"AIRFLOW_HOME": str(project.path / "home")}
     project.run("-p", "early", env=env).expect(0)
     assert "imported before" in project.smoke("-p", "early", env=env).expect(4).output

@@ -21,8 +21,10 @@ def before_conftests(config: pytest.Config, settings: Settings) -> None:
 
 
 def register(config: pytest.Config, settings: Settings) -> None:
+    if not settings.given:
+        return
     config.addinivalue_line("markers", "smoke: an item of the Airflow smoke catalog")
-    timeouts.register(config)
+    timeouts.declare(config)
     workers.register(config)
     if (settings.accept or settings.report) and not (settings.smoke or settings.collect_folder):
         flag = "--airflow-smoke-accept" if settings.accept else "--airflow-smoke-report"

@@ -1,4 +1,4 @@
-"""The `timeout` marker, for projects without pytest-timeout."""
+"""The `timeout` marker, for runs in the sandbox that lack pytest-timeout."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ class TimeoutPlugin:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         marker = item.get_closest_marker("timeout")
         seconds = marker and (marker.args[0] if marker.args else marker.kwargs.get("timeout"))
-        if not seconds or threading.current_thread() is not threading.main_thread():
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if not (seconds and in_main_thread and _is_ours(item.config)):
             yield
             return
 
@@ -29,9 +30,12 @@ class TimeoutPlugin:
         signal.signal(signal.SIGALRM, previous)
 
 
-def register(config: pytest.Config) -> None:
-    if not hasattr(config.hook, "pytest_timeout_set_timer") and not config.pluginmanager.has_plugin(
-        "timeout"
-    ):
+def _is_ours(config: pytest.Config) -> bool:
+    return not (
+        hasattr(config.hook, "pytest_timeout_set_timer") or config.pluginmanager.has_plugin("timeout")
+    )
+
+
+def declare(config: pytest.Config) -> None:
+    if _is_ours(config):
         config.addinivalue_line("markers", "timeout(seconds): fail the test if it runs for longer than this")
-        config.pluginmanager.register(TimeoutPlugin())

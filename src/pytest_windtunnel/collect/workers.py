@@ -1,4 +1,4 @@
-"""The hooks for pytest-xdist. They are registered only when it is there."""
+"""The hooks for pytest-xdist. They are registered only when it is there and an option is set."""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pytest_windtunnel.compat import running as airflow
+from pytest_windtunnel.sandbox.lookups import Lookups
 
 _TEXT_FIELDS = ("conn_type", "host", "login", "password", "schema", "description", "extra")
 _LONGEST_ID = 250
@@ -84,18 +85,26 @@ def _check_free(ids: Iterable[str], kind: str, prefix: str, stored: Callable[[An
 
 
 class AirflowVariables:
+    def __init__(self, lookups: Lookups) -> None:
+        self._lookups = lookups
+
     def __call__(self, variables: Mapping[str, str]) -> None:
         """Commit these Variables for the length of the test."""
         __tracebackhide__ = True
         checked = checked_variables(variables)
+        self._lookups.note_all("variable", checked)
         _check_free(checked, "Variable", "AIRFLOW_VAR_", airflow.secrets.stored_variables)
         airflow.secrets.store_variables(checked, airflow.orm.session())
 
 
 class AirflowConnections:
+    def __init__(self, lookups: Lookups) -> None:
+        self._lookups = lookups
+
     def __call__(self, connections: Mapping[str, Mapping[str, Any]]) -> None:
         """Commit these Connections for the length of the test."""
         __tracebackhide__ = True
         checked = checked_connections(connections)
+        self._lookups.note_all("connection", checked)
         _check_free(checked, "Connection", "AIRFLOW_CONN_", airflow.secrets.stored_connections)
         airflow.secrets.store_connections(checked, airflow.orm.session())

@@ -33,6 +33,8 @@ class Stage:
         __tracebackhide__ = True
         task = scenes.bound_copy(task, arguments.get("dag_id") or self._dag_id)
         scene = scenes.scene_for(task, **arguments)
+        self._sandbox.lookups.note_all("variable", scene.variables)
+        self._sandbox.lookups.note_all("connection", scene.connections)
         # New seeds replace all that the same task left under that key.
         seeded = {key._replace(map_index=-1) for key in scene.xcoms}
         kept = {k: v for k, v in self.xcoms.items() if k._replace(map_index=-1) not in seeded}

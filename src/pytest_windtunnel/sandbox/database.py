@@ -65,10 +65,13 @@ def on_airflow_import(sandbox: Sandbox) -> None:
         if name in database and os.getpid() == state.pid:
             ensure_database(sandbox)
 
-    airflow.orm.watch_connections(before_connecting)
+    seeds, lookups = sandbox.seeds, sandbox.lookups
+    sandbox.until_closed(airflow.orm.watched(before_connecting, lookups.statements.add))
     airflow.secrets.load_encryption_key()
-    seeds = sandbox.seeds
-    airflow.secrets.answer_from(seeds.variables, seeds.connections, lambda: _exists(sandbox))
+    sandbox.until_closed(
+        airflow.secrets.answering_from(seeds.variables, seeds.connections, lambda: _exists(sandbox))
+    )
+    sandbox.until_closed(airflow.secrets.noting_lookups(lookups.note))
 
 
 def _exists(sandbox: Sandbox) -> bool:
@@ -103,7 +106,9 @@ def _create(sandbox: Sandbox) -> Backend:
     else:
         from pytest_windtunnel.sandbox.sqlite import Sqlite
 
-        backend = Sqlite(sandbox.home / "airflow.db", sandbox.run_root)
+        backend = Sqlite(
+            sandbox.home / "airflow.db", sandbox.run_root, kept=sandbox.settings.retention != "none"
+        )
     sandbox.on_close(backend.close)
     backend.create()
     if pools := {**sandbox.seeds.pools, **sandbox.settings.pools}:

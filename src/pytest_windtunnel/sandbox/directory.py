@@ -11,7 +11,7 @@ import pytest
 
 from pytest_windtunnel.settings import Settings
 
-_PREFIX = "windtunnel-"
+PREFIX = "windtunnel-"
 _KEPT = ".kept"
 _NETWORK = ("nfs", "cifs", "smb", "afp", "afs", "9p", "ceph", "glusterfs", "lustre", "fuse.sshfs")
 
@@ -24,7 +24,7 @@ def make_run_directory(settings: Settings) -> Path:
             "Choose a local folder, or pass --allow-network-airflow-home."
         )
     try:
-        return Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        return Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
     except OSError as error:
         raise pytest.UsageError(f"airflow_home: cannot make the run's directory: {error}") from None
 
@@ -44,7 +44,7 @@ def keep(directory: Path, count: int) -> None:
     """Only marked directories are ever pruned, so a run still in progress is safe."""
     (directory / _KEPT).touch()
     marks = [
-        mark for mark in directory.parent.glob(f"{_PREFIX}*/{_KEPT}") if mark.stat().st_uid == os.getuid()
+        mark for mark in directory.parent.glob(f"{PREFIX}*/{_KEPT}") if mark.stat().st_uid == os.getuid()
     ]
     for mark in sorted(marks, key=lambda mark: mark.stat().st_mtime_ns, reverse=True)[count:]:
         remove(mark.parent)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import base64
 import configparser
+import fnmatch
+import functools
 import os
-from fnmatch import fnmatchcase
+import re
 from pathlib import Path
 
 import pytest
@@ -64,13 +66,23 @@ def variable_name(section: str, key: str) -> str:
 
 
 def _matches(section: str, key: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(f"{section}.{key}".lower(), pattern) for pattern in patterns)
+    return _expression(patterns).match(f"{section}.{key}".lower()) is not None
+
+
+@functools.cache
+def _expression(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, patterns)))
+
+
+def is_guarded(section: str, key: str) -> bool:
+    """Whether the team's value of an option must be hidden from Airflow."""
+    return _matches(section, key, _GUARDED + _OUTBOUND)
 
 
 def reaches_outside(variable: str) -> bool:
     """Whether an inherited environment variable must be hidden from Airflow."""
     section, _, key = variable.removeprefix("AIRFLOW__").rpartition("__")
-    return variable.startswith("AIRFLOW__") and _matches(section, key, _GUARDED + _OUTBOUND)
+    return variable.startswith("AIRFLOW__") and is_guarded(section, key)
 
 
 def chosen_options(settings: Settings) -> dict[str, str]:
@@ -105,6 +117,8 @@ def fixed_options(home: Path, dags: Path, plugins: Path, database_url: str) -> d
         "AIRFLOW__CORE__UNIT_TEST_MODE": "False",
         "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database_url,
         "AIRFLOW__OPENLINEAGE__DISABLED": "True",
+        # For a provider that has read the option above already.
+        "OPENLINEAGE_DISABLED": "true",
     }
 
 
@@ -114,8 +128,7 @@ def random_options() -> dict[str, str]:
     }
 
 
-def read_config(path: Path | None) -> configparser.RawConfigParser:
-    """The team's airflow.cfg, less what the sandbox guards."""
+def parse_config(path: Path | None) -> configparser.RawConfigParser:
     parser = configparser.RawConfigParser(default_section="", strict=False)
     try:
         parser.read_string(path.read_text(encoding="utf-8-sig") if path else "")
@@ -125,8 +138,14 @@ def read_config(path: Path | None) -> configparser.RawConfigParser:
         # The library's own message quotes the line, which may hold a password.
         line = getattr(error, "lineno", None) or error.errors[0][0]
         raise pytest.UsageError(f"{path}:{line}: expected `[section]` or `key = value`") from None
+    return parser
+
+
+def read_config(path: Path | None) -> configparser.RawConfigParser:
+    """The team's airflow.cfg, less what the sandbox guards."""
+    parser = parse_config(path)
     for section in parser.sections():
         for key in parser.options(section):
-            if _matches(section, key, _GUARDED + _OUTBOUND):
+            if is_guarded(section, key):
                 parser.remove_option(section, key)
     return parser

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from pytest_windtunnel.sandbox import environment
+from pytest_windtunnel.sandbox.copies import FOLDERS, Copies
 from pytest_windtunnel.sandbox.layout import find_layout
+from pytest_windtunnel.sandbox.lookups import Lookups
 from pytest_windtunnel.sandbox.seeds import read_seeds
 from pytest_windtunnel.settings import Settings
 
@@ -22,20 +24,36 @@ sys.modules[__name__] = importlib.import_module({module!r})
 
 
 class Sandbox:
-    def __init__(self, settings: Settings, home: Path, run_root: Path, database_url: str) -> None:
+    def __init__(
+        self, settings: Settings, home: Path, run_root: Path, database_url: str, imported: Mapping[str, str]
+    ) -> None:
+        """`imported` says where an Airflow that is already imported found its home and folders."""
         self.settings = settings
         self.home = home
         self.run_root = run_root
         self.database_url = database_url
-        self.dag_folder = settings.dag_folder or home / "dags"
-        self.seeds = read_seeds(settings)
-        self.layout = find_layout(settings, os.environ)
+        self.lookups = Lookups()
+        self.seeds = read_seeds(settings, self.lookups)
+        self.copies = Copies(home)
+        self._imported = imported
+        # The environment as the team and its conftests have set it.
+        self._theirs = dict(os.environ)
         # The value that each variable had before we changed it; None if it had none.
         self.replaced: dict[str, str | None] = {}
         self._chosen = environment.chosen_options(settings)
         self._random = environment.random_options()
         self._exported: dict[str, str] = {}
         self._closing = ExitStack()
+
+    @property
+    def dag_folder(self) -> Path:
+        """The folder whose Dag files are parsed."""
+        return self.settings.dag_folder or self._dags or self.home / "dags"
+
+    @property
+    def _dags(self) -> Path | None:
+        # The catalog checks the folder that it is given, never whatever this machine's home holds.
+        return None if self.settings.smoke and not self.settings.dag_folder else self.layout.dags
 
     def open(self) -> None:
         self.on_close(lambda: set_environment(self.replaced))
@@ -45,22 +63,39 @@ class Sandbox:
     def on_close(self, callback: Callable[[], object]) -> None:
         self._closing.callback(callback)
 
+    def until_closed(self, patch: AbstractContextManager[object]) -> None:
+        self._closing.enter_context(patch)
+
     def close(self) -> None:
         self._closing.close()
 
     def guard(self) -> None:
         """Point Airflow here. Runs again before Airflow loads, since a conftest may have pointed it away."""
-        theirs = {name: value for name, value in self.replaced.items() if value is not None}
-        theirs |= {name: value for name, value in os.environ.items() if value != self._exported.get(name)}
-        self.layout = find_layout(self.settings, theirs)
+        self._theirs |= {
+            name: value for name, value in os.environ.items() if value != self._exported.get(name)
+        }
+        self.layout = find_layout(self.settings, {**self._theirs, **self._imported})
         self._config = environment.read_config(self.layout.airflow_cfg)
         self._furnish()
-        dags, plugins = self.layout.dags or self.home / "dags", self.layout.plugins or self.home / "plugins"
+        self.export_options()
+
+    def export_options(self) -> None:
+        # A test that takes Airflow's folder for the one that its own settings name may empty it.
+        dags, plugins = self._folders(copied=self.layout.displaced)
         self._export(
             {name: self._chosen.get(name) for name in os.environ if environment.reaches_outside(name)}
             | self._random
             | environment.fixed_options(self.home, dags, plugins, self.database_url)
         )
+
+    def parsing_options(self) -> dict[str, str]:
+        """What differs for a process that runs no test: it reads the team's folders, which findings name."""
+        dags, plugins = self._folders(copied=frozenset())
+        return {"AIRFLOW__CORE__DAGS_FOLDER": str(dags), "AIRFLOW__CORE__PLUGINS_FOLDER": str(plugins)}
+
+    def _folders(self, copied: frozenset[str]) -> list[Path]:
+        found = {"dags": self.layout.dags, "plugins": self.layout.plugins}
+        return [path if path and name not in copied else self.home / name for name, path in found.items()]
 
     def option(self, section: str, key: str) -> str | None:
         """What the team set an Airflow option to, for callers that must not import Airflow."""
@@ -75,7 +110,9 @@ class Sandbox:
     def import_path(self, path: list[str]) -> list[str]:
         """`path` as it must be when Airflow loads."""
         shim = [str(self.home / "local-settings")] if self.settings.local_settings else []
-        return list(dict.fromkeys([*shim, *path, *self.project_paths()]))
+        # Airflow appends its Dag folder, and an import should find the team's file before the copy.
+        dags = [str(self.layout.dags)] if "dags" in self.layout.displaced else []
+        return list(dict.fromkeys([*shim, *path, *self.project_paths(), *dags]))
 
     def extend_import_path(self) -> None:
         """Let this process import what a Dag file can."""
@@ -91,20 +128,7 @@ class Sandbox:
         set_environment(values)
 
     def _furnish(self) -> None:
-        # Dag files often reach their data through $AIRFLOW_HOME/dags or $AIRFLOW_HOME/include.
-        linked = {
-            "dags": self.layout.dags if self.settings.dag_folder else None,
-            "plugins": self.layout.plugins,
-            "config": self.layout.config,
-            "include": self.layout.include,
-        }
-        for name, target in linked.items():
-            if os.path.lexists(self.home / name):
-                continue
-            if target:
-                (self.home / name).symlink_to(target)
-            else:
-                (self.home / name).mkdir()
+        self.copies.make({name: getattr(self.layout, name) for name in FOLDERS} | {"dags": self._dags})
         # With a file in place, Airflow does not spend a second on writing its default one.
         with (self.home / "airflow.cfg").open("w") as file:
             self._config.write(file)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 import os
 import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_windtunnel.compat.onimport import ImportWatch
-from pytest_windtunnel.settings import Settings
+from pytest_windtunnel.settings import OPTIONS, Settings
 
 if TYPE_CHECKING:
     from pytest_windtunnel.sandbox.home import Sandbox
@@ -21,17 +23,24 @@ _HANDOVER = "PYTEST_WINDTUNNEL_RUN"
 
 
 class Lifecycle:
-    def __init__(self, settings: Settings) -> None:
+    """One pytest process's sandbox.
+
+    It opens before the conftests if an option is set, else before the first test if a selected test uses a
+    fixture or marker of ours, else when a test asks for such a fixture by name. Until then nothing is changed.
+    An Airflow that is imported later finds the sandbox; one that was imported earlier is moved into it.
+    """
+
+    def __init__(self, settings: Settings, on_open: Callable[[Sandbox], None]) -> None:
         self.settings = settings
         self.failed = True
+        # Why the run needs the sandbox, as the end of a sentence. None while it is not known to.
+        self.reason: str | None = None
+        self.opened: Sandbox | None = None
+        self._on_open = on_open
         self._pid = os.getpid()
-        self._sandbox: Sandbox | None = None
         self._own_directory: Path | None = None
         self._run_root: Path | None = None
-        self._too_late = "airflow" in sys.modules
         self._take_handover()
-        # Test modules import Airflow before anyone knows which fixtures they want.
-        self.watch = ImportWatch("airflow", before=self._before_airflow, after=self._after_airflow)
 
     @property
     def run_root(self) -> Path:
@@ -48,39 +57,68 @@ class Lifecycle:
         return self._own_directory if policy == "all" or (policy == "failed" and self.failed) else None
 
     def sandbox(self) -> Sandbox:
-        if self._sandbox is None:
-            self._refuse_if_unsafe()
-            import tempfile
+        if self.opened is None:
+            # Airflow's warnings about its own imports are not the test's, even under `-W error`.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self.opened = self._open()
+            self._on_open(self.opened)
+        return self.opened
 
-            from pytest_windtunnel.sandbox.database import database_url
-            from pytest_windtunnel.sandbox.home import Sandbox
+    def _open(self) -> Sandbox:
+        self._refuse_if_unsafe()
+        import tempfile
 
-            home = root = self.run_root
-            if root != self._own_directory:
-                home = Path(tempfile.mkdtemp(prefix=f"{os.environ.get('PYTEST_XDIST_WORKER')}-", dir=root))
-            self._sandbox = Sandbox(self.settings, home, root, database_url(self.settings, home))
-            self._sandbox.open()
-        return self._sandbox
+        from pytest_windtunnel.compat import running as airflow
+        from pytest_windtunnel.sandbox import database, environment
+        from pytest_windtunnel.sandbox.home import Sandbox
+
+        is_imported = "airflow" in sys.modules
+        locations = airflow.rehoming.locations() if is_imported else {}
+        handlers = airflow.rehoming.log_handlers() if is_imported else set()
+        home = root = self.run_root
+        if root != self._own_directory:
+            home = Path(tempfile.mkdtemp(prefix=f"{os.environ.get('PYTEST_XDIST_WORKER')}-", dir=root))
+        sandbox = Sandbox(self.settings, home, root, database.database_url(self.settings, home), locations)
+
+        def before_airflow() -> None:
+            sandbox.guard()
+            sys.path[:] = sandbox.import_path(sys.path)
+
+        def after_airflow() -> None:
+            sandbox.extend_import_path()
+            database.on_airflow_import(sandbox)
+
+        try:
+            sandbox.open()
+            if is_imported:
+                airflow.rehoming.move(environment.is_guarded, handlers)
+                after_airflow()
+            else:
+                sandbox.on_close(ImportWatch("airflow", before=before_airflow, after=after_airflow).cancel)
+        except BaseException:
+            sandbox.close()
+            raise
+        return sandbox
 
     def hand_over(self) -> None:
-        replaced = self._sandbox.replaced if self._sandbox else {}
+        replaced = self.opened.replaced if self.opened else {}
         os.environ[_HANDOVER] = json.dumps({"root": str(self.run_root), "environ": replaced})
 
     def join(self, run_root: Path) -> None:
         """Share the controller's directory, if this worker's machine has it."""
         if run_root.is_dir():
             self._run_root = run_root
-            if self._sandbox:
-                self._sandbox.run_root = run_root
+            if self.opened:
+                self.opened.run_root = run_root
 
     def close(self) -> None:
-        self.watch.cancel()
         if os.getpid() != self._pid:
             return
         os.environ.pop(_HANDOVER, None)
         try:
-            if self._sandbox:
-                self._sandbox.close()
+            if self.opened:
+                self.opened.close()
         finally:
             self.dispose_of_directory()
 
@@ -108,36 +146,23 @@ class Lifecycle:
             raise pytest.UsageError(
                 f"pytest-windtunnel needs Airflow {OLDEST[0]}.{OLDEST[1]} or later, and {VERSION} is installed."
             )
-        if self._too_late:
+        # Options such as the local settings act only while Airflow loads.
+        if self.settings.given and "airflow" in sys.modules:
             raise pytest.UsageError(
-                "Airflow was imported before pytest-windtunnel could point it away from your real Airflow "
-                "home. Import it inside a function in the plugin or script that loads first, or in conftest.py."
+                "Airflow was imported before pytest-windtunnel could apply its options. "
+                "Import it inside a function in the plugin or script that loads first, or in conftest.py."
             )
-
-    def _before_airflow(self) -> None:
-        from pytest_windtunnel.compat.version import AIRFLOW, OLDEST
-
-        # On an Airflow that we refuse, tests that use none of our features run as they always did.
-        if AIRFLOW >= OLDEST:
-            sandbox = self.sandbox()
-            sandbox.guard()
-            sys.path[:] = sandbox.import_path(sys.path)
-
-    def _after_airflow(self) -> None:
-        if self._sandbox:
-            from pytest_windtunnel.sandbox import database
-
-            self._sandbox.extend_import_path()
-            database.on_airflow_import(self._sandbox)
 
 
 _LIFECYCLE = pytest.StashKey[Lifecycle]()
 
 
-def begin(config: pytest.Config, settings: Settings) -> None:
-    lifecycle = config.stash[_LIFECYCLE] = Lifecycle(settings)
+def begin(config: pytest.Config, settings: Settings, on_open: Callable[[Sandbox], None]) -> None:
+    lifecycle = config.stash[_LIFECYCLE] = Lifecycle(settings, on_open)
     config.add_cleanup(lifecycle.close)
     if settings.given:
+        option = OPTIONS[next(name for name in OPTIONS if name in settings.given)]
+        lifecycle.reason = f"{' or '.join(filter(None, (option.key, option.flag)))} is set"
         lifecycle.sandbox()
 
 

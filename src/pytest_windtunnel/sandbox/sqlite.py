@@ -6,7 +6,7 @@ import hashlib
 import os
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,11 @@ _TABLES = "SELECT printf('\"%w\"', name) FROM sqlite_master WHERE type = 'table'
 
 
 class Sqlite:
-    def __init__(self, path: Path, run_root: Path) -> None:
+    def __init__(self, path: Path, run_root: Path, *, kept: bool = False) -> None:
         self._connection = sqlite3.connect(path, check_same_thread=False)
         self._connection.execute("PRAGMA synchronous=OFF")
         self._run_root = run_root
+        self._kept = kept
 
     def create(self) -> None:
         try:
@@ -64,6 +65,10 @@ class Sqlite:
                         )
 
     def close(self) -> None:
+        if self._kept:
+            # Deleted rows stay in the file's free pages, and a rendered field or an XCom may hold a secret.
+            with suppress(sqlite3.OperationalError):  # A test has left a transaction open.
+                self._connection.execute("VACUUM")
         self._connection.close()
 
 

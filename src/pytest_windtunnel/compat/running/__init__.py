@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from pytest_windtunnel.compat.version import AIRFLOW
 
 if TYPE_CHECKING:
-    from . import clock, dags, logs, orm, runs, scheduler, schema, secrets, triggers
+    from . import clock, dags, logs, orm, rehoming, runs, scheduler, schema, secrets, triggers
     from . import standalone3 as standalone
     from . import worker3 as worker
 
@@ -22,6 +22,7 @@ __all__ = [
     "dags",
     "logs",
     "orm",
+    "rehoming",
     "runs",
     "scheduler",
     "schema",

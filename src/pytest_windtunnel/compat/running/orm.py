@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from airflow import settings
@@ -23,12 +24,14 @@ def session() -> Any:
 def close_sessions() -> None:
     """Airflow's only: the test may have sessions on databases of its own."""
     for open_session in list(_sessions.values()):
-        if open_session.bind is settings.engine:
+        # An engine from before the sandbox opened is another object, with the same pool.
+        if settings.engine is not None and getattr(open_session.bind, "pool", None) is settings.engine.pool:
             open_session.close()
 
 
-def watch_connections(before: Callable[[str], None]) -> None:
-    """Call `before(database)` as any engine connects.
+@contextmanager
+def watched(before: Callable[[str], None], on_statement: Callable[[str], None]) -> Iterator[None]:
+    """Call `before(database)` as any engine connects, and `on_statement(sql)` as Airflow's runs one.
 
     Listening on the class covers the engines that `settings.reconfigure_orm()` makes later.
     """
@@ -40,9 +43,19 @@ def watch_connections(before: Callable[[str], None]) -> None:
     def skip_disk_syncs(connection: Any, record: Any) -> None:
         connection.execute("PRAGMA synchronous=OFF")  # The file is thrown away.
 
-    event.listen(Engine, "do_connect", connecting)
-    if settings.engine is not None and settings.engine.name == "sqlite":
-        event.listen(settings.engine, "connect", skip_disk_syncs)
+    def executing(connection: Any, cursor: Any, statement: str, *rest: Any) -> None:
+        on_statement(statement)
+
+    listeners: list[tuple[Any, str, Any]] = [(Engine, "do_connect", connecting)]
+    if settings.engine is not None:
+        listeners.append((settings.engine, "before_cursor_execute", executing))
+        if settings.engine.name == "sqlite":
+            listeners.append((settings.engine, "connect", skip_disk_syncs))
+    with ExitStack() as stack:
+        for listener in listeners:
+            event.listen(*listener)
+            stack.callback(event.remove, *listener)
+        yield
 
 
 def copy_columns(source: Any, target: Any) -> None:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from airflow.configuration import conf
+from airflow.configuration import conf, secrets_backend_list
 from airflow.models import crypto
 from airflow.models.connection import Connection
 from airflow.models.variable import Variable
 from airflow.secrets.metastore import MetastoreBackend
 from sqlalchemy import delete, select
 
+from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
 
 if AIRFLOW >= (3, 1):
@@ -26,41 +27,63 @@ elif AIRFLOW >= (3, 0):
 else:
     _MASKERS = ["airflow.utils.log.secrets_masker"]
 
-_SHORTEST_MASK = 5  # As Airflow 3 has it; a shorter one would blot out ordinary words.
 CONNECTION_FIELDS = ("conn_type", "host", "schema", "login", "password", "port", "extra")
 
 
-def answer_from(
+@contextmanager
+def answering_from(
     variables: Mapping[str, str], connections: Mapping[str, str], has_rows: Callable[[], bool]
-) -> None:
+) -> Iterator[None]:
     """Make the metastore, the last place that Airflow looks, fall back on these values.
 
     `has_rows` saves creating a database only to find it empty.
     """
-    stored_variable = MetastoreBackend.get_variable
-    stored_connection = MetastoreBackend.get_connection
 
-    def get_variable(self: Any, key: str, *args: Any, **kwargs: Any) -> str | None:
-        value = stored_variable(self, key, *args, **kwargs) if has_rows() else None
-        if value is None and (value := variables.get(key)) and len(value) >= _SHORTEST_MASK:
-            # An export may hold production's values: keep them out of logs and rendered fields.
-            for masker in maskers():
-                masker.add_mask(value)
-        return value
-
-    def get_connection(self: Any, conn_id: str, *args: Any, **kwargs: Any) -> Any:
+    def get_variable(stored: Any, self: Any, key: str, *args: Any, **kwargs: Any) -> str | None:
         __tracebackhide__ = True
-        found = stored_connection(self, conn_id, *args, **kwargs) if has_rows() else None
+        value = stored(self, key, *args, **kwargs) if has_rows() else None
+        return variables.get(key) if value is None else value
+
+    def get_connection(stored: Any, self: Any, conn_id: str, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        found = stored(self, conn_id, *args, **kwargs) if has_rows() else None
         if found is not None or conn_id not in connections:
             return found
         if connections[conn_id].lstrip().startswith("{"):
             return Connection.from_json(connections[conn_id], conn_id=conn_id)
         return Connection(conn_id=conn_id, uri=connections[conn_id])
 
-    MetastoreBackend.get_variable = get_variable
-    MetastoreBackend.get_connection = get_connection
-    if AIRFLOW >= (3, 0):
-        _answer_outside_tasks()
+    with ExitStack() as stack:
+        stack.enter_context(wrapped(MetastoreBackend, "get_variable", get_variable))
+        stack.enter_context(wrapped(MetastoreBackend, "get_connection", get_connection))
+        if AIRFLOW >= (3, 0):
+            stack.enter_context(_answering_outside_tasks())
+        yield
+
+
+@contextmanager
+def noting_lookups(note: Callable[[str, str, Any], None]) -> Iterator[None]:
+    """Call `note(kind, key, value)` with each backend's answers, and with None when the last has none."""
+
+    def get_variable(real: Any, self: Any, key: str, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        value = real(self, key, *args, **kwargs)
+        if value is not None or isinstance(self, MetastoreBackend):
+            note("variable", key, value)
+        return value
+
+    def get_connection(real: Any, self: Any, conn_id: str, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        found = real(self, conn_id, *args, **kwargs)
+        if found is not None or isinstance(self, MetastoreBackend):
+            note("connection", conn_id, found and {"password": found.password, "extra": found.extra})
+        return found
+
+    with ExitStack() as stack:
+        for backend in dict.fromkeys(map(type, secrets_backend_list)):
+            stack.enter_context(wrapped(backend, "get_variable", get_variable))
+            stack.enter_context(wrapped(backend, "get_connection", get_connection))
+        yield
 
 
 def load_encryption_key() -> None:
@@ -73,7 +96,7 @@ def load_encryption_key() -> None:
         crypto._fernet = SimpleNamespace(is_encrypted=True, **methods)
 
 
-def _answer_outside_tasks() -> None:
+def _answering_outside_tasks() -> AbstractContextManager[None]:
     """With no supervisor to ask, Airflow 3's SDK would look no further than the environment."""
     from airflow.sdk import Connection as SdkConnection
     from airflow.sdk.execution_time import supervisor
@@ -86,14 +109,12 @@ def _answer_outside_tasks() -> None:
             fields = connection(conn_id)
             return fields and SdkConnection(conn_id=conn_id, **fields)
 
-    configured = supervisor.ensure_secrets_backend_loaded
-
-    def ensure_secrets_backend_loaded() -> list[Any]:
+    def with_sandbox(configured: Callable[[], list[Any]]) -> list[Any]:
         runner = sys.modules.get("airflow.sdk.execution_time.task_runner")
         supervised = getattr(runner, "SUPERVISOR_COMMS", None) is not None
         return configured() if supervised else [*configured(), SandboxBackend()]
 
-    supervisor.ensure_secrets_backend_loaded = ensure_secrets_backend_loaded
+    return wrapped(supervisor, "ensure_secrets_backend_loaded", with_sandbox)
 
 
 def variable(key: str) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_windtunnel.sandbox.lookups import Lookups
 from pytest_windtunnel.settings import Settings
 
 PREFIXES = {"variable": "AIRFLOW_VAR_", "connection": "AIRFLOW_CONN_"}
@@ -14,9 +15,15 @@ PREFIXES = {"variable": "AIRFLOW_VAR_", "connection": "AIRFLOW_CONN_"}
 class Values(dict[str, str]):
     """An entry named like an environment variable answers to its key in any case, as in Airflow."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, kind: str, lookups: Lookups) -> None:
         super().__init__()
-        self.prefix = prefix
+        self.prefix = PREFIXES[kind]
+        self._kind, self._lookups = kind, lookups
+
+    def __getitem__(self, key: str) -> str:
+        value = super().__getitem__(key)
+        self._lookups.note(self._kind, key, value)
+        return value
 
     def __missing__(self, key: str) -> str:
         if (value := super().get(self.prefix + str(key).upper())) is None:
@@ -42,14 +49,14 @@ class Seeds:
     pools: Mapping[str, int] = field(default_factory=dict)
 
 
-def read_seeds(settings: Settings) -> Seeds:
+def read_seeds(settings: Settings, lookups: Lookups) -> Seeds:
     if not (
         settings.astro_files or settings.variables_files or settings.connections_files or settings.pools_files
     ):
         return Seeds()
     from pytest_windtunnel.sandbox.seeds.reader import read_files
 
-    variables, connections = Values(PREFIXES["variable"]), Values(PREFIXES["connection"])
+    variables, connections = Values("variable", lookups), Values("connection", lookups)
     pools: dict[str, int] = {}
     read_files(settings, {"Variable": variables, "Connection": connections, "pool": pools})
     return Seeds(variables, connections, pools)

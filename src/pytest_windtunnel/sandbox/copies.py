@@ -1,0 +1,91 @@
+"""Copies of the team's folders in the sandbox's home.
+
+Dag files often reach their data through $AIRFLOW_HOME/dags or $AIRFLOW_HOME/include, and tests take
+the same paths for scratch space. Through a link, hard or soft, a test would change the team's files.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from pytest_windtunnel.sandbox.directory import PREFIX
+
+FOLDERS = ("dags", "plugins", "config", "include")
+# What tools keep beside the team's files. It can be far larger than they are.
+_TOOL_FOLDERS = ("__pycache__", ".git", "node_modules")
+_TOOL_MARKS = {"pyvenv.cfg", "CACHEDIR.TAG"}
+
+
+class Copies:
+    """Made before any of the team's code runs, and mended before Dag files are parsed after a test."""
+
+    def __init__(self, home: Path) -> None:
+        self.exposed_to_tests = False
+        self._home = home
+        self._originals: dict[str, Path | None] = {}
+
+    def make(self, originals: Mapping[str, Path | None]) -> None:
+        """A folder with no original is empty. One whose original is the same as before is left as it is."""
+        for name, original in originals.items():
+            if name not in self._originals or self._originals[name] != original:
+                shutil.rmtree(self._home / name, ignore_errors=True)
+                self._originals[name] = original
+                self._copy(name)
+
+    def mend(self) -> None:
+        """Put back the files that tests removed or changed. Those that they added stay."""
+        if self.exposed_to_tests:
+            self.exposed_to_tests = False
+            for name in self._originals:
+                self._copy(name)
+
+    def _copy(self, name: str) -> None:
+        try:
+            if original := self._originals[name]:
+                _mirror(os.path.realpath(original), str(self._home / name), ())
+            if not os.path.lexists(self._home / name):
+                (self._home / name).mkdir()
+        except OSError as error:
+            raise pytest.UsageError(
+                f"Cannot copy {self._originals[name]} into the sandbox: {error}. "
+                "airflow_home chooses another place for it."
+            ) from None
+
+
+def _mirror(original: str, copy: str, parents: tuple[str, ...]) -> None:
+    """Links among the originals are followed. A link that a test put in the copy is never written through."""
+    leads_back = any(os.path.join(parent, "").startswith(os.path.join(original, "")) for parent in parents)
+    if leads_back or os.path.islink(copy) or not os.access(original, os.R_OK | os.X_OK):
+        return
+    entries = list(os.scandir(original)) if os.path.isdir(original) else []
+    if parents and any(entry.name in _TOOL_MARKS for entry in entries):
+        return
+    os.makedirs(copy, exist_ok=True)
+    for entry in entries:
+        target = os.path.join(copy, entry.name)
+        # Unlike the entry's own methods, these are false for a link that leads in a circle.
+        if os.path.isfile(entry):
+            with suppress(PermissionError, FileNotFoundError):  # No Dag file could read it either.
+                _copy_file(entry, target)
+        elif os.path.isdir(entry) and entry.name not in _TOOL_FOLDERS and not _is_run_directory(entry):
+            _mirror(os.path.realpath(entry), target, (*parents, original))
+
+
+def _is_run_directory(entry: os.DirEntry[str]) -> bool:
+    # tempfile adds eight characters.
+    return entry.name.startswith(PREFIX) and len(entry.name) == len(PREFIX) + 8
+
+
+def _copy_file(original: os.DirEntry[str], copy: str) -> None:
+    with suppress(FileNotFoundError):
+        had, wanted = os.lstat(copy), original.stat()
+        if (had.st_size, had.st_mtime_ns) == (wanted.st_size, wanted.st_mtime_ns):
+            return
+        os.unlink(copy)
+    shutil.copy2(original, copy)
