@@ -45,7 +45,7 @@ class Fingerprints:
     def of(self, name: str) -> str:
         kind, _, subject = name.partition(":")
         try:
-            return getattr(self, f"_{kind}")(subject)
+            return getattr(self, f"_{kind}")(subject.replace("<home>", self.home, 1))
         except (OSError, ValueError) as error:
             return type(error).__name__
 

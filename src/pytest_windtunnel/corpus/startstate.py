@@ -26,7 +26,8 @@ def capture(config: pytest.Config, sandbox: Sandbox, *, caching: bool) -> Setup:
     roots = [str(bundle_root(folder)) for folder in (sandbox.dag_folder, settings.collect_folder) if folder]
     return Setup(
         path=tuple(sandbox.import_path(_production_path(config, conftests))),
-        environ={name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"},
+        environ={name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+        | sandbox.parsing_options(),
         cwd=os.getcwd(),
         folders=(*roots, *sandbox.project_paths()),
         seeds=Seeds() if settings.parse_secrets == "off" else sandbox.seeds,

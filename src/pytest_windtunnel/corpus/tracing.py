@@ -16,6 +16,7 @@ from typing import Any
 from pytest_windtunnel.corpus.fingerprints import Fingerprints, Unknowable
 from pytest_windtunnel.corpus.jobs import Setup
 from pytest_windtunnel.corpus.usercode import UserCode
+from pytest_windtunnel.sandbox.copies import FOLDERS
 
 _NETWORK = {
     "socket.connect",
@@ -167,11 +168,14 @@ class _Tracer:
         if not isinstance(path, str | bytes | os.PathLike):
             return
         path = os.path.abspath(os.fsdecode(path))
-        if path.startswith(self._prints.home):
-            # The sandbox is new on every run, but its links lead to the user's folders.
-            path = os.path.realpath(path)
-        ours = path.startswith((self._prints.home, *_SYSTEM)) or "__pycache__" in path
-        if not ours and os.path.join(path, "") in self._user_code:
+        is_copy = f"{path}/".startswith(tuple(f"{self._prints.home}/{name}/" for name in FOLDERS))
+        ours = path.startswith((self._prints.home, *_SYSTEM))
+        if "__pycache__" in path:
+            return
+        if is_copy:
+            # The sandbox is new on every run, and so are its copies of the user's folders.
+            self._note(f"{kind}:<home>{path.removeprefix(self._prints.home)}")
+        elif not ours and os.path.join(path, "") in self._user_code:
             self._note(f"{kind}:{path}")
 
     def _note(self, name: str) -> None:

@@ -52,6 +52,7 @@ def _might_hold_dag(path: str, safe: bool) -> bool:
 
 def load_plugins() -> dict[str, str]:
     """The processor loads plugins before it forks, to find listeners. Returns the errors by source."""
+    settings.configure_vars()  # A conftest may have imported Airflow with the tests' folders.
     plugins_manager.ensure_plugins_loaded()
     return dict(plugins_manager.get_import_errors() if AIRFLOW >= (3, 2) else plugins_manager.import_errors)
 
