@@ -5,10 +5,29 @@ from __future__ import annotations
 import gc
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For code that imports Airflow, which makes a million objects that never die.
+
+    Collecting among them costs a quarter of the import's time, and as much again when pytest ends, so they
+    are set aside.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+        if "airflow" in sys.modules:
+            gc.freeze()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class ImportWatch:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_windtunnel.compat.onimport import ImportWatch
+from pytest_windtunnel.compat.onimport import ImportWatch, lasting_objects
 from pytest_windtunnel.settings import OPTIONS, Settings
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Lifecycle:
     def sandbox(self) -> Sandbox:
         if self.opened is None:
             # Airflow's warnings about its own imports are not the test's, even under `-W error`.
-            with warnings.catch_warnings():
+            with lasting_objects(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self.opened = self._open()
             self._on_open(self.opened)
