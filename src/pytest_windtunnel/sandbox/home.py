@@ -110,15 +110,14 @@ class Sandbox:
     def import_path(self, path: list[str]) -> list[str]:
         """`path` as it must be when Airflow loads."""
         shim = [str(self.home / "local-settings")] if self.settings.local_settings else []
-        # Airflow appends its Dag folder, and an import should find the team's file before the copy.
-        dags = [str(self.layout.dags)] if "dags" in self.layout.displaced else []
-        return list(dict.fromkeys([*shim, *path, *self.project_paths(), *dags]))
+        return list(dict.fromkeys([*shim, *path, *self.project_paths()]))
 
     def extend_import_path(self) -> None:
         """Let this process import what a Dag file can."""
-        sys.path[:] = dict.fromkeys(
-            [*self.import_path(sys.path), str(self.layout.dags or self.home / "dags")]
-        )
+        copy = str(self.home / "dags")
+        path = dict.fromkeys([*self.import_path(sys.path), str(self.layout.dags or copy)])
+        # Airflow 2 has appended its Dag folder, and an import should find the team's file before a copy.
+        sys.path[:] = sorted(path, key=lambda folder: folder == copy)
 
     def _export(self, values: dict[str, str] | dict[str, str | None]) -> None:
         for name, value in values.items():
