@@ -49,13 +49,15 @@ class Seeds:
     pools: Mapping[str, int] = field(default_factory=dict)
 
 
-def read_seeds(settings: Settings, lookups: Lookups) -> Seeds:
+def read_seeds(settings: Settings, lookups: Lookups | None = None) -> Seeds:
+    """`lookups` is told of each value that is read."""
     if not (
         settings.astro_files or settings.variables_files or settings.connections_files or settings.pools_files
     ):
         return Seeds()
     from pytest_windtunnel.sandbox.seeds.reader import read_files
 
+    lookups = lookups or Lookups()
     variables, connections = Values("variable", lookups), Values("connection", lookups)
     pools: dict[str, int] = {}
     read_files(settings, {"Variable": variables, "Connection": connections, "pool": pools})
