@@ -40,6 +40,7 @@ def processor_timeout() -> float:
 
 def load_plugins() -> dict[str, str]:
     """The processor loads plugins before it forks, to find listeners. Returns the errors by source."""
+    names.settings.configure_vars()  # A conftest may have imported Airflow with the tests' folders.
     manager = names.plugins_manager
     manager.ensure_plugins_loaded()
     return dict(manager.get_import_errors() if AIRFLOW >= (3, 2) else manager.import_errors)

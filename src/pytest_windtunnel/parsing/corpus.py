@@ -174,11 +174,12 @@ class CorpusProvider:
         ]
         conftests = [file for file in files if os.path.basename(file) == "conftest.py"]
         roots = [str(bundle_root(folder)) for folder in (self.folder, settings.collect_folder) if folder]
+        environ = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
         is_kept = settings.retention != "none" or hasattr(config, "workerinput")
         return StartState(
             settings=settings,
             path=tuple(sandbox.import_path(_production_path(config, conftests))),
-            environ={name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"},
+            environ=environ | sandbox.parsing_options(),
             cwd=os.getcwd(),
             folders=(*roots, *sandbox.project_paths()),
             seeds=Seeds() if settings.parse_secrets == "off" else sandbox.seeds,

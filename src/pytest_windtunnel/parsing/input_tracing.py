@@ -17,6 +17,7 @@ from typing import Any
 
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.parsing.user_code import UserCode
+from pytest_windtunnel.sandbox.copies import FOLDERS
 from pytest_windtunnel.sandbox.environment import RANDOM_OPTIONS, variable_name
 
 _PROGRAMS = {
@@ -68,7 +69,7 @@ class Fingerprints:
     def of(self, name: str) -> str:
         kind, _, subject = name.partition(":")
         try:
-            return getattr(self, f"_{kind}")(subject)
+            return getattr(self, f"_{kind}")(subject.replace("<home>", self.home, 1))
         except (OSError, ValueError) as error:
             return type(error).__name__
 
@@ -240,11 +241,13 @@ class InputTrace:
         if not isinstance(path, str | bytes | os.PathLike):
             return
         path = os.path.abspath(os.fsdecode(path))
-        if path.startswith(self._prints.home):
-            # The sandbox is new on every run, but its links lead to the user's folders.
-            path = os.path.realpath(path)
-        is_ours = path.startswith((self._prints.home, *_SYSTEM)) or "__pycache__" in path
-        if not is_ours and os.path.join(path, "") in self._user_code:
+        home = self._prints.home
+        if "__pycache__" in path:
+            return
+        if f"{path}/".startswith(tuple(f"{home}/{name}/" for name in FOLDERS)):
+            # The sandbox is new on every run, and so are its copies of the user's folders.
+            self._note(f"{kind}:<home>{path.removeprefix(home)}")
+        elif not path.startswith((home, *_SYSTEM)) and os.path.join(path, "") in self._user_code:
             self._note(f"{kind}:{path}")
 
     def _note(self, name: str) -> None:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.records import CorpusDag, Failure, FileRecord, Finding
@@ -113,6 +113,8 @@ class Masker:
                 repr(secret)[1:-1],
                 json.dumps(secret)[1:-1],
                 quote(secret, "", errors="replace"),
+                # `Connection.get_uri` writes the extra as a query.
+                quote_plus(secret, errors="replace"),
             )
         }
         for spelling in sorted(labels, key=lambda text: (-len(text), text)):
