@@ -165,6 +165,7 @@ class Masker:
             fix=self.text(finding.fix),
             detail=self.text(finding.detail),
             cause=finding.cause and self.text(finding.cause),
+            subject=tuple(map(self.text, finding.subject)),
             parts=tuple(map(self.finding, finding.parts)),
         )
 

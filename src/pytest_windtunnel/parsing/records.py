@@ -68,6 +68,8 @@ class Finding:
     parts: tuple[Finding, ...] = ()
     # The Dag whose serialized form it rests on. It is dropped if that Dag is not in the sample.
     sampled_dag: str | None = None
+    # The plain names that it is about, such as a Dag, a task and a key. They outlive a rewording of the message.
+    subject: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         # A house rule may well pass the Dag, the task or a path.
