@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import builtins
 import functools
-import os
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +14,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pytest_windtunnel.analysis import operations
-from pytest_windtunnel.analysis.program import Program, imported, live_attribute, statements
+from pytest_windtunnel.analysis.program import Program, imported, live_attribute, module_name, statements
 from pytest_windtunnel.analysis.values import (
     NONE,
     TEXT,
@@ -49,10 +48,12 @@ _MOST_CALLS = 400
 _CACHED = type(functools.cache(print))
 _CHOICE = random.Random.choice
 _CONTAINERS = (Many, Table, dict, list, tuple, set, frozenset)
-# What the faults that the checks look for raise.
-_ERRORS = (KeyError, AttributeError, RuntimeError, TypeError, NameError, ImportError)
+# What a read of something that the context lacks may raise.
+_ERRORS = (KeyError, AttributeError, RuntimeError, TypeError)
 # A name in a condition which asks what is installed.
-_ABOUT_VERSIONS = re.compile(r"(?i)(.*_)?(version|airflow\d?|hasattr)(_.*)?")
+_ABOUT_VERSIONS = re.compile(
+    r"(?i)(.*_)?(version|airflow\d?|hasattr|find_spec|platform|has_\w+|available|installed)(_.*)?"
+)
 _Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
 
@@ -96,7 +97,7 @@ class Interpreter:
     @contextmanager
     def doubting(self, **reasons: bool) -> Iterator[None]:
         before = self.doubt
-        self.doubt = replace(before, **{name: True for name, holds in reasons.items() if holds})
+        self.doubt = before.adding(reasons)
         try:
             yield
         finally:
@@ -123,8 +124,15 @@ class Interpreter:
                 if (own := self.condition(operand)) is decisive:
                     return decisive
                 if own is None:
-                    truth, self.doubt = None, replace(self.doubt, conditional=True, caught=True)
+                    truth = None
+                    self._doubt_after(operand)
         return truth
+
+    def _doubt_after(self, operand: ast.expr) -> None:
+        """For what follows an undecided operand of `and` or `or`."""
+        self.doubt = replace(
+            self.doubt, conditional=True, caught=True, muted=self.doubt.muted or _asks_version(operand)
+        )
 
     def decide(self, test: ast.expr) -> tuple[bool | None, dict[str, bool]]:
         """A condition's truth if it is known, and the doubt that it casts on what it guards."""
@@ -138,8 +146,7 @@ class Interpreter:
                 if is_record:
                     self.escape(known)
                 self.scope.names[node.id] = UNKNOWN if is_record else either(blurred)
-        asks_version = any(map(_ABOUT_VERSIONS.fullmatch, _words(test)))
-        return None, {"conditional": True, "branched": True, "muted": asks_version}
+        return None, {"conditional": True, "branched": True, "muted": _asks_version(test)}
 
     def lookup(self, name: str) -> Value:
         scope: Scope | None = self.scope
@@ -152,7 +159,11 @@ class Interpreter:
                 if type(found := self.program.resolve(f"{star}.{name}")) is not Named:
                     return self.resolved((found,))
             scope = scope.parent
-        return (vars(builtins).get(name, Vague.ANYTHING),)
+        return (vars(builtins)[name],) if name in vars(builtins) else self.undefined(name)
+
+    def undefined(self, name: str) -> Value:
+        """For a name that the walk has seen nothing bind."""
+        return UNKNOWN
 
     def resolved(self, value: Value) -> Value:
         found = tuple(self.program.resolve(each.name) if type(each) is Named else each for each in value)
@@ -167,9 +178,7 @@ class Interpreter:
         if kind is Named or issubclass(kind, ModuleType):
             return self.resolved((Named(f"{owner.name if kind is Named else owner.__name__}.{name}"),))
         if kind is Scope:
-            stem = os.path.basename(owner.path).removesuffix(".py")
-            parts = [owner.package, stem if stem != "__init__" else "", name]
-            return self.resolved((Named(".".join(filter(None, parts))),))
+            return self.resolved((Named(f"{module_name(owner)}.{name}"),))
         if kind is Made:
             return (self._member(owner.maker, name, owner),)
         if kind is Class:
@@ -282,6 +291,8 @@ class Interpreter:
                     made: Value = ()
                     break
             else:
+                if isinstance(node, ast.DictComp):
+                    self.value(node.key)
                 made = self.value(node.value if isinstance(node, ast.DictComp) else node.elt)
         self.scope = outer
         if isinstance(node, ast.DictComp):
@@ -307,7 +318,7 @@ class Interpreter:
                     return (decisive,) if found else value
                 if self.truth(value) is None:
                     found.append(tuple(each for each in value if self.truth((each,)) is not (not decisive)))
-                    self.doubt = replace(self.doubt, conditional=True, caught=True)
+                    self._doubt_after(operand)
             return either([*found, self.value(node.values[-1])])
 
     def _value_UnaryOp(self, node: ast.UnaryOp) -> Value:
@@ -498,7 +509,7 @@ class Interpreter:
             for each in statements(arm)
         ):
             # What follows is the other arm in all but indentation.
-            self.doubt = replace(self.doubt, **{name: True for name, holds in reasons.items() if holds})
+            self.doubt = self.doubt.adding(reasons)
         return bool(ends)
 
     def _run_For(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
@@ -525,30 +536,35 @@ class Interpreter:
             if item.optional_vars:
                 self.bind(item.optional_vars, value if type(only(value)) is Made else UNKNOWN)
         if suppresses:
-            return self._branch([node.body, []], {"caught": True})
+            outer, self.doubt = self.doubt, replace(self.doubt, swallowed=(BaseException,))
+            goes_on = self._branch([node.body, []], {"caught": True})
+            self.doubt = replace(self.doubt, swallowed=outer.swallowed)
+            return goes_on
         return self.run(node.body)
 
     _run_AsyncWith = _run_With
 
     def _run_Try(self, node: ast.Try) -> bool:
-        caught = any(
-            (not handler.type or any(map(_may_catch, flattened(self.value(handler.type)))))
-            and not isinstance(handler.body[-1], ast.Raise)
+        swallowed = [
+            _as_exception(handled)
             for handler in node.handlers
-        )
-        before = dict(self.scope.names)
-        with self.doubting(caught=caught):
-            goes_on = self.run(node.body)
-            after = self.doubt
-        self.doubt = replace(after, caught=self.doubt.caught)
+            if not isinstance(handler.body[-1], ast.Raise)
+            for handled in (flattened(self.value(handler.type)) if handler.type else [BaseException])
+        ]
+        before, outer = dict(self.scope.names), self.doubt
+        caught = outer.caught or any(issubclass(error, tuple(swallowed)) for error in _ERRORS)
+        self.doubt = replace(outer, caught=caught, swallowed=(*outer.swallowed, *swallowed))
+        goes_on = self.run(node.body)
+        self.doubt = replace(self.doubt, caught=outer.caught, swallowed=outer.swallowed)
         goes_on = goes_on and self.run(node.orelse)
         for handler in node.handlers:
             names = self.scope.names
             self.scope.names = {**before, **names, handler.name or "": UNKNOWN}
-            with self.doubting(conditional=True, branched=True, caught=True):
-                recovers = self.run(handler.body)
             # A fallback import is for another version.
-            if recovers and not _words(handler.type) & {"ImportError", "ModuleNotFoundError"}:
+            is_fallback = bool(_words(handler.type) & {"ImportError", "ModuleNotFoundError"})
+            with self.doubting(conditional=True, branched=True, caught=True, muted=is_fallback):
+                recovers = self.run(handler.body)
+            if recovers and not is_fallback:
                 names = {
                     name: either([value, names.get(name, ())]) for name, value in self.scope.names.items()
                 }
@@ -698,10 +714,15 @@ class Interpreter:
         return deferred.value
 
 
-def _may_catch(handled: Any) -> bool:
+def _as_exception(handled: Any) -> type:
+    """The class that an `except` names. One of a library that is not loaded catches none of Python's own errors."""
     if type(handled) in (Named, Class):
-        return False
-    return not issubclass(type(handled), type) or any(issubclass(error, handled) for error in _ERRORS)
+        return Warning
+    return handled if issubclass(type(handled), type) else BaseException
+
+
+def _asks_version(test: ast.expr) -> bool:
+    return any(map(_ABOUT_VERSIONS.fullmatch, _words(test)))
 
 
 def _words(node: ast.AST | None) -> set[str]:

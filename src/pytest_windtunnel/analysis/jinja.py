@@ -11,6 +11,7 @@ from jinja2 import nodes
 SURE, CONDITIONAL, GUARDED = range(3)
 _IMPLICIT = {"loop", "caller", "varargs", "kwargs", "self", "super"}
 _DEFAULTS = ("default", "d")
+_GETTERS = (("var", "value", "get"), ("var", "json", "get"), ("conn", "get"))
 _KINDS_OF_RUN = ("run_type", "logical_date", "run_id")
 
 
@@ -35,9 +36,13 @@ class Outline:
     # Filters and tests.
     helpers: list[Use] = field(default_factory=list)
     pulls: list[Use] = field(default_factory=list)
+    # Each call of `var.value.get`, `var.json.get` and `conn.get`.
+    lookups: list[Use] = field(default_factory=list)
     includes: list[Use] = field(default_factory=list)
     # The names that `{% set %}` gives one constant.
     constants: dict[str, Any] = field(default_factory=dict)
+    # It calls, filters or computes something.
+    computes: bool = False
 
 
 def outline(template: nodes.Template, *, skipped_blocks: frozenset[str] = frozenset()) -> Outline:
@@ -75,7 +80,8 @@ def _within(node: nodes.Node) -> Iterator[nodes.Node]:
 
 def _guards(test: nodes.Node) -> bool:
     """Whether the condition asks if something is there."""
-    return any(
+    asked = test.node if isinstance(test, nodes.Not) else test
+    return _path(asked) in (("logical_date",), ("data_interval_start",), ("data_interval_end",)) or any(
         isinstance(node, nodes.Test)
         or (
             isinstance(node, nodes.Operand) and node.op in ("in", "notin") and _path(node.expr) == ("params",)
@@ -94,6 +100,7 @@ class _Reader:
 
     def visit(self, node: Any, doubt: int, *, has_default: bool = False) -> None:
         found = self.found
+        found.computes |= isinstance(node, nodes.Call | nodes.Filter | nodes.BinExpr | nodes.Getitem)
         if isinstance(node, nodes.Name) and node.ctx != "load":
             found.constants.pop(node.name, None)
             found.assigned.add(node.name)
@@ -135,6 +142,8 @@ class _Reader:
             ("task_instance", "xcom_pull"),
         ):
             found.pulls.append(Use(node, doubt))
+        elif isinstance(node, nodes.Call) and _path(node.node) in _GETTERS:
+            found.lookups.append(Use(node, doubt))
         elif isinstance(node, nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends):
             found.includes.append(Use(node, doubt))
             found.assigned.add(getattr(node, "target", ""))

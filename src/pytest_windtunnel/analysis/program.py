@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import functools
 import inspect
 import os
 import sys
@@ -38,10 +39,13 @@ class Program:
         search_path: Sequence[str],
         *,
         load: Callable[[str], Any] | None = None,
+        reads_libraries: bool = False,
     ) -> None:
         """With `load`, which gives a library's object by its dotted name or None, loaded modules count too."""
         self.user_code = user_code
-        self._folders = [folder for folder in search_path if os.path.join(folder, "") in user_code]
+        self._folders = [
+            folder for folder in search_path if reads_libraries or os.path.join(folder, "") in user_code
+        ]
         self._load = load
         self._trees: dict[str, ast.Module] = {}
         self._definitions: dict[str, dict[tuple[int, str], FunctionNode]] = {}
@@ -143,10 +147,20 @@ def imported(node: ast.Import | ast.ImportFrom, scope: Scope) -> dict[str, Value
     if isinstance(node, ast.Import):
         pairs = [(a.asname, a.name) if a.asname else (a.name.partition(".")[0],) * 2 for a in node.names]
         return {name: (Named(dotted),) for name, dotted in pairs}
-    package = scope.package.split(".") if node.level and scope.package else []
-    module = ".".join([*package[: len(package) + 1 - node.level], *filter(None, [node.module])])
+    module = imported_module(node, scope)
     scope.stars += [module for alias in node.names if alias.name == "*"]
     return {a.asname or a.name: (Named(f"{module}.{a.name}".lstrip(".")),) for a in node.names}
+
+
+def module_name(scope: Scope) -> str:
+    """The dotted name of a module that was read from its file."""
+    stem = os.path.basename(scope.path).removesuffix(".py")
+    return ".".join(filter(None, [scope.package, stem if stem != "__init__" else ""]))
+
+
+def imported_module(node: ast.ImportFrom, scope: Scope) -> str:
+    package = scope.package.split(".") if node.level and scope.package else []
+    return ".".join([*package[: len(package) + 1 - node.level], *filter(None, [node.module])])
 
 
 def statements(body: Iterable[Any], *, into_definitions: bool = True) -> Iterator[Any]:
@@ -157,6 +171,39 @@ def statements(body: Iterable[Any], *, into_definitions: bool = True) -> Iterato
             for part in ("body", "handlers", "cases", "orelse", "finalbody"):
                 if inner := getattr(node, part, None):
                     yield from statements(inner, into_definitions=into_definitions)
+
+
+@functools.cache
+def bound_names(tree: ast.Module) -> frozenset[str] | None:
+    """Every name that the module may give itself, with `*` for a star import. None if it may give itself any."""
+    names: set[str] = set()
+    waiting: list[tuple[ast.AST, bool]] = [(tree, True)]
+    while waiting:
+        node, is_global = waiting.pop()
+        if (
+            type(node) is ast.Name
+            and node.id in ("globals", "exec", "vars", "locals")
+            and (is_global or node.id == "globals")
+        ):
+            return None
+        if type(node) is ast.Global or (is_global and (own := names_bound_by(node))):
+            names.update(node.names if type(node) is ast.Global else own)
+        is_for_types = type(node) is ast.If and ast.unparse(node.test).endswith("TYPE_CHECKING")
+        stays_global = is_global and not isinstance(
+            node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda
+        )
+        children = node.orelse if isinstance(node, ast.If) and is_for_types else ast.iter_child_nodes(node)
+        waiting += ((child, stays_global) for child in children)
+    return frozenset(names)
+
+
+def names_bound_by(node: ast.AST) -> list[str]:
+    if type(node) is ast.Name:
+        return [] if isinstance(node.ctx, ast.Load) else [node.id]
+    if type(node) is ast.alias:
+        return [node.asname or node.name.partition(".")[0]]
+    name = node.arg if type(node) is ast.arg else getattr(node, "name", None) or getattr(node, "rest", None)
+    return [name] if isinstance(name, str) else []
 
 
 def first_line(node: ast.stmt) -> int:

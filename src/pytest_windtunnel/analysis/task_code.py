@@ -7,6 +7,7 @@ checks judge them.
 from __future__ import annotations
 
 import ast
+import builtins
 import enum
 import inspect
 import re
@@ -18,7 +19,7 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from pytest_windtunnel.analysis.interpreter import Interpreter
-from pytest_windtunnel.analysis.program import Program
+from pytest_windtunnel.analysis.program import Program, bound_names, imported_module, names_bound_by
 from pytest_windtunnel.analysis.values import (
     NONE,
     UNKNOWN,
@@ -31,6 +32,7 @@ from pytest_windtunnel.analysis.values import (
     Method,
     Named,
     Places,
+    Scope,
     Table,
     Vague,
     Value,
@@ -77,9 +79,13 @@ class Site:
     doubt: Doubt = field(default_factory=Doubt)
 
     @property
-    def would_raise(self) -> bool:
-        """Whether an exception here would end the task."""
-        return not (self.doubt.muted or self.doubt.caught)
+    def is_reached(self) -> bool:
+        """Whether some run of this version is sure to get here."""
+        return not (self.doubt.muted or self.doubt.handed_on)
+
+    def lets_through(self, error: type[BaseException]) -> bool:
+        """Whether this exception would end the task."""
+        return not (self.doubt.muted or issubclass(error, self.doubt.swallowed))
 
     @property
     def is_callback(self) -> bool:
@@ -95,11 +101,26 @@ class Event:
 class Call(Event):
     callee: Any
     arguments: Arguments
+    # The code may have chosen the callee or its arguments to fit, as a wrapper does that looks at its function.
+    is_indirect: bool = False
+
+
+@dataclass
+class UndefinedName(Event):
+    name: str
+    known: list[str]
+
+
+@dataclass
+class Import(Event):
+    module: str
+    # Empty for `import module`.
+    name: str = ""
 
 
 @dataclass
 class AttributeRead(Event):
-    """Of a `Runtime` object, the Dag, or a module."""
+    """Of a `Runtime` object, the Dag, a module or a class."""
 
     owner: Any
     name: str
@@ -170,6 +191,7 @@ class Body:
     # The XCom keys that it may push, and those that the callbacks after it may. None stands for any.
     pushes: set[str | None] = field(default_factory=set)
     late_pushes: set[str | None] = field(default_factory=set)
+    keys_read: set[str] = field(default_factory=set)
     params_read: set[str] = field(default_factory=set)
     # It may render templates for itself.
     renders: bool = False
@@ -286,7 +308,16 @@ class TaskCode:
                 continue
             if self._program.function(method):
                 site = Site(f"{cls.__name__}.{name}", "operator")
-                result = self._walk(run, site, Bound(method, owner), Arguments([(run.context,)]))
+                # Airflow passes the context to the first two by keyword.
+                count, keys = (1, ["context"]) if name.endswith("execute") else (2, [])
+                if problem := bind_error(inspect.signature(method), count, keys):
+                    problem += f" (Airflow calls {name}({'context=' * len(keys)}context))"
+                    run.body.events.append(Unbound(replace(site, places=self._place(method)), problem))
+                    continue
+                arguments = Arguments(
+                    [(run.context,)][: count - 1], Table(dict.fromkeys(keys, (run.context,)))
+                )
+                result = self._walk(run, site, Bound(method, owner), arguments)
                 if name == "choose_branch" and not operators.overrides(cls, "execute"):
                     run.body.returns, run.body.definition = result, self._place(method)
             elif operators.overrides(cls, name):
@@ -311,6 +342,7 @@ class TaskCode:
             named = replace(
                 full, items={key: full.items[key] for key in declared.parameters if key in full.items}
             )
+        body.keys_read |= declared.parameters.keys() & (items.keys() - given.named.items.keys())
         count = len(given.positional)
         if not (full.is_open or given.is_open):
             taken = [
@@ -446,6 +478,7 @@ class _TaskWalker(Interpreter):
         self._escaping: set[object] = set()
         self._idle: dict[object, IdleOperator] = {}
         self._may_run_any_operator = False
+        self._is_indirect = False
 
     def finish(self) -> None:
         self._body.events += () if self._may_run_any_operator else self._idle.values()
@@ -466,6 +499,47 @@ class _TaskWalker(Interpreter):
             self._note(Braces(self._site, text))
         return value
 
+    def undefined(self, name: str) -> Value:
+        bound, known = bound_names(self.program.tree(self.scope.path)), {*vars(builtins)}
+        # A name that a function binds anywhere is its own, whichever branch the walk took.
+        local = (
+            own for function in self._running for node in ast.walk(function) for own in names_bound_by(node)
+        )
+        scope: Scope | None = self.scope
+        is_open = bound is None
+        while scope:
+            known |= {*scope.names, *scope.live}
+            is_open |= bool(scope.stars)
+            scope = scope.parent
+        if not (is_open or name in (bound or ()) or name.startswith("__") or name in local):
+            self._note(UndefinedName(self._site, name, sorted(known)))
+        return UNKNOWN
+
+    def _run_Import(self, node: ast.Import | ast.ImportFrom) -> None:
+        for alias in node.names:
+            names = (
+                (imported_module(node, self.scope), alias.name)
+                if isinstance(node, ast.ImportFrom)
+                else (alias.name,)
+            )
+            self._note(Import(self._site, *names))
+        super()._run_Import(node)
+
+    _run_ImportFrom = _run_Import
+
+    def _value_Call(self, node: ast.Call) -> Value:
+        is_spread = any(type(arg) is ast.Starred for arg in node.args) or any(
+            not word.arg for word in node.keywords
+        )
+        name, enclosing = getattr(node.func, "id", ""), self.scope.parent
+        variable = self.scope.names.get(name)
+        is_from_closure = enclosing and enclosing.parent and name in enclosing.live
+        is_chosen = is_spread or is_from_closure or (variable and type(variable[0]) is not Named)
+        outer, self._is_indirect = self._is_indirect, bool(is_chosen and self.doubt.conditional)
+        result = super()._value_Call(node)
+        self._is_indirect = outer
+        return result
+
     def truth(self, value: Value) -> bool | None:
         return super().truth(_as_none(value))
 
@@ -479,6 +553,7 @@ class _TaskWalker(Interpreter):
     def item(self, owner: Any, key: Value) -> Value:
         if type(owner) is Table and owner.role and type(name := only(key)) is str:
             is_absent = name not in owner.items and not owner.is_open
+            self._body.keys_read.update([name] if owner.role == "context" else [])
             if owner.role == "params":
                 self._body.params_read.add(name)
                 if is_absent:
@@ -493,7 +568,8 @@ class _TaskWalker(Interpreter):
         if type(owner) is _Missing:
             self.use((owner,), needed=True)
             return UNKNOWN
-        if type(owner) in (Runtime, Named) or owner is self._dag or issubclass(type(owner), ModuleType):
+        is_known = type(owner) in (Runtime, Named, Scope) or issubclass(type(owner), ModuleType | type)
+        if (is_known or owner is self._dag) and (id(owner), name) not in self.stored:
             self._note(AttributeRead(self._site, owner, name))
         if name in _XCOM_METHODS and (owner is Runtime.TI or self._is_task(owner)):
             return (Method(owner, name),)
@@ -532,7 +608,7 @@ class _TaskWalker(Interpreter):
         if type(callee) is Method:
             return self._call_method(callee, arguments)
         if type(callee) is not Vague:
-            self._note(Call(self._site, callee, arguments))
+            self._note(Call(self._site, callee, arguments, self._is_indirect))
         name = library.name_of(callee)
         if name == "get_current_context":
             return (self._context,)
@@ -559,6 +635,8 @@ class _TaskWalker(Interpreter):
             own = (
                 arguments if owner is Runtime.TI else replace(arguments, positional=arguments.positional[1:])
             )
+            if owner is Runtime.TI:
+                self._note(Call(self._site, context.instance_method(method.name), own.after((owner,))))
             if method.name == "xcom_push":
                 self._body.pushes.update(texts(own.get(0, "key", UNKNOWN)) or [None])
             else:
@@ -573,6 +651,7 @@ class _TaskWalker(Interpreter):
             # A run's conf may give any param.
             self._body.params_read.update([key] if type(key) is str else [])
             return UNKNOWN
+        self._body.keys_read.update([key] if type(key) is str else [])
         if type(key) is not str or key in owner.items or owner.is_open or len(arguments.positional) > 1:
             return super().call(method, arguments)
         if method.name == "pop":
@@ -623,14 +702,12 @@ class _TaskWalker(Interpreter):
         spec, named, name = function.node.args, arguments.named, getattr(function.node, "name", "lambda")
         if named.role == "context" and not spec.kwarg and {"macros", "conn", "outlets"} <= named.items.keys():
             self._note_unbound(f"the whole context is passed on to {name}(), which has no **kwargs")
-        elif live and not spec.vararg and len(arguments.positional) > live.__code__.co_argcount:
-            self._note_unbound(f"too many positional arguments for {name}()")
         return super().enter(function, arguments, live)
 
     def omitted(self, name: str, default: Value | None, given: Arguments, live: FunctionType | None) -> Value:
         is_from_context = given.named.role == "context"
         absence = context.absence(name) if is_from_context else Absence.UNKNOWN
-        if default is None and (live or is_from_context):
+        if default is None and is_from_context:
             problem = f"{live.__name__ + '() is ' if live else ''}missing a required argument: {name!r}"
             self._note_unbound(problem, name, absence)
         if default and default[0] is None and absence is not Absence.UNKNOWN:
@@ -661,7 +738,7 @@ class _TaskWalker(Interpreter):
             self._idle.pop(thing, None)
         elif kind is Function:
             # It may be called, and then run an operator or push a value.
-            with self.doubting(muted=True):
+            with self.doubting(handed_on=True):
                 self.enter(thing, Arguments(is_open=True), None)
         elif kind in (Bound, Method):
             self.is_complete = False

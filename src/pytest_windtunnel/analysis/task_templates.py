@@ -323,7 +323,7 @@ def pulls_of(file: ParsedFile, dag: Any, task: Any) -> Iterator[tuple[Pull, str]
         moment = "callback" if "_callback." in path else "during" if is_late else "before"
         yield from ((pull, moment) for pull in _pulls_in(template, path))
     for pull in file.shared(TaskCode).of(task or dag).all(Pull):
-        if not pull.site.doubt.muted:
+        if pull.site.is_reached:
             yield pull, "callback" if pull.site.is_callback else "during"
     for xcom in fields.xcoms if task and (fields := templates.fields(task)) else ():
         # Passing on a result that is None is a common way to order tasks.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import enum
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # The things that an expression may be.
@@ -142,10 +142,17 @@ class Doubt:
     # It stands in a loop or behind a condition, and more narrowly in one arm of an `if` or a `match`.
     conditional: bool = False
     branched: bool = False
-    # An exception would be caught.
+    # An exception may well be expected, and the classes of those that a handler would swallow.
     caught: bool = False
-    # It may be meant for another version of Airflow, or never be called.
+    swallowed: tuple[type, ...] = ()
+    # It may be meant for another version of Airflow or of a library.
     muted: bool = False
+    # It is a function that was handed to other code, which may never call it.
+    handed_on: bool = False
+
+    def adding(self, reasons: dict[str, bool]) -> Doubt:
+        held: dict[str, Any] = {name: True for name, holds in reasons.items() if holds}
+        return replace(self, **held)
 
 
 def either(values: Iterable[Value]) -> Value:

@@ -70,6 +70,7 @@ CATALOG = (
     Check("test_task_references_exist", "task_references"),
     Check(CROSS_DAG, "cross_dag", in_folder=True),
     Check("test_callables_can_run", "callables"),
+    Check("test_keys_exist", "keys", in_folder=True),
     Check("test_dag_version_is_stable", "versions"),
     Check("test_no_lost_dags", "lost_dags", in_folder=True),
     Check("test_no_top_level_network", "top_level_network"),

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone, tzinfo
 from fnmatch import fnmatchcase
@@ -21,6 +23,7 @@ from pytest_windtunnel.checks import wording
 from pytest_windtunnel.checks.catalog import CROSS_DAG
 from pytest_windtunnel.compat import library, operators, timetables
 from pytest_windtunnel.parsing import codec, placeholders
+from pytest_windtunnel.parsing.masking import written_in
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.placeholder_values import holds_placeholder
 from pytest_windtunnel.parsing.records import DagCorpus, Finding, Location
@@ -46,6 +49,9 @@ class Offer:
     groups: tuple[str, ...]
     dates: list[dict[str, Any]] | None
     is_undated: bool
+    # The JSON schema of each param, and the params that have no valid default.
+    schemas: dict[str, Any]
+    required: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -61,10 +67,16 @@ class Reference:
     groups: tuple[str, ...] = ()
     # How far back a sensor looks, in seconds, where that is a fixed time.
     deltas: tuple[float, ...] = ()
+    # What a trigger passes: the values that are known before a run, and every key if all are known.
+    conf: dict[str, Any] | None = None
+    conf_keys: tuple[str, ...] | None = None
 
     @property
     def start(self) -> str:
         return f"{wording.subject(self.dag_id, self.task_id)} {self.verb}"
+
+    def names(self, *more: str) -> tuple[str, ...]:
+        return tuple(filter(None, (self.dag_id, self.task_id, self.target, *more)))
 
 
 @dataclass(frozen=True)
@@ -85,41 +97,71 @@ class FileLinks:
     references: tuple[Reference, ...]
     awaited: tuple[AssetUse, ...]
     updated: tuple[AssetUse, ...]
+    read: tuple[AssetUse, ...]
 
 
 def describe_file(file: ParsedFile) -> FileLinks:
-    offers, references, awaited, updated = [], list[Reference](), list[AssetUse](), list[AssetUse]()
+    offers, references = list[Offer](), list[Reference]()
+    awaited, updated, read = list[AssetUse](), list[AssetUse](), list[AssetUse]()
     for dag in file.dags:
-        is_undated = timetables.undated_runs(dag) == "all"
-        offers.append(
-            Offer(dag.dag_id, tuple(sorted(dag.task_group_dict)), timetables.logical_dates(dag), is_undated)
-        )
-        awaited += (
-            AssetUse(file.origin(dag), dag.dag_id, **asset) for asset in timetables.awaited_assets(dag)
-        )
+        offers.append(_offer(dag))
+        awaited += _uses(file, dag, None, timetables.asset_conditions(dag))
         for task in (None, *dag.tasks):
             with file.guarded():
                 if task:
                     references += _references(file, dag, task)
-                    updated += (
-                        AssetUse(file.origin(task), dag.dag_id, **asset) for asset in _outlets(file, task)
-                    )
+                    read += _uses(file, dag, task, task.inlets)
+                    updated += _updates(file, dag, task)
                 references += _pulls(file, dag, task)
-    return FileLinks(tuple(offers), tuple(references), tuple(awaited), tuple(updated))
+    return FileLinks(tuple(offers), tuple(references), tuple(awaited), tuple(updated), tuple(read))
 
 
-def _outlets(file: ParsedFile, task: Any) -> list[dict[str, Any]]:
-    outlets = list(timetables.assets(task.outlets))
-    if any("alias" in outlet for outlet in outlets):
+def _offer(dag: Any) -> Offer:
+    params = {name: dag.params.get_param(name) for name in dag.params}
+    schemas = {name: param.schema for name, param in params.items() if param.schema}
+    # Without a default it is None, unless the schema refuses that.
+    required = tuple(
+        name for name, param in params.items() if not param.has_value and _refusal(None, param.schema)
+    )
+    is_undated = timetables.undated_runs(dag) == "all"
+    return Offer(
+        dag.dag_id,
+        tuple(sorted(dag.task_group_dict)),
+        timetables.logical_dates(dag),
+        is_undated,
+        schemas,
+        required,
+    )
+
+
+def _uses(file: ParsedFile, dag: Any, task: Any, things: Any) -> Iterator[AssetUse]:
+    for asset in timetables.assets(things):
+        use = AssetUse(file.origin(task or dag), dag.dag_id)
+        name, uri = (str(getattr(asset, key, None) or "") for key in ("name", "uri"))
+        is_watched = bool(getattr(asset, "watchers", None))
+        yield (
+            replace(use, alias=name)
+            if timetables.is_alias(asset)
+            else replace(use, name=name, uri=uri, is_watched=is_watched)
+        )
+
+
+def _updates(file: ParsedFile, dag: Any, task: Any) -> list[AssetUse]:
+    outlets = list(_uses(file, dag, task, task.outlets))
+    if any(outlet.alias for outlet in outlets):
         # Through an alias a task may update any asset. Those that its code names are known.
         for call in file.shared(TaskCode).of(task).all(Call):
             if library.name_of(call.callee) in ("Asset", "Dataset"):
-                named = (
+                named = [
                     text
                     for key in ("name", "uri")
                     for text in texts(call.arguments.get(0, key, UNKNOWN)) or ()
-                )
-                outlets += [{key: text} for text in named for key in ("name", "uri")]
+                ]
+                outlets += [
+                    AssetUse(file.origin(task), dag.dag_id, *pair)
+                    for text in named
+                    for pair in ((text, ""), ("", text))
+                ]
     return outlets
 
 
@@ -149,12 +191,35 @@ def _references(file: ParsedFile, dag: Any, task: Any) -> Iterator[Reference]:
             values = {name: [value] for name, value in shared.items() if value is not None} | mapped
             named = literals("external_task_id", "external_task_ids"), literals("external_task_group_id")
             deltas = _deltas(file, values) if has_dates else ()
+            is_plain_trigger = (
+                kind == "TriggerDagRunOperator"
+                and sets is not None
+                and not operators.overrides(cls, *_LOOKING)
+            )
+            conf = _conf(file, task, values.get("conf", [{}])) if is_plain_trigger else (None, None)
             for target in literals(
                 "trigger_dag_id" if kind == "TriggerDagRunOperator" else "external_dag_id"
             ):
                 yield Reference(
-                    file.origin(task), dag.dag_id, task.task_id, _VERBS[kind], target, *named, deltas
+                    file.origin(task), dag.dag_id, task.task_id, _VERBS[kind], target, *named, deltas, *conf
                 )
+
+
+def _conf(
+    file: ParsedFile, task: Any, given: list[Any]
+) -> tuple[dict[str, Any] | None, tuple[str, ...] | None]:
+    conf = given[0] if len(given) == 1 else None
+    with suppress(ValueError):
+        conf = json.loads(conf) if isinstance(conf, str) and "{{" not in conf and "{%" not in conf else conf
+    if type(conf) is not dict or file.is_placeholder(list(conf)):
+        return None, None
+    known = {}
+    for key, value in conf.items():
+        # Whatever is no JSON, such as a task's output, is resolved in the run.
+        with suppress(TypeError, ValueError):
+            if not re.search(r"\{[{%]", json.dumps(value)) and not file.is_placeholder(value):
+                known[str(key)] = value
+    return known, tuple(map(str, conf))
 
 
 def _deltas(file: ParsedFile, values: dict[str, list[Any]]) -> tuple[float, ...]:
@@ -212,7 +277,10 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
             corpus, references, {offer.dag_id: offer for file in links[::-1] for offer in file.offers}, unsure
         ),
         *_unknown_dags(corpus, references, settings),
-        *_unproduced_assets(links, settings),
+        *_unproduced_assets(
+            links, settings, is_whole=not any(record.failures for record in corpus.folder.files)
+        ),
+        *_clashing_assets(links),
     ):
         yield placeholders.unless_guessed(finding, lookups.get(finding.location.path, ()))
 
@@ -236,17 +304,58 @@ def _within_folder(
                     f"{reference.start} {what} {name!r}, which Dag {target!r} does not have",
                     wording.suggestion(name, known) + "An id includes those of the groups around it.",
                     warning=target in unsure,
+                    subject=reference.names(name),
                 )
+        yield from (
+            replace(finding, warning=target in unsure) for finding in _refused_conf(reference, offers[target])
+        )
         if reference.deltas and target not in triggered:
             for finding in _dates(corpus, reference, offers[reference.dag_id].dates, offers[target]):
                 yield replace(finding, warning=bool({target, reference.dag_id} & unsure))
+
+
+def _refused_conf(trigger: Reference, target: Offer) -> Iterator[Finding]:
+    start = f"{trigger.start} Dag {target.dag_id!r}"
+    for name, value in (trigger.conf or {}).items():
+        if problem := _refusal(value, target.schemas.get(name)):
+            message = f"{start} with a value that its param {name!r} refuses: {problem}"
+            yield Finding(
+                trigger.location,
+                message,
+                "No run is made. Correct the conf, or widen the param.",
+                subject=trigger.names(name),
+            )
+    for name in (
+        sorted(set(target.required) - set(trigger.conf_keys)) if trigger.conf_keys is not None else ()
+    ):
+        message = f"{start} without its param {name!r}, which has no default"
+        fix = f"{wording.suggestion(name, trigger.conf_keys or ())}No run is made. Pass it in conf."
+        yield Finding(trigger.location, message, fix, subject=trigger.names(name))
+
+
+def _refusal(value: Any, schema: Any) -> str | None:
+    """By the validator that Airflow's `Param` uses."""
+    if not schema or holds_placeholder(schema):
+        return None
+    import jsonschema
+
+    try:
+        jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
+    except jsonschema.ValidationError as error:
+        return error.message
+    return None
 
 
 def _dates(corpus: DagCorpus, sensor: Reference, ours: Series | None, target: Offer) -> Iterator[Finding]:
     start, theirs = f"{sensor.start} Dag {target.dag_id!r}", target.dates
     if ours and target.is_undated:
         message = f"{start}, whose runs have no logical date for it to match"
-        yield Finding(sensor.location, message, "Schedule this Dag on an asset that the other one updates.")
+        yield Finding(
+            sensor.location,
+            message,
+            "Schedule this Dag on an asset that the other one updates.",
+            subject=sensor.names(),
+        )
     elif ours and theirs and not all(ever_meet(ours, theirs, delta) for delta in sensor.deltas):
         schedules = " and ".join(repr(corpus.dags[name].schedule) for name in (sensor.dag_id, target.dag_id))
         yield Finding(
@@ -255,27 +364,63 @@ def _dates(corpus: DagCorpus, sensor: Reference, ours: Series | None, target: Of
             "Set execution_delta to the time between their dates, "
             f"such as timedelta(minutes={_usual_gap(ours, theirs) / 60:g}), or use execution_date_fn.",
             detail=f"The schedules are {schedules}.",
+            subject=sensor.names(),
         )
 
 
 def _unknown_dags(corpus: DagCorpus, references: list[Reference], settings: Settings) -> Iterator[Finding]:
+    # Their Dags are not known, and each is reported for that.
+    unparsed = [record for record in corpus.folder.files if record.failures]
+    written = written_in(path for record in unparsed for path in record.sources or [record.path])
     unknown = [
         (
-            reference.target,
+            target,
             Finding(
-                reference.location, f"{reference.start} Dag {reference.target!r}, which is not in this folder"
+                reference.location,
+                f"{reference.start} Dag {target!r}, which is not in this folder",
+                subject=reference.names(),
             ),
         )
         for reference in references
-        if reference.verb != _PULLS and reference.target not in corpus.dags
-        if not _is_listed([reference.target], settings.external_dags)
+        if reference.verb != _PULLS and (target := reference.target) not in corpus.dags
+        if not _is_listed([target], settings.external_dags)
+        and not re.search(rf"\b{re.escape(target)}\b", written)
     ]
-    # A Dag whose id holds a placeholder may be the very one.
-    is_sure = "external_dags" in settings.given and not any(map(holds_placeholder, corpus.dags))
+    # A Dag whose id holds a placeholder, or whose file does not import, may be the very one.
+    is_sure = (
+        "external_dags" in settings.given and not unparsed and not any(map(holds_placeholder, corpus.dags))
+    )
     return _outside(unknown, corpus.dags, "airflow_external_dags", is_sure=is_sure)
 
 
-def _unproduced_assets(links: list[FileLinks], settings: Settings) -> Iterator[Finding]:
+def _clashing_assets(links: list[FileLinks]) -> Iterator[Finding]:
+    """The scheduler activates one asset for each name and for each URI."""
+    uses = [
+        use for file in links for use in (*file.updated, *file.read, *file.awaited) if use.name and use.uri
+    ]
+    firsts: dict[tuple[str, str], AssetUse] = {}
+    told = set()
+    for use in uses:
+        for part, text in (("name", use.name), ("URI", use.uri)):
+            first, pair = firsts.setdefault((part, text), use), (use.name, use.uri)
+            if (
+                pair != (first.name, first.uri)
+                and pair not in told
+                and not holds_placeholder((pair, first.name, first.uri))
+            ):
+                told.add(pair)
+                yield Finding(
+                    use.location,
+                    f"the asset {use.name!r} at {use.uri!r} of Dag {use.dag_id!r} "
+                    f"shares its {part} with {first.name!r} at {first.uri!r}",
+                    "Airflow activates only one, and the other's tasks fail or never start. "
+                    "Define the asset once and import it, or use Asset.ref.",
+                    detail=f"The other is at {first.location.path}:{first.location.line}.",
+                    subject=(use.dag_id, *pair),
+                )
+
+
+def _unproduced_assets(links: list[FileLinks], settings: Settings, *, is_whole: bool) -> Iterator[Finding]:
     awaited = [asset for file in links for asset in file.awaited]
     made = [asset for file in links for asset in file.updated] + [
         asset for asset in awaited if asset.is_watched
@@ -289,10 +434,14 @@ def _unproduced_assets(links: list[FileLinks], settings: Settings) -> Iterator[F
         if not (is_made or holds_placeholder(names) or _is_listed(names, settings.external_assets)):
             shown = " at ".join(map(repr, dict.fromkeys(name.rstrip("/") or name for name in names)))
             message = f"Dag {asset.dag_id!r} waits for the asset {shown}, which no task here updates"
-            unknown.append((names[-1], Finding(asset.location, message)))
+            unknown.append(
+                (names[-1], Finding(asset.location, message, subject=(asset.dag_id, names[-1].rstrip("/"))))
+            )
     known = {name for pair in pairs for name in pair if name} | aliases
     # Through an alias, a task may update assets that its code does not name.
-    is_sure = "external_assets" in settings.given and not aliases and not holds_placeholder(known)
+    is_sure = (
+        "external_assets" in settings.given and is_whole and not aliases and not holds_placeholder(known)
+    )
     return _outside(unknown, known, "airflow_external_assets", is_sure=is_sure)
 
 

@@ -132,7 +132,14 @@ def _pull(file: ParsedFile, reference: _Reference, pull: Pull, code: _SharedCode
 
     def finding(problem: str, fix: str, *, warning: bool = False) -> Finding:
         message = f"{wording.subject_of(graph.dag, task)} {problem}"
-        return Finding(place, message, fix, warning or may_be_meant, cause=f"{place.via or place} {problem}")
+        return Finding(
+            place,
+            message,
+            fix,
+            warning or may_be_meant,
+            cause=f"{place.via or place} {problem}",
+            subject=wording.names_of(graph.dag, task, source or key or ""),
+        )
 
     if source:
         keys = _all_keys(file, graph.dag.task_dict[source]) if source in graph.tasks else None
@@ -207,7 +214,13 @@ def _branch(file: ParsedFile, reference: _Reference, code: _SharedCode) -> Itera
     for name in sorted({str(choice) for choice in flattened(here) if is_text(choice) and choice}):
         if name in graph.tasks and not graph.is_before(task.task_id, name):
             message = f"{who} may branch to {name!r}, which is not downstream of it"
-            yield Finding(reference.place, message, "It then skips all the tasks that are.", warning=True)
+            yield Finding(
+                reference.place,
+                message,
+                "It then skips all the tasks that are.",
+                warning=True,
+                subject=wording.names_of(graph.dag, task, name),
+            )
         elif name not in code.task_ids and name not in groups and not file.is_placeholder(name):
             children = ", ".join(graph.tasks[task.task_id].downstream) or "no task"
             yield Finding(
@@ -215,6 +228,7 @@ def _branch(file: ParsedFile, reference: _Reference, code: _SharedCode) -> Itera
                 f"{who} may branch to {name!r}, which is no task of this Dag",
                 wording.suggestion(name, [*graph.tasks, *groups]) + f"It leads to {children}.",
                 warning=_may_exist(file, name),
+                subject=wording.names_of(graph.dag, task, name),
             )
     if not operators.expand_inputs(task):
         yield from _skipped_joins(graph, task.task_id, anywhere)
@@ -238,6 +252,7 @@ def _skipped_joins(graph: _Graph, branch: str, returns: Value) -> Iterator[Findi
                 f"{wording.subject(graph.dag.dag_id, name)} is skipped in every run, "
                 f"because {branch!r} never lets all of {', '.join(map(repr, arms))} run",
                 'Give it trigger_rule="none_failed_min_one_success".',
+                subject=(graph.dag.dag_id, name, branch),
             )
 
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from pytest_windtunnel.analysis import jinja
+from pytest_windtunnel.analysis.sample_render import SampleEnvironment
+from pytest_windtunnel.analysis.sample_run import SampleRun, sample_runs
 from pytest_windtunnel.analysis.task_code import Braces, TaskCode
 from pytest_windtunnel.analysis.task_templates import Fields, TaskTemplates, Template
 from pytest_windtunnel.analysis.values import Places
@@ -30,6 +32,7 @@ _NOT_FOR_RENDERING = re.compile(
     r"doc(_\w+)?|default_args|params|map_index_template|.*display_name|_.*|kwargs_to_upstream"
 )
 _LONGEST_QUOTE = 80
+_INTERVAL = {"data_interval_start", "data_interval_end"}
 
 
 class _Fault(NamedTuple):
@@ -40,6 +43,8 @@ class _Fault(NamedTuple):
     places: Places = ()
     # The name or the file that is missing, which a placeholder may have spelt or kept out.
     absent: str = ""
+    # The wrong word, if `absent` does not hold it.
+    word: str = ""
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
@@ -51,7 +56,14 @@ def _check(file: ParsedFile, dag: Any, task: Any) -> Iterator[Finding]:
         if not file.is_placeholder(fault.absent):
             place = file.place(task or dag, fault.places)
             message = f"{field} of {wording.subject_of(dag, task)} {fault.problem}"
-            finding = Finding(place, message, fault.fix, fault.is_warning, cause=f"{place} {fault.problem}")
+            finding = Finding(
+                place,
+                message,
+                fault.fix,
+                fault.is_warning,
+                cause=f"{place} {fault.problem}",
+                subject=wording.names_of(dag, task, field, fault.word or fault.absent),
+            )
             yield file.unless_guessed(finding, "members") if fault.absent else finding
 
 
@@ -67,15 +79,73 @@ def _faults(file: ParsedFile, dag: Any, task: Any) -> Iterator[tuple[str, _Fault
     for field, template in templates.of(dag, task):
         if template not in judged:
             judged[template] = list(_judge(file, dag, template, templates.reader(dag).environment))
-        yield from ((field, fault) for fault in judged[template])
+        faults = judged[template]
+        if not any(not fault.is_warning for fault in faults):
+            faults = [*faults, *file.shared(_Renderer).faults(dag, task, template)]
+        yield from ((field, fault) for fault in faults)
         seen.append((field, template))
     if fields:
         yield from _left_over(file, dag, task, fields, seen)
+        yield from _empty_interval(file, dag, task, seen)
 
 
 def _judged(file: ParsedFile) -> dict[Template, list[_Fault]]:
     """Many tasks share a text."""
     return {}
+
+
+class _Renderer:
+    """Renders templates for each Dag's next run. Use it through `file.shared`."""
+
+    def __init__(self, file: ParsedFile) -> None:
+        self._file = file
+        self._environments: dict[str, SampleEnvironment] = {}
+        self._faults: dict[tuple[Template, object], list[_Fault]] = {}
+
+    def faults(self, dag: Any, task: Any, template: Template) -> list[_Fault]:
+        paths = [read.path for read in template.outline.reads]
+        # The static check has all there is to say of plain names, params and keys.
+        is_plain = all(len(path) <= {"params": 2, "var": 3, "conn": 2}.get(path[0], 1) for path in paths)
+        if template.is_imported or (is_plain and not template.outline.computes):
+            return []
+        read = {path[0] for path in paths}
+        key = template, task.task_id if task and read & {"task", "params"} else None
+        if key not in self._faults:
+            self._faults[key] = list(self._render(dag, task, template, read))
+        return self._faults[key]
+
+    def _render(self, dag: Any, task: Any, template: Template, read: set[str]) -> Iterator[_Fault]:
+        file = self._file
+        if dag.dag_id not in self._environments:
+            own = file.shared(TaskTemplates).reader(dag).environment
+            self._environments[dag.dag_id] = SampleEnvironment(own, file.user_code)
+        values = file.shared(sample_runs)[dag.dag_id].values(task, with_params="params" in read)
+        if template.names.keys is not None:
+            # A notifier's fields and a task's arguments take the place of the context's own.
+            values = {name: value for name, value in values.items() if name in template.names.keys}
+        if not (found := self._environments[dag.dag_id].error_of(template.text, values)):
+            return
+        file.is_dated = True
+        error, text = found.error, str(found.error).partition("\n")[0]
+        word = next(reversed(re.findall(r"'(\w+)'|(\w+)\(\)", text)), ("", ""))
+        is_guarded = any(at.doubt == jinja.GUARDED and word[0] in at.path for at in template.outline.reads)
+        near = wording.suggestion(word[0], _members_near(word[0], template, values)) if word[0] else ""
+        if not is_guarded and not file.is_placeholder(text):
+            yield _Fault(
+                f"cannot be rendered: {type(error).__name__}: {text}",
+                f"{near}The task fails with this error before it starts.",
+                template.is_conditional or not found.is_sure,
+                template.at(found.line),
+                word="".join(word),
+            )
+
+
+def _members_near(name: str, template: Template, values: dict[str, Any]) -> list[str]:
+    """The attributes of the context's object that `name` is read from."""
+    owners = [values.get(read.path[0]) for read in template.outline.reads if read.path[1:2] == (name,)]
+    return [
+        member for owner in owners[:1] for member in dir(getattr(owner, "real", owner)) if member[0] != "_"
+    ]
 
 
 def _judge(file: ParsedFile, dag: Any, template: Template, environment: Any) -> Iterator[_Fault]:
@@ -99,7 +169,9 @@ def _judge(file: ParsedFile, dag: Any, template: Template, environment: Any) -> 
                 absent=node.name,
             )
     for read in outline.reads:
-        if read.path[0] not in outline.assigned and (fault := _judge_read(read, template, dag, environment)):
+        if read.path[0] not in outline.assigned and (
+            fault := _judge_read(read, template, dag, environment, file.shared(sample_runs)[dag.dag_id])
+        ):
             yield fault._replace(places=template.at(read.line))
 
 
@@ -119,10 +191,13 @@ def _missing_file(file: ParsedFile, template: Template, folders: list[str]) -> _
         template.is_conditional or not is_sure,
         template.included_at,
         absent=f"{name} in {folders}",
+        word=name,
     )
 
 
-def _judge_read(read: jinja.Read, template: Template, dag: Any, environment: Any) -> _Fault | None:
+def _judge_read(
+    read: jinja.Read, template: Template, dag: Any, environment: Any, run: SampleRun
+) -> _Fault | None:
     (name, *rest), names = read.path, template.names
     checked = len(read.path) - read.has_default
     is_conditional = template.is_conditional or read.doubt != jinja.SURE
@@ -139,7 +214,7 @@ def _judge_read(read: jinja.Read, template: Template, dag: Any, environment: Any
     if name not in names.keys:
         problem = f"reads {name!r}, {context.absence(name).value}"
         if context.absence(name) is Absence.REMOVED:
-            return _Fault(problem, wording.replacement(name))
+            return _Fault(problem, wording.replacement(name), word=name)
         near = wording.suggestion(name, names.keys | environment.globals.keys())
         return _Fault(problem, f"{near}Declare it in params or user_defined_macros. {_RAW}", absent=name)
     if checked < 2:
@@ -174,8 +249,9 @@ def _judge_read(read: jinja.Read, template: Template, dag: Any, environment: Any
             not near,
             absent=member,
         )
-    if name in _OWNERS and context.lacks(_OWNERS[name], member, dag):
-        return _Fault(f"reads {name}.{member}, which Airflow 3 removed", wording.replacement(member))
+    if name in _OWNERS and (members := run.members_lacking(_OWNERS[name], member)):
+        problem, fix = wording.lack(member, run.class_name(_OWNERS[name]), members)
+        return _Fault(f"reads {name}.{member}, {problem}", fix, absent=member)
     return None
 
 
@@ -216,16 +292,35 @@ def _left_over(
     found = [(field, quote) for field, whole in candidates if (quote := _airflow_template_in(whole))]
     if found and not _renders_for_itself(operators.class_of(task)):
         yield from ((field, _unrendered(text)) for field, text in found)
-    if not operators.is_a(task, "_BashDecoratedOperator"):
+    # Airflow renders what a task returns for `expand_kwargs`.
+    is_expanded = any(operators.expansions(child) is None for child in task.downstream_list)
+    if not operators.is_a(task, "_BashDecoratedOperator") and not is_expanded:
         # The first mention of each is enough.
         mentions = {
             (braces.site.function, quote): braces.site.places
             for braces in reversed(body.all(Braces))
-            if braces.site.argument != "operator" and not braces.site.doubt.muted
+            if braces.site.argument != "operator" and braces.site.is_reached
             if (quote := _airflow_template_in(braces.text))
         }
         yield from (
             (f"the body of {name}()", _unrendered(text, places)) for (name, text), places in mentions.items()
+        )
+
+
+def _empty_interval(
+    file: ParsedFile, dag: Any, task: Any, templates: list[tuple[str, Template]]
+) -> Iterator[tuple[str, _Fault]]:
+    fields = {read.path[0]: field for field, template in templates for read in template.outline.reads}
+    if not {*fields, *file.shared(TaskCode).of(task).keys_read} >= _INTERVAL:
+        return
+    if (run := file.next_run(dag)) and run.data_interval.start == run.data_interval.end:
+        problem = (
+            "reads data_interval_start and data_interval_end, which this Dag's schedule makes the same moment"
+        )
+        fix = "Use CronDataIntervalTimetable or DeltaDataIntervalTimetable, or give the timetable an `interval`."
+        yield (
+            next((fields[key] for key in sorted(_INTERVAL) if key in fields), "the code"),
+            _Fault(problem, fix, True),
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pytest_windtunnel.compat.context import Absence
+from pytest_windtunnel.compat.version import AIRFLOW
 
 
 def subject(dag_id: str, task_id: str | None = None) -> str:
@@ -13,6 +14,11 @@ def subject(dag_id: str, task_id: str | None = None) -> str:
 
 def subject_of(dag: Any, task: Any) -> str:
     return subject(dag.dag_id, task and task.task_id)
+
+
+def names_of(dag: Any, task: Any, *more: str) -> tuple[str, ...]:
+    """A finding's `subject`."""
+    return tuple(filter(None, (dag.dag_id, task and task.task_id, *more)))
 
 
 def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
@@ -35,12 +41,20 @@ _INSTEAD = {
     "yesterday_ds": "macros.ds_add(ds, -1)",
     "tomorrow_ds": "macros.ds_add(ds, 1)",
     "triggering_dataset_events": "triggering_asset_events",
-    "conf": "dag_run.conf",
+    "conf": "airflow.configuration.conf",
     "external_trigger": "dag_run.run_type",
     "get_task_instances": "ti.get_task_states(...)",
     "get_task_instance": "ti.get_task_states(...)",
     "schedule_interval": "dag.schedule",
 }
+
+
+def lack(name: str, class_name: str, members: Iterable[str]) -> tuple[str, str]:
+    """For an attribute that an object of the context does not have: the end of the message, and the fix."""
+    if name in _INSTEAD and AIRFLOW >= (3, 0):
+        return "which Airflow 3 removed", replacement(name)
+    fix = suggestion(name, (member for member in members if not member.startswith("_")))
+    return f"which {class_name} does not have", fix or "Read it from another object of the context."
 
 
 def replacement(name: str, absence: Absence = Absence.REMOVED) -> str:

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib
+import inspect
+from datetime import datetime, timezone
 from typing import Any
 
-from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.compat.version import AIRFLOW
 
+_NO_SESSION: Any = object()
 _FOR_CALLBACKS = frozenset({"exception", "reason", "try_number"})
 # Airflow 3 still declares these, and sets them nowhere.
 _NEVER_SET = frozenset({"test_mode", "expanded_ti_count", "start_date"} if AIRFLOW >= (3, 0) else ())
@@ -22,20 +27,6 @@ _KEYS_OF_AIRFLOW_2 = frozenset(
     | {f"{when}_execution_date" for when in ("prev", "next")}
     | {f"{when}_ds{form}" for when in ("prev", "next", "yesterday", "tomorrow") for form in ("", "_nodash")}
 )
-# What Airflow 2's objects had, and tasks often used. The installed classes say whether each is still there.
-_ONCE_THERE = {
-    "ti": {
-        "execution_date",
-        "logical_date",
-        "get_dagrun",
-        "dag_run",
-        "previous_ti",
-        "current_state",
-        "set_state",
-    },
-    "dag_run": {"execution_date", "external_trigger", "get_task_instance", "get_task_instances", "get_dag"},
-    "dag": {"schedule_interval", "get_dagrun", "get_last_dagrun", "following_schedule", "previous_schedule"},
-}
 
 
 class Absence(enum.Enum):
@@ -72,12 +63,53 @@ def isolated_keys(cls: type) -> tuple[frozenset[str], frozenset[str]]:
     return base, base.union(*others, {"templates_dict"})
 
 
-def lacks(owner: str, name: str, dag: Any) -> bool:
-    """Whether the context's `ti`, `dag_run` or `dag` has lost this attribute."""
-    if AIRFLOW < (3, 0) or name not in _ONCE_THERE[owner]:
-        return False
-    cls = {"ti": names.RuntimeTaskInstance, "dag_run": names.RuntimeDagRun}.get(owner, type(dag))
-    return not operators.definer(cls, name) and name not in getattr(cls, "model_fields", ())
+def sample_context(dag: Any, task: Any, interval: tuple[datetime, datetime]) -> dict[str, Any]:
+    """Airflow's own context for a scheduled run, made with no database and no supervisor. It has no params."""
+    start, end = (datetime.fromtimestamp(date.timestamp(), timezone.utc) for date in interval)
+    run = {
+        "dag_id": dag.dag_id,
+        "run_id": f"scheduled__{end.isoformat()}",
+        "run_type": "scheduled",
+        "start_date": end,
+    }
+    if AIRFLOW < (3, 0):
+        from airflow.models import dagrun, taskinstance
+
+        instance = taskinstance.TaskInstance(task, run_id=run["run_id"])
+        instance.dag_run = dagrun.DagRun(**run, execution_date=start, data_interval=(start, end))
+        instance.start_date = end
+        with replaced(taskinstance, "process_params", lambda *args, **kwargs: {}):
+            return dict(instance.get_template_context(session=_NO_SESSION)._context)
+    dates = {"logical_date": start, "data_interval_start": start, "data_interval_end": end, "run_after": end}
+    instance = _construct(
+        names.RuntimeTaskInstance, run | {"task": task, "task_id": task.task_id, "try_number": 1}
+    )
+    dag_run = _construct(names.RuntimeDagRun, run | dates | {"consumed_asset_events": []})
+    instance._ti_context_from_server = _construct(names.comms.TIRunContext, {"dag_run": dag_run})
+    with replaced(names.task_runner, "process_params", lambda *args, **kwargs: {}):
+        return dict(instance.get_template_context())
+
+
+def _construct(model: Any, values: dict[str, Any]) -> Any:
+    """With every field, and None for each that is required and not given."""
+    required = {name: None for name, field in model.model_fields.items() if field.is_required()}
+    return model.model_construct(
+        **required | {name: values[name] for name in values.keys() & model.model_fields.keys()}
+    )
+
+
+def instance_method(name: str) -> Any:
+    """A method of the context's `ti`, as a plain function."""
+    if AIRFLOW < (3, 0):
+        from airflow.models.taskinstance import TaskInstance
+
+        return inspect.unwrap(getattr(TaskInstance, name))
+    return inspect.unwrap(getattr(names.RuntimeTaskInstance, name))
+
+
+def connection_class() -> type:
+    """That of what `conn.x` gives."""
+    return importlib.import_module("airflow.models" if AIRFLOW < (3, 0) else "airflow.sdk").Connection
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import pkgutil
 import re
 import sys
 import warnings
@@ -89,3 +90,23 @@ def script_globals() -> frozenset[str]:
     script = Path(names.virtualenv_utils.__file__).with_name("python_virtualenv_script.jinja2")
     imports = re.findall(r"(?m)^import (\w+)$", script.read_text())
     return frozenset({*imports, "pickle", "dill", "cloudpickle", "virtualenv_string_args"})
+
+
+def type_of_scheme(scheme: str) -> str:
+    """The `conn_type` that Airflow gives a Connection whose URI starts so."""
+    from airflow.models.connection import Connection
+
+    return Connection._normalize_conn_type(scheme)
+
+
+def has_database_hook(conn_type: str | None) -> bool | None:
+    """None if no provider here knows the type, or its hook cannot be imported."""
+    from airflow.providers_manager import ProvidersManager
+
+    if conn_type in (None, "", "generic"):
+        return False
+    hook = ProvidersManager().hooks.get(conn_type)
+    try:
+        return "DbApiHook" in lineage(pkgutil.resolve_name(hook.hook_class_name))
+    except Exception:
+        return None

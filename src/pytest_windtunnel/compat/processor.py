@@ -13,7 +13,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat import names, storage
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
 
@@ -227,9 +227,14 @@ def set_stats(bag: Any, files: list[tuple[str, float, list[Any]]]) -> None:
         bag.dagbag_stats.append(names.FileLoadStat(*padded[: len(names.FileLoadStat._fields)]))
 
 
+def as_dict(dag: Any) -> dict[str, Any]:
+    """`to_dict` checks the schema; `serialize_dag` alone would not."""
+    return names.DagSerialization.to_dict(dag)
+
+
 def serialize(dag: Any) -> str:
-    """JSON text, as the database holds it. `to_dict` checks the schema; `serialize_dag` alone would not."""
-    return json.dumps(names.DagSerialization.to_dict(dag), sort_keys=True)
+    """JSON text, as the database would get it."""
+    return json.dumps(storage.as_sent(as_dict(dag)), sort_keys=True)
 
 
 def deserialize(text: str) -> Any:

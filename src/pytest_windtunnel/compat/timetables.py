@@ -87,26 +87,31 @@ def _steps(dag: Any, delta: Any, back: Any) -> list[dict[str, Any]] | None:
     return None
 
 
-def awaited_assets(dag: Any) -> Iterator[dict[str, Any]]:
-    if waits_for_assets(dag):
-        yield from assets(
-            [dag.timetable.asset_condition if AIRFLOW >= (3, 0) else dag.timetable.dataset_condition]
-        )
+def asset_conditions(dag: Any) -> list[Any]:
+    if not waits_for_assets(dag):
+        return []
+    return [dag.timetable.asset_condition if AIRFLOW >= (3, 0) else dag.timetable.dataset_condition]
 
 
-def assets(things: Any) -> Iterator[dict[str, Any]]:
-    """Each has a `name`, a `uri` or both, or else is an `alias`."""
+def assets(things: Any) -> Iterator[Any]:
+    """The assets, references and aliases among inlets, outlets or conditions."""
     for thing in things or ():
         kinds = lineage(type(thing))
-        if kinds & {"AssetAlias", "DatasetAlias", "_DatasetAliasCondition"}:
-            yield {"alias": thing.name}
-        elif kinds & {"Asset", "Dataset", "AssetRef"}:
-            given = {key: str(value) for key in ("name", "uri") if (value := getattr(thing, key, None))}
-            yield {**given, "is_watched": bool(getattr(thing, "watchers", None))}
+        if kinds & {"Asset", "Dataset", "AssetRef"} or is_alias(thing):
+            yield thing
         elif kinds & {"MultiAssetDefinition"}:
             yield from assets(thing.iter_outlets())
         elif kinds:
             yield from assets(getattr(thing, "objects", ()))
+
+
+def is_alias(asset: Any) -> bool:
+    return bool(lineage(type(asset)) & {"AssetAlias", "DatasetAlias", "_DatasetAliasCondition"})
+
+
+def is_reference(asset: Any) -> bool:
+    """It has only a name or a URI, and stands for whichever asset has that."""
+    return "AssetRef" in lineage(type(asset))
 
 
 def first_run(scheduler_dag: Any, **restrictions: Any) -> Any:
@@ -115,6 +120,15 @@ def first_run(scheduler_dag: Any, **restrictions: Any) -> Any:
     if hasattr(timetable, "next_dagrun_info_v2"):
         return timetable.next_dagrun_info_v2(last_dagrun_info=None, restriction=restriction)
     return timetable.next_dagrun_info(last_automated_data_interval=None, restriction=restriction)
+
+
+def next_run(scheduler_dag: Any) -> Any:
+    """The run that a schedule which has caught up starts next, if it has a logical date."""
+    try:
+        info = first_run(scheduler_dag, catchup=False) if runs_by_time(scheduler_dag) else None
+    except Exception:
+        return None  # The schedule check's finding.
+    return info if info and info.data_interval else None
 
 
 def has_any_run(scheduler_dag: Any) -> bool:

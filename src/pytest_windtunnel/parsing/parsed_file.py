@@ -62,6 +62,8 @@ class ParsedFile:
 
     def __init__(self, job: Job, state: StartState, user_code: UserCode) -> None:
         self.job, self.path, self.settings, self.seeds = job, job.path, state.settings, state.seeds
+        # What every part of Airflow can import from. Only a parse and a task have the Dag folder too.
+        self.import_path = state.path
         self.user_code, self.locator = user_code, Locator(job.path, user_code)
         self.lookups = Lookups(self.locator, state.seeds, job.placeholders, job.root)
         self.timeout = _timeout(job.path, state)
@@ -78,6 +80,8 @@ class ParsedFile:
         # Each place that read the "clock" or drew on "chance", and the seconds by which to move the clock there.
         self.unsteady: dict[tuple[str, Location], None] = {}
         self.clock_shift: Callable[[Location], int] = lambda place: 0
+        # Set by a check whose verdict rests on today's date.
+        self.is_dated = False
         self._wrap_hooks = state.wrap_hooks
         self._origins: dict[int, tuple[Any, Location]] = {}
         self._shared: dict[object, Any] = {}
@@ -207,6 +211,12 @@ class ParsedFile:
                 trip.failure = self.locator.failure(error, self.origin(dag), dag.dag_id)
             trip.seconds = time.perf_counter() - started
         return self._round_trips[dag.dag_id]
+
+    def next_run(self, dag: Any) -> Any:
+        """Airflow's `DagRunInfo`, if a schedule gives the Dag a dated run."""
+        if timetables.runs_by_time(dag) and (scheduler_dag := self.round_trip(dag).scheduler_dag):
+            return timetables.next_run(scheduler_dag)
+        return None
 
     @cached_property
     def sampled(self) -> list[Any]:
