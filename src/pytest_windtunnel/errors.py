@@ -5,6 +5,18 @@ class WindtunnelError(Exception):
     """The plugin cannot go on, and the message says what to change."""
 
 
+class DagRunDriveError(RuntimeError):
+    """A run cannot be taken any further."""
+
+
+class TaskResolutionError(DagRunDriveError):
+    """The operator behind a task instance is not known."""
+
+
+class TriggerExecutionError(DagRunDriveError):
+    """A trigger gave no event in time."""
+
+
 class SmokeCheckFailure(AssertionError):
     """A check has findings, and the message lists them."""
 

@@ -1,5 +1,5 @@
 """The type of `cap_structlog`."""
 
-from pytest_windtunnel.running.capture import StructlogCapture
+from pytest_windtunnel.running.logs import StructlogCapture
 
 __all__ = ["StructlogCapture"]

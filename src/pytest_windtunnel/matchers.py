@@ -1,17 +1,11 @@
 """Expected outcomes, to compare with the results of `run_dag`, `run_task` and `dag_maker.run`."""
 
-from pytest_windtunnel.running.matchers import (
-    ANY,
-    RenderedFields,
-    TaskOutcome,
-    deferred,
-    failed,
-    not_run,
-    rendered,
-    skipped,
-    succeeded,
-    upstream_failed,
-)
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from pytest_windtunnel.running.outcomes import state_name
 
 __all__ = [
     "ANY",
@@ -25,3 +19,106 @@ __all__ = [
     "succeeded",
     "upstream_failed",
 ]
+
+ErrorType = type[BaseException] | tuple[type[BaseException], ...]
+
+
+class _Any:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return "ANY"
+
+
+ANY: Any = _Any()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TaskOutcome:
+    """Equal to anything whose `state`, `xcom` and `error` fit."""
+
+    state: Any
+    _: KW_ONLY
+    xcom: Any = ANY
+    error_type: ErrorType | None = None
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        __tracebackhide__ = True
+        kinds = self.error_type if isinstance(self.error_type, tuple) else (self.error_type,)
+        if self.error_type is not None and not all(
+            isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds
+        ):
+            raise TypeError(f"error_type takes an exception class, not {self.error_type!r}.")
+
+    def __eq__(self, actual: Any) -> bool:
+        if not all(hasattr(actual, name) for name in ("state", "xcom", "error")):
+            return NotImplemented
+        return (
+            state_name(actual.state) == state_name(self.state)
+            and bool(self.xcom == actual.xcom)
+            and (self.error_type is None or isinstance(actual.error, self.error_type))
+        )
+
+    def __repr__(self) -> str:
+        parts = [state_name(self.state)]
+        if self.xcom is not ANY:
+            parts.append(f"xcom={self.xcom!r}")
+        if self.error_type is not None:
+            parts.append(getattr(self.error_type, "__name__", None) or repr(self.error_type))
+        return ", ".join(parts)
+
+
+def succeeded(xcom: Any = ANY) -> TaskOutcome:
+    return TaskOutcome("success", xcom=xcom)
+
+
+def failed(error_type: ErrorType | None = None) -> TaskOutcome:
+    return TaskOutcome("failed", error_type=error_type)
+
+
+def skipped() -> TaskOutcome:
+    return TaskOutcome("skipped")
+
+
+def deferred() -> TaskOutcome:
+    return TaskOutcome("deferred")
+
+
+def upstream_failed() -> TaskOutcome:
+    return TaskOutcome("upstream_failed")
+
+
+def not_run() -> TaskOutcome:
+    return TaskOutcome(None)
+
+
+class RenderedFields:
+    """Equal to an operator with these attributes. Write it on the left of `==`."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, **fields: Any) -> None:
+        __tracebackhide__ = True
+        if not fields:
+            raise ValueError("rendered() needs at least one field; with none it matches anything.")
+        self.fields = fields
+
+    def __eq__(self, operator: object) -> bool:
+        return all(
+            hasattr(operator, name) and value == getattr(operator, name)
+            for name, value in self.fields.items()
+        )
+
+    def __repr__(self) -> str:
+        return f"rendered({', '.join(f'{k}={v!r}' for k, v in self.fields.items())})"
+
+
+def rendered(**fields: Any) -> RenderedFields:
+    __tracebackhide__ = True
+    return RenderedFields(**fields)

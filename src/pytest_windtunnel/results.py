@@ -1,5 +1,5 @@
 """What `run_dag` and `dag_maker.run` return."""
 
-from pytest_windtunnel.running.results import DagRunResult, TaskResult, task_key
+from pytest_windtunnel.running.outcomes import DagRunResult, TaskResult, task_key
 
 __all__ = ["DagRunResult", "TaskResult", "task_key"]

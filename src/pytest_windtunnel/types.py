@@ -2,21 +2,16 @@
 
 from typing import Any, TypeAlias
 
+from pytest_windtunnel.config import AirflowConfigure
 from pytest_windtunnel.parsing.records import CorpusDag, CorpusDagFileStat, CorpusTask, DagCorpus
-from pytest_windtunnel.running.capture import StructlogCapture
 from pytest_windtunnel.running.companions import CreateDummyDag, CreateTaskInstance
-from pytest_windtunnel.running.config import AirflowConfigure
-from pytest_windtunnel.running.dag_runner import RunDag
-from pytest_windtunnel.running.maker import DagMaker
+from pytest_windtunnel.running.dag_maker import DagMaker
+from pytest_windtunnel.running.logs import StructlogCapture
+from pytest_windtunnel.running.outcomes import TaskRunResult
+from pytest_windtunnel.running.run_dag import RunDag
+from pytest_windtunnel.running.run_task import RenderTask, RunTask, TaskContext, TaskContextHandle
+from pytest_windtunnel.running.runs import UNSET, UnsetType
 from pytest_windtunnel.running.seeding import AirflowConnections, AirflowVariables
-from pytest_windtunnel.running.standalone import (
-    RenderTask,
-    RunTask,
-    TaskContext,
-    TaskContextHandle,
-    TaskRunResult,
-)
-from pytest_windtunnel.running.unset import UNSET, UnsetType
 
 # Airflow's own objects, whose classes differ from version to version.
 SerializedDag: TypeAlias = Any

@@ -238,7 +238,7 @@ def test_an_instance_of_an_unknown_dag_asks_for_its_operator(dag_maker, monkeypa
     with dag_maker(serialized=True):
         EmptyOperator(task_id="only")
     (ti,) = dag_maker.create_dagrun().task_instances
-    monkeypatch.setattr("pytest_windtunnel.running.workspace.authored", {})
+    monkeypatch.setattr("pytest_windtunnel.running.dags.authored", {})
     with pytest.raises(TaskResolutionError, match="pass its operator"):
         run_task_instance(ti)
 

@@ -29,13 +29,13 @@ def since(*version):
 
 @pytest.mark.requires_airflow3
 def test_every_route_of_the_execution_api_has_a_signature_that_we_can_call():
-    from pytest_windtunnel.compat.running import endpoints, routes
+    from pytest_windtunnel.running import execution_api as api
 
-    served = [route for _, route in routes._all() if not route.path.startswith("/health")]
+    served = [route for _, route in api._all_routes() if not route.path.startswith("/health")]
     assert len(served) > 25
     for route in served:
-        assert set(endpoints._plan(route.endpoint)) == set(inspect.signature(route.endpoint).parameters)
-    assert len(routes.common()) == sum(route.path.split("/")[1] in routes._COMMON for route in served)
+        assert set(api._plan(route.endpoint)) == set(inspect.signature(route.endpoint).parameters)
+    assert len(api._common_routes()) == sum(route.path.split("/")[1] in api._COMMON for route in served)
 
 
 def test_a_task_sees_the_previous_run(dag_maker):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+import warnings
 from typing import Any
 
 from pytest_windtunnel.compat.version import AIRFLOW
@@ -17,6 +18,10 @@ PLACES: dict[str, dict[str, str | None]] = {
     # Settings and plugins.
     "conf": {"2.10": "airflow.configuration:conf"},
     "settings": {"2.10": "airflow.settings"},
+    "package": {"2.10": "airflow"},
+    "configuration": {"2.10": "airflow.configuration"},
+    "logging_config": {"2.10": "airflow.logging_config"},
+    "crypto": {"2.10": "airflow.models.crypto"},
     "plugins_manager": {"2.10": "airflow.plugins_manager"},
     # What Dag files are made of.
     "DAG": {"2.10": "airflow.models.dag:DAG", "3.0": "airflow.sdk:DAG"},
@@ -27,6 +32,10 @@ PLACES: dict[str, dict[str, str | None]] = {
         "3.0": "airflow.sdk.definitions.mappedoperator:MappedOperator",
     },
     "XComArg": {"2.10": "airflow.models.xcom_arg:XComArg", "3.0": "airflow.sdk:XComArg"},
+    "EmptyOperator": {
+        "2.10": "airflow.operators.empty:EmptyOperator",
+        "3.0": "airflow.providers.standard.operators.empty:EmptyOperator",
+    },
     "cron_presets": {"2.10": "airflow.utils.dates:cron_presets"},
     # Variables and Connections.
     "Variable": {"2.10": "airflow.models:Variable", "3.0": "airflow.sdk:Variable"},
@@ -66,6 +75,59 @@ PLACES: dict[str, dict[str, str | None]] = {
     "block_orm_access": {"3.0": "airflow.sdk.execution_time.supervisor:block_orm_access"},
     "AirflowRuntimeError": {"3.0": "airflow.sdk.exceptions:AirflowRuntimeError"},
     "ErrorType": {"3.0": "airflow.sdk.exceptions:ErrorType"},
+    "supervisor": {"3.0": "airflow.sdk.execution_time.supervisor"},
+    "ServerDagRun": {"3.0": "airflow.api_fastapi.execution_api.datamodels.taskinstance:DagRun"},
+    "SdkConnection": {"3.0": "airflow.sdk:Connection"},
+    "AirflowTaskTimeout": {
+        "2.10": "airflow.exceptions:AirflowTaskTimeout",
+        "3.2": "airflow.sdk.exceptions:AirflowTaskTimeout",
+    },
+    "coerce_to_core_timetable": {"3.2": "airflow.serialization.encoders:coerce_to_core_timetable"},
+    "decode_trigger_argument": {"3.3": "airflow.serialization.decoders:smart_decode_trigger_kwargs"},
+    # The metadata database.
+    "initdb": {"2.10": "airflow.utils.db:initdb"},
+    "import_all_models": {"2.10": "airflow.models:import_all_models"},
+    "user_models": {"2.10": "airflow.providers.fab.auth_manager.models", "3.0": None},
+    "Base": {"2.10": "airflow.models.base:Base"},
+    "AssetActive": {"3.0": "airflow.models.asset:AssetActive"},
+    "ConnectionModel": {"2.10": "airflow.models.connection:Connection"},
+    "DagBundleModel": {"3.0": "airflow.models.dagbundle:DagBundleModel"},
+    "DagCode": {"2.10": "airflow.models.dagcode:DagCode"},
+    "DagModel": {"2.10": "airflow.models.dag:DagModel"},
+    "DagRun": {"2.10": "airflow.models.dagrun:DagRun"},
+    "Pool": {"2.10": "airflow.models.pool:Pool"},
+    "SerializedDagModel": {"2.10": "airflow.models.serialized_dag:SerializedDagModel"},
+    "TaskInstance": {"2.10": "airflow.models.taskinstance:TaskInstance"},
+    "TaskMap": {"2.10": "airflow.models.taskmap:TaskMap"},
+    "TaskReschedule": {"2.10": "airflow.models.taskreschedule:TaskReschedule"},
+    "Trigger": {"2.10": "airflow.models.trigger:Trigger"},
+    "XComModel": {"2.10": "airflow.models.xcom:BaseXCom", "3.0": "airflow.models.xcom:XComModel"},
+    "VariableModel": {"2.10": "airflow.models.variable:Variable"},
+    # The scheduler.
+    "SerializedDAG": {
+        "2.10": "airflow.serialization.serialized_objects:SerializedDAG",
+        "3.2": "airflow.serialization.definitions.dag:SerializedDAG",
+    },
+    "LazyDeserializedDAG": {"3.0": "airflow.serialization.serialized_objects:LazyDeserializedDAG"},
+    "DagRunInfo": {"2.10": "airflow.timetables.base:DagRunInfo"},
+    "DataInterval": {"2.10": "airflow.timetables.base:DataInterval"},
+    "infer_automated_data_interval": {"3.1": "airflow.models.dag:infer_automated_data_interval"},
+    "DagRunType": {"2.10": "airflow.utils.types:DagRunType"},
+    "DagRunTriggeredByType": {"3.0": "airflow.utils.types:DagRunTriggeredByType"},
+    "DepContext": {"2.10": "airflow.ti_deps.dep_context:DepContext"},
+    "DagRunState": {"2.10": "airflow.utils.state:DagRunState"},
+    "State": {"2.10": "airflow.utils.state:State"},
+    "TaskInstanceState": {"2.10": "airflow.utils.state:TaskInstanceState"},
+    "timezone": {"2.10": "airflow.utils.timezone", "3.1": "airflow._shared.timezones.timezone"},
+    # Logs. From 3.1 the task SDK has a copy of its own of each.
+    "secrets_masker": {
+        "2.10": "airflow.utils.log.secrets_masker:_secrets_masker",
+        "3.0": "airflow.sdk.execution_time.secrets_masker:_secrets_masker",
+        "3.1": "airflow._shared.secrets_masker:_secrets_masker",
+    },
+    "sdk_secrets_masker": {"3.1": "airflow.sdk._shared.secrets_masker:_secrets_masker"},
+    "logger_levels": {"3.1": "airflow._shared.logging.structlog:PER_LOGGER_LEVELS"},
+    "sdk_logger_levels": {"3.1": "airflow.sdk._shared.logging.structlog:PER_LOGGER_LEVELS"},
 }
 
 
@@ -74,12 +136,21 @@ def place_of(name: str) -> str | None:
     return reached[-1] if reached else None
 
 
+def load(*wanted: str) -> None:
+    """Import these now, and not when they are first read."""
+    for name in wanted:
+        __getattr__(name)
+
+
 def __getattr__(name: str) -> Any:
     if name not in PLACES:
         raise AttributeError(name)
     place = place_of(name)
     # First and whole: the sandbox reacts to this import by using these very names.
     importlib.import_module("airflow")
-    # With the colon, `resolve_name` does not hide an import error behind a missing attribute.
-    found = globals()[name] = place and pkgutil.resolve_name(place if ":" in place else f"{place}:")
+    # Airflow's warnings about its own imports are not the caller's, even under `-W error`.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # With the colon, `resolve_name` does not hide an import error behind a missing attribute.
+        found = globals()[name] = place and pkgutil.resolve_name(place if ":" in place else f"{place}:")
     return found

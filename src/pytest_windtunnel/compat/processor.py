@@ -69,7 +69,7 @@ def use_private_database(fill: Callable[[Path], None]) -> None:
 def mend_encryption() -> None:
     """Before 3.2 a Connection cannot even be built from the environment without it."""
     if AIRFLOW < (3, 2):
-        from pytest_windtunnel.compat.running.secrets import load_encryption_key
+        from pytest_windtunnel.compat.encryption import load_encryption_key
 
         load_encryption_key()
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_windtunnel.compat import running as airflow
+from pytest_windtunnel.compat import names
 from pytest_windtunnel.running import instances
-from pytest_windtunnel.running.containment import contained, fresh_copy
-from pytest_windtunnel.running.maker import DagMaker
-from pytest_windtunnel.running.unset import UNSET
+from pytest_windtunnel.running.clock import now
+from pytest_windtunnel.running.dag_maker import DagMaker
+from pytest_windtunnel.running.isolation import fresh_copy, isolated
+from pytest_windtunnel.running.runs import UNSET
+from pytest_windtunnel.running.workers import worker
+from pytest_windtunnel.sandbox import database
 
 # These go to the EmptyOperator; other keywords go to the Dag.
 _TASK_ARGUMENTS = (
@@ -46,16 +49,16 @@ class RunnableInstance:
         return attempt.ti if attempt else self._ti
 
     def get_template_context(self, session: Any = None) -> Any:
-        session = session or airflow.orm.session()
-        return airflow.worker.lasting_context(self._ti, self._operator, session)
+        session = session or database.session()
+        return worker().lasting_context(self._ti, self._operator, session)
 
     def render_templates(self, context: Any = None) -> Any:
         """Return a rendered copy of the operator."""
         __tracebackhide__ = True
-        task, session = fresh_copy(self._operator), airflow.orm.session()
-        with contained(task), airflow.worker.context_of(self._ti, task, session) as own:
+        task, session = fresh_copy(self._operator), database.session()
+        with isolated(task), worker().context_of(self._ti, task, session) as own:
             own.update({k: v for k, v in (context or {}).items() if k not in ("ti", "task")})
-            return airflow.worker.render(own["ti"], own)
+            return worker().render(own["ti"], own)
 
     # These two let a session take the wrapper for the instance.
     @property  # type: ignore[misc]
@@ -132,7 +135,7 @@ class CreateDummyDag(_Companion):
         __tracebackhide__ = True
         arguments = _empty_task(task_id, kwargs)
         with self._maker(dag_id, **kwargs) as dag:
-            operator = airflow.dags.empty_operator(**arguments)
+            operator = names.EmptyOperator(**arguments)
         if with_dagrun_type is not None:
             self._maker.create_dagrun(run_type=with_dagrun_type)
         return dag, operator
@@ -160,11 +163,11 @@ class CreateTaskInstance(_Companion):
         arguments = _empty_task(task_id, kwargs)
         columns = {name: kwargs.pop(name) for name in _COLUMNS if name in kwargs}
         with self._maker(dag_id, **kwargs):
-            operator = task or airflow.dags.empty_operator(**arguments)
+            operator = task or names.EmptyOperator(**arguments)
             if not operator.has_dag():
                 self._maker.dag.add_task(operator)
         run = self._maker.create_dagrun(
-            logical_date=airflow.clock.now() if logical_date is UNSET else logical_date,
+            logical_date=now() if logical_date is UNSET else logical_date,
             data_interval=data_interval,
             run_after=run_after,
             state=dagrun_state,

@@ -5,11 +5,13 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any
 
-from pytest_windtunnel.compat import running as airflow
-from pytest_windtunnel.compat.running.records import DagRunDriveError
-from pytest_windtunnel.running import instances, triggers, warmup
-from pytest_windtunnel.running.containment import contained, pass_on_interruption
-from pytest_windtunnel.running.results import DagRunResult, TaskResult, task_key
+from pytest_windtunnel.errors import DagRunDriveError
+from pytest_windtunnel.running import instances, runs, scheduler, triggerer
+from pytest_windtunnel.running.clock import NEVER_MET, now, skipping_waits
+from pytest_windtunnel.running.isolation import isolated, pass_on_interruption
+from pytest_windtunnel.running.outcomes import DagRunResult, TaskResult, task_key
+from pytest_windtunnel.running.workers import prepare_dag_runs, worker
+from pytest_windtunnel.sandbox import database
 
 # An instance in one of these waits for something that the test did not ask us to run.
 _PARKED = ("deferred", "awaiting_input")
@@ -21,15 +23,15 @@ def execute_dag_run(
     *,
     session: Any = None,
     run_triggerer: bool = False,
-    trigger_timeout: float = triggers.DEFAULT_TRIGGER_TIMEOUT,
+    trigger_timeout: float = triggerer.DEFAULT_TRIGGER_TIMEOUT,
 ) -> DagRunResult:
     """Run a stored run of `dag` as far as it goes. Tasks' exceptions end up in the result."""
     __tracebackhide__ = True
-    triggers.check_timeout(trigger_timeout)
-    warmup.load(*warmup.TO_RUN_DAGS)  # Before the clock, which patches the modules that are loaded.
-    session = session or airflow.orm.session()
+    triggerer.check_timeout(trigger_timeout)
+    prepare_dag_runs()  # Before the clock, which patches the modules that are loaded.
+    session = session or database.session()
     session.commit()
-    with airflow.clock.skipping_waits() as clock:
+    with skipping_waits() as clock:
         driver = _Driver(dag_run, dag, session, clock, trigger_timeout if run_triggerer else None)
         while driver.step():
             pass
@@ -49,7 +51,7 @@ class _Driver:
         self.session = session
         self.clock = clock
         self.trigger_timeout = trigger_timeout
-        self.scheduler_dag = airflow.runs.scheduler_dag(run, session)
+        self.scheduler_dag = runs.scheduler_dag(run, session)
         self.position = instances.by_position(dag)
         self.order: dict[str, None] = {}
         self.errors: dict[str, BaseException | None] = {}
@@ -62,7 +64,7 @@ class _Driver:
             )
 
     def reload(self) -> None:
-        self.run, tis = airflow.runs.reload(self.run, self.scheduler_dag, self.session)
+        self.run, tis = runs.reload(self.run, self.scheduler_dag, self.session)
         self.tis = sorted(tis, key=self.position)
 
     def states(self) -> dict[str, Any]:
@@ -74,9 +76,9 @@ class _Driver:
         limit = self.dag.dagrun_timeout
         # Only skipped waits count, or a breakpoint would time the run out.
         if limit is not None and self.clock.skipped > limit:
-            return self.end(airflow.scheduler.time_out(self.run, self.tis, self.session))
-        before, started = self.states(), airflow.clock.now()
-        released, ending = airflow.scheduler.advance(self.run, self.session)
+            return self.end(scheduler.time_out(self.run, self.tis, self.session))
+        before, started = self.states(), now()
+        released, ending = scheduler.advance(self.run, self.session)
         if self.run.state != "running":
             return self.end(ending)
         self.reload()
@@ -111,9 +113,9 @@ class _Driver:
             error.__cause__ = cause
         if ti.state == "up_for_retry":
             # The delay counts from here, and Airflow 3's worker does not read our clock.
-            airflow.scheduler.update(ti, self.session, end_date=airflow.clock.now())
+            scheduler.update(ti, self.session, end_date=now())
         elif ti.state == "up_for_reschedule":
-            self.clock.count_round(key, airflow.clock.NEVER_MET)
+            self.clock.count_round(key, NEVER_MET)
         elif ti.state == "deferred":
             self.clock.count_round(key, "it defers again after every event")
 
@@ -121,7 +123,7 @@ class _Driver:
         __tracebackhide__ = True
         if ti.pool == "default_pool" and ti.pool_slots == 1:
             return
-        slots = airflow.orm.pool_slots(self.session).get(ti.pool)
+        slots = scheduler.pool_slots(self.session).get(ti.pool)
         if slots is None or 0 <= slots < ti.pool_slots:
             state = "does not exist" if slots is None else f"has {slots}"
             raise DagRunDriveError(
@@ -135,12 +137,12 @@ class _Driver:
         if ti is None or self.trigger_timeout is None:
             return False
         task = self.dag.task_dict[ti.task_id]
-        self.trigger_errors[_key(ti)] = triggers.fire(ti, task, self.session, self.trigger_timeout)
+        self.trigger_errors[_key(ti)] = triggerer.fire(ti, task, self.session, self.trigger_timeout)
         return True
 
     def skip_a_wait(self, last_pass: datetime) -> bool:
         """Move the clock to the next try or poke that was not yet due at the last pass."""
-        moments = [airflow.scheduler.wakes_at(ti, self.session) for ti in self.tis]
+        moments = [scheduler.wakes_at(ti, self.session) for ti in self.tis]
         ahead = [moment for moment in moments if moment and moment >= last_pass]
         if ahead:
             self.clock.skip_to(min(ahead))
@@ -149,8 +151,8 @@ class _Driver:
     def stuck(self) -> DagRunDriveError:
         lines = [f"Run {self.run.run_id!r} of Dag {self.dag.dag_id!r} can make no progress:"]
         for ti in self.tis:
-            if not airflow.scheduler.is_finished(ti):
-                reasons = airflow.scheduler.unmet_dependencies(ti, self.session)
+            if not scheduler.is_finished(ti):
+                reasons = scheduler.unmet_dependencies(ti, self.session)
                 lines.append(f"  {_key(ti)}: {' '.join(reasons) or f'it is left {ti.state}'}")
         return DagRunDriveError("\n".join(lines))
 
@@ -163,21 +165,21 @@ class _Driver:
             named = (ti for ti in self.tis if (ti.task_id, ti.map_index) == ending.about)
             ti = next(named, self.tis[-1])
             task = self.dag.task_dict[ti.task_id]
-            with contained(task), airflow.worker.context_of(ti, task, self.session) as context:
+            with isolated(task), worker().context_of(ti, task, self.session) as context:
                 context["reason"] = ending.reason
-                airflow.scheduler.call_back(callbacks, context)
+                scheduler.call_back(callbacks, context)
             self.reload()
-        if not all(map(airflow.scheduler.is_finished, self.tis)):  # Airflow saw a deadlock.
+        if not all(map(scheduler.is_finished, self.tis)):  # Airflow saw a deadlock.
             raise self.stuck()
         return False
 
     def result(self) -> DagRunResult:
-        values = airflow.worker.return_values(self.run, self.session)
+        values = worker().return_values(self.run, self.session)
         tasks = tuple(
             TaskResult(
                 task_id=ti.task_id,
                 map_index=ti.map_index,
-                state=airflow.scheduler.state_of(ti),
+                state=scheduler.state_of(ti),
                 xcom=values.get((ti.task_id, ti.map_index)),
                 error=self.errors.get(_key(ti)),
                 ti=ti,
@@ -187,8 +189,8 @@ class _Driver:
         fresh = {_key(ti): ti for ti in self.run.task_instances}
         for ti in self.given_tis:
             if _key(ti) in fresh:
-                airflow.orm.copy_columns(fresh[_key(ti)], ti)
-        airflow.orm.copy_columns(self.run, self.given_run)
+                scheduler.copy_columns(fresh[_key(ti)], ti)
+        scheduler.copy_columns(self.run, self.given_run)
         self.given_run.dag = self.given_dag or self.scheduler_dag
         self.session.commit()
         return DagRunResult(self.run, tasks, tuple(self.order))

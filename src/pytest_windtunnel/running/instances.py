@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pytest_windtunnel.compat import running as airflow
-from pytest_windtunnel.compat.running.records import Attempt, TaskResolutionError
-from pytest_windtunnel.running import triggers, warmup, workspace
-from pytest_windtunnel.running.containment import contained, fresh_copy
+from pytest_windtunnel.errors import TaskResolutionError
+from pytest_windtunnel.running import dags, runs, scheduler, triggerer
+from pytest_windtunnel.running.isolation import fresh_copy, isolated
+from pytest_windtunnel.running.outcomes import Attempt
+from pytest_windtunnel.running.workers import prepare_dag_runs, worker
+from pytest_windtunnel.sandbox import database
 
 
 def attempt(ti: Any, task: Any, session: Any) -> Attempt:
     __tracebackhide__ = True
-    warmup.load(*warmup.TO_RUN_DAGS)
+    prepare_dag_runs()
     scheduled_task = ti.task
     try:
-        with contained(task):
-            return airflow.worker.execute(ti, fresh_copy(task), session)
+        with isolated(task):
+            return worker().execute(ti, fresh_copy(task), session)
     finally:
-        if not airflow.scheduler.authoring_dag_schedules():
+        if not scheduler.authoring_dag_schedules():
             ti.task = scheduled_task
 
 
@@ -30,29 +32,29 @@ def run_once(
     session: Any = None,
     mark_success: bool = False,
     run_triggerer: bool = False,
-    trigger_timeout: float = triggers.DEFAULT_TRIGGER_TIMEOUT,
+    trigger_timeout: float = triggerer.DEFAULT_TRIGGER_TIMEOUT,
     **ignored: bool,
 ) -> Attempt | None:
     """Run the instance if its dependencies allow, and raise what the task raises."""
     __tracebackhide__ = True
-    triggers.check_timeout(trigger_timeout)
-    session = session or airflow.orm.session()
+    triggerer.check_timeout(trigger_timeout)
+    session = session or database.session()
     session.commit()
     if ti.task is None:
-        ti.task = airflow.runs.stored_dag(ti, session).get_task(ti.task_id)
-    if not airflow.scheduler.admit(ti, session, mark_success=mark_success, **ignored):
+        ti.task = runs.stored_dag(ti, session).get_task(ti.task_id)
+    if not scheduler.admit(ti, session, mark_success=mark_success, **ignored):
         return None
     if mark_success:
-        airflow.scheduler.mark_success(ti, session)
+        scheduler.mark_success(ti, session)
         return None
     made = attempt(ti, task, session)
     if run_triggerer and ti.state == "deferred":
-        cause = triggers.fire(ti, task, session, trigger_timeout)
+        cause = triggerer.fire(ti, task, session, trigger_timeout)
         if ti.state == "scheduled":
             made = attempt(ti, task, session)
         if cause is not None and made.error is not None:
             made.error.__cause__ = cause
-    airflow.runs.refresh_held(ti, session)
+    runs.refresh_held(ti, session)
     if made.error is not None:
         raise made.error
     return made
@@ -67,7 +69,7 @@ def run_task_instance(
     ignore_ti_state: bool = False,
     mark_success: bool = False,
     run_triggerer: bool = False,
-    trigger_timeout: float = triggers.DEFAULT_TRIGGER_TIMEOUT,
+    trigger_timeout: float = triggerer.DEFAULT_TRIGGER_TIMEOUT,
     session: Any = None,
 ) -> Any:
     """Make one attempt if the instance's dependencies are met, and return it refreshed.
@@ -91,10 +93,10 @@ def run_task_instance(
 
 def operator_of(ti: Any) -> Any:
     __tracebackhide__ = True
-    dag = workspace.authored.get(ti.dag_id)
+    dag = dags.authored.get(ti.dag_id)
     if dag is not None and ti.task_id in dag.task_dict:
         return dag.task_dict[ti.task_id]
-    if airflow.dags.is_operator(getattr(ti, "task", None)):
+    if dags.is_operator(getattr(ti, "task", None)):
         return ti.task
     raise TaskResolutionError(
         f"The database keeps no code for {ti.dag_id}.{ti.task_id}: pass its operator as `task`."
@@ -109,5 +111,5 @@ def by_position(dag: Any) -> Callable[[Any], tuple[int, int]]:
 
 def ordered_task_instances(dag_run: Any, dag: Any, *, session: Any = None) -> list[Any]:
     """A run's instances, upstream first and then by map index."""
-    found = airflow.runs.instances(dag_run, session or airflow.orm.session())
+    found = runs.instances(dag_run, session or database.session())
     return sorted(found, key=by_position(dag))

@@ -15,6 +15,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+from pytest_windtunnel.compat.patching import replaced
+
 _GENERATED = "unusual_prefix_"
 _MISSING = object()
 _real_path = functools.cache(os.path.realpath)
@@ -117,7 +119,7 @@ def _is_mock(value: Any) -> bool:
 @contextmanager
 def _lent(owner: Any, name: str, value: Any) -> Iterator[None]:
     if not isinstance(owner, dict):
-        with mock.patch.object(owner, name, value, create=True):
+        with replaced(owner, name, value):
             yield
         return
     before = owner.get(name, _MISSING)

@@ -7,8 +7,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pytest_windtunnel.compat import running as airflow
-from pytest_windtunnel.sandbox.lookups import Lookups
+from sqlalchemy import delete, select
+
+from pytest_windtunnel.compat import names
+from pytest_windtunnel.sandbox import database
+from pytest_windtunnel.sandbox.secret_lookups import LookupLog
 
 _TEXT_FIELDS = ("conn_type", "host", "login", "password", "schema", "description", "extra")
 _LONGEST_ID = 250
@@ -73,7 +76,7 @@ def _is_json_object(text: str) -> bool:
 
 def _check_free(ids: Iterable[str], kind: str, prefix: str, stored: Callable[[Any], set[str]]) -> None:
     __tracebackhide__ = True
-    taken = stored(airflow.orm.session())
+    taken = stored(database.session())
     for name in ids:
         if name in taken:
             raise ValueError(f"{kind} {name!r} is already in the database.")
@@ -85,7 +88,7 @@ def _check_free(ids: Iterable[str], kind: str, prefix: str, stored: Callable[[An
 
 
 class AirflowVariables:
-    def __init__(self, lookups: Lookups) -> None:
+    def __init__(self, lookups: LookupLog) -> None:
         self._lookups = lookups
 
     def __call__(self, variables: Mapping[str, str]) -> None:
@@ -93,12 +96,12 @@ class AirflowVariables:
         __tracebackhide__ = True
         checked = checked_variables(variables)
         self._lookups.note_all("variable", checked)
-        _check_free(checked, "Variable", "AIRFLOW_VAR_", airflow.secrets.stored_variables)
-        airflow.secrets.store_variables(checked, airflow.orm.session())
+        _check_free(checked, "Variable", "AIRFLOW_VAR_", _stored_variables)
+        store_variables(checked, database.session())
 
 
 class AirflowConnections:
-    def __init__(self, lookups: Lookups) -> None:
+    def __init__(self, lookups: LookupLog) -> None:
         self._lookups = lookups
 
     def __call__(self, connections: Mapping[str, Mapping[str, Any]]) -> None:
@@ -106,5 +109,27 @@ class AirflowConnections:
         __tracebackhide__ = True
         checked = checked_connections(connections)
         self._lookups.note_all("connection", checked)
-        _check_free(checked, "Connection", "AIRFLOW_CONN_", airflow.secrets.stored_connections)
-        airflow.secrets.store_connections(checked, airflow.orm.session())
+        _check_free(checked, "Connection", "AIRFLOW_CONN_", _stored_connections)
+        store_connections(checked, database.session())
+
+
+def _stored_variables(session: Any) -> set[str]:
+    return set(session.scalars(select(names.VariableModel.key)))
+
+
+def _stored_connections(session: Any) -> set[str]:
+    return set(session.scalars(select(names.ConnectionModel.conn_id)))
+
+
+def store_variables(values: Mapping[str, str], session: Any) -> None:
+    __tracebackhide__ = True
+    session.execute(delete(names.VariableModel).where(names.VariableModel.key.in_(list(values))))
+    session.add_all(names.VariableModel(key=key, val=value) for key, value in values.items())
+    session.commit()
+
+
+def store_connections(values: Mapping[str, Mapping[str, Any]], session: Any) -> None:
+    __tracebackhide__ = True
+    session.execute(delete(names.ConnectionModel).where(names.ConnectionModel.conn_id.in_(list(values))))
+    session.add_all(names.ConnectionModel(conn_id=conn_id, **fields) for conn_id, fields in values.items())
+    session.commit()

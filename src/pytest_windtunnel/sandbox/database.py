@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
 
 import pytest
 
+from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.encryption import load_encryption_key
 from pytest_windtunnel.errors import WindtunnelError
+from pytest_windtunnel.sandbox import secret_lookups
 from pytest_windtunnel.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,6 +35,8 @@ class Backend(Protocol):
 
 
 class _State:
+    """How far one sandbox's database has been made."""
+
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.lock = threading.RLock()
@@ -55,8 +60,6 @@ def on_airflow_import(sandbox: Sandbox) -> None:
     """Serve tests that use Airflow with none of our fixtures, and the export files' secrets."""
     from sqlalchemy.engine import make_url
 
-    from pytest_windtunnel.compat import running as airflow
-
     state = _states.setdefault(sandbox, _State())
     name = str(make_url(sandbox.database_url).database)
 
@@ -66,12 +69,61 @@ def on_airflow_import(sandbox: Sandbox) -> None:
             ensure_database(sandbox)
 
     seeds, lookups = sandbox.seeds, sandbox.lookups
-    sandbox.until_closed(airflow.orm.watched(before_connecting, lookups.statements.add))
-    airflow.secrets.load_encryption_key()
+    sandbox.until_closed(_listening(before_connecting, lookups.statements.add))
+    load_encryption_key()
     sandbox.until_closed(
-        airflow.secrets.answering_from(seeds.variables, seeds.connections, lambda: _exists(sandbox))
+        secret_lookups.answering_from(seeds.variables, seeds.connections, lambda: _exists(sandbox))
     )
-    sandbox.until_closed(airflow.secrets.noting_lookups(lookups.note))
+    sandbox.until_closed(secret_lookups.noting_lookups(lookups.note))
+
+
+def session() -> Any:
+    """The thread's scoped session, which Airflow's own `create_session()` also hands out."""
+    return names.settings.Session()
+
+
+def close_sessions() -> None:
+    """Airflow's only: the test may have sessions on databases of its own."""
+    from sqlalchemy.orm.session import _sessions
+
+    for open_session in list(_sessions.values()):
+        # An engine from before the sandbox opened is another object, with the same pool.
+        if (
+            names.settings.engine is not None
+            and getattr(open_session.bind, "pool", None) is names.settings.engine.pool
+        ):
+            open_session.close()
+
+
+@contextmanager
+def _listening(before: Callable[[str], None], on_statement: Callable[[str], None]) -> Iterator[None]:
+    """Call `before(database)` as any engine connects, and `on_statement(sql)` as Airflow's runs one.
+
+    Listening on the class covers the engines that `settings.reconfigure_orm()` makes later.
+    """
+    from sqlalchemy import event
+    from sqlalchemy.engine import Engine
+
+    def connecting(dialect: Any, record: Any, args: list[Any], params: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        before(str(params.get("dbname") or params.get("database") or (args[0] if args else "")))
+
+    def skip_disk_syncs(connection: Any, record: Any) -> None:
+        connection.execute("PRAGMA synchronous=OFF")  # The file is thrown away.
+
+    def executing(connection: Any, cursor: Any, statement: str, *rest: Any) -> None:
+        on_statement(statement)
+
+    listeners: list[tuple[Any, str, Any]] = [(Engine, "do_connect", connecting)]
+    if names.settings.engine is not None:
+        listeners.append((names.settings.engine, "before_cursor_execute", executing))
+        if names.settings.engine.name == "sqlite":
+            listeners.append((names.settings.engine, "connect", skip_disk_syncs))
+    with ExitStack() as stack:
+        for listener in listeners:
+            event.listen(*listener)
+            stack.callback(event.remove, *listener)
+        yield
 
 
 def _exists(sandbox: Sandbox) -> bool:
@@ -133,8 +185,6 @@ def stored_pools(sandbox: Sandbox) -> dict[str, int]:
 def undone_afterwards(sandbox: Sandbox) -> Iterator[None]:
     """Put every table back as it was, whoever wrote to it meanwhile: fixture, test or task."""
     __tracebackhide__ = True
-    from pytest_windtunnel.compat import running as airflow
-
     ensure_database(sandbox)
     backend = _states[sandbox].backend
     assert backend is not None
@@ -142,5 +192,5 @@ def undone_afterwards(sandbox: Sandbox) -> Iterator[None]:
     try:
         yield
     finally:
-        airflow.orm.close_sessions()
+        close_sessions()
         backend.restore(snapshot)

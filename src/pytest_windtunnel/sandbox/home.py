@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_windtunnel.sandbox import environment
 from pytest_windtunnel.sandbox.copies import FOLDERS, Copies
 from pytest_windtunnel.sandbox.layout import find_layout
-from pytest_windtunnel.sandbox.lookups import Lookups
+from pytest_windtunnel.sandbox.secret_lookups import LookupLog
 from pytest_windtunnel.sandbox.seeds import read_seeds
 from pytest_windtunnel.settings import Settings
 
@@ -24,6 +24,8 @@ sys.modules[__name__] = importlib.import_module({module!r})
 
 
 class Sandbox:
+    """Opens by exporting its options, is furnished with copies of the team's folders, and undoes both on closing."""
+
     def __init__(
         self, settings: Settings, home: Path, run_root: Path, database_url: str, imported: Mapping[str, str]
     ) -> None:
@@ -32,7 +34,7 @@ class Sandbox:
         self.home = home
         self.run_root = run_root
         self.database_url = database_url
-        self.lookups = Lookups()
+        self.lookups = LookupLog()
         self.seeds = read_seeds(settings, self.lookups)
         self.copies = Copies(home)
         self._imported = imported

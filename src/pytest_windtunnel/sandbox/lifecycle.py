@@ -69,13 +69,12 @@ class Lifecycle:
         self._refuse_if_unsafe()
         import tempfile
 
-        from pytest_windtunnel.compat import running as airflow
-        from pytest_windtunnel.sandbox import database, environment
+        from pytest_windtunnel.sandbox import database, environment, rehoming
         from pytest_windtunnel.sandbox.home import Sandbox
 
         is_imported = "airflow" in sys.modules
-        locations = airflow.rehoming.locations() if is_imported else {}
-        handlers = airflow.rehoming.log_handlers() if is_imported else set()
+        locations = rehoming.locations() if is_imported else {}
+        handlers = rehoming.log_handlers() if is_imported else set()
         home = root = self.run_root
         if root != self._own_directory:
             home = Path(tempfile.mkdtemp(prefix=f"{os.environ.get('PYTEST_XDIST_WORKER')}-", dir=root))
@@ -92,7 +91,7 @@ class Lifecycle:
         try:
             sandbox.open()
             if is_imported:
-                airflow.rehoming.move(environment.is_guarded, handlers)
+                rehoming.move(environment.is_guarded, handlers)
                 after_airflow()
             else:
                 sandbox.on_close(ImportWatch("airflow", before=before_airflow, after=after_airflow).cancel)

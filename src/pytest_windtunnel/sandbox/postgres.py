@@ -17,6 +17,7 @@ from sqlalchemy.pool import NullPool
 
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.errors import WindtunnelError
+from pytest_windtunnel.sandbox.schema import create_tables
 
 _TABLES = (
     "SELECT format('%I.%I', schemaname, tablename) FROM pg_tables "
@@ -86,8 +87,6 @@ class Postgres:
 
     def create(self) -> None:
         __tracebackhide__ = True
-        from pytest_windtunnel.sandbox.migration import create_tables
-
         with self._on_server("create a test database") as server:
             server.execute(text(f"CREATE DATABASE {self._own.database} TEMPLATE template0 ENCODING 'UTF8'"))
             self._created = True

@@ -13,8 +13,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from pytest_windtunnel.compat import running as airflow
-from pytest_windtunnel.sandbox.migration import create_tables
+from pytest_windtunnel.sandbox import schema
 
 _TABLES = "SELECT printf('\"%w\"', name) FROM sqlite_master WHERE type = 'table'"
 
@@ -35,7 +34,7 @@ class Sqlite:
 
     def _copy_template(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        ingredients = "\n".join([sqlite3.sqlite_version, *airflow.schema.ingredients()])
+        ingredients = "\n".join([sqlite3.sqlite_version, *schema.ingredients()])
         template = folder / f"{_digest(ingredients.encode())[:24]}.db"
         with FileLock(template.with_suffix(".lock")):
             if not _is_sound(template):
@@ -86,7 +85,7 @@ def _is_sound(template: Path) -> bool:
 def _build(template: Path, scratch: Path) -> None:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         built = Path(folder, "airflow.db")
-        create_tables(f"sqlite:///{built}", scratch)
+        schema.create_tables(f"sqlite:///{built}", scratch)
         with closing(sqlite3.connect(built)) as connection:
             connection.execute("PRAGMA journal_mode=DELETE")  # Leaves everything in the one file.
         content = built.read_bytes()

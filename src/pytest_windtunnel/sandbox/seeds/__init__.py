@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_windtunnel.sandbox.lookups import Lookups
+from pytest_windtunnel.sandbox.secret_lookups import LookupLog as Lookups
 from pytest_windtunnel.settings import Settings
 
 PREFIXES = {"variable": "AIRFLOW_VAR_", "connection": "AIRFLOW_CONN_"}

@@ -1,0 +1,120 @@
+"""Skipping waits by moving Airflow's clock, so that timeouts fall where they really would."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import datetime, timedelta
+from typing import Any
+
+from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.patching import replaced, wrapped
+from pytest_windtunnel.errors import DagRunDriveError
+
+_TIMEZONE_MODULES = (
+    "airflow.utils.timezone",
+    "airflow.sdk.timezone",
+    "airflow._shared.timezones.timezone",
+    "airflow.sdk._shared.timezones.timezone",
+)
+NEVER_MET = "its condition is never met and it has no timeout"
+_NEVER_RUN = "it waits for a Dag run that it triggered, and nothing runs that one here"
+_SLEEPERS = {
+    "airflow.sensors.base": NEVER_MET,
+    "airflow.sdk.bases.sensor": NEVER_MET,
+    "airflow.operators.trigger_dagrun": _NEVER_RUN,
+    "airflow.sdk.execution_time.task_runner": _NEVER_RUN,
+}
+
+# After this many rounds each wait doubles, so a week's timeout takes 20 more, not 10,000.
+_EXACT_ROUNDS = 100
+_LAST_ROUND = 128  # Some 17 years on.
+
+# A sensor that pokes this often may be watching the test's own thread or process.
+_SHORT_SLEEP = 1.0
+_SHORT_SLEEPS_IN_ALL = 5.0
+
+
+def now() -> datetime:
+    return names.timezone.utcnow()
+
+
+def aware(moment: datetime | str | None) -> Any:
+    return names.timezone.parse(moment) if isinstance(moment, str) else names.timezone.coerce_datetime(moment)
+
+
+class Clock:
+    """Adds up the waits that one run has skipped, and ends a task that would wait for ever."""
+
+    def __init__(self) -> None:
+        self.skipped = timedelta()
+        self._rounds: Counter[Hashable] = Counter()
+        self.begin("", None)
+
+    def begin(self, task: str, execution_timeout: timedelta | None) -> None:
+        """Note which task is about to run."""
+        self._task = task
+        self._limit = None if execution_timeout is None else self.skipped + execution_timeout
+        self._started = time.monotonic()
+        self._rounds.pop("sleep", None)
+
+    def skip_to(self, moment: datetime) -> None:
+        # Airflow wants the moment passed, not reached, and the test may have frozen time.
+        self.skipped += max(moment - now(), timedelta()) + timedelta(milliseconds=1)
+
+    def count_round(self, key: Hashable, why_endless: str) -> None:
+        """Note that the task waits once more; hurry it along, and at last give up."""
+        __tracebackhide__ = True
+        self._rounds[key] += 1
+        if self._rounds[key] > _LAST_ROUND:
+            raise DagRunDriveError(f"Task {self._task!r} would wait for ever: {why_endless}.")
+        if self._rounds[key] > _EXACT_ROUNDS:
+            self.skipped += timedelta(seconds=2 ** (self._rounds[key] - _EXACT_ROUNDS))
+
+    def sleep(self, seconds: float, why_endless: str) -> None:
+        __tracebackhide__ = True
+        if seconds <= _SHORT_SLEEP and time.monotonic() - self._started < _SHORT_SLEEPS_IN_ALL:
+            time.sleep(seconds)
+            return
+        self.skipped += timedelta(seconds=seconds)
+        self.count_round("sleep", why_endless)
+        if self._limit is not None and self.skipped > self._limit:
+            raise names.AirflowTaskTimeout(f"Task {self._task!r} ran past its execution_timeout")
+
+
+class _Time:
+    """The `time` module, as Airflow's waiting loops see it."""
+
+    def __init__(self, clock: Clock, why_endless: str) -> None:
+        self._clock, self._why_endless = clock, why_endless
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(time, name)
+
+    def monotonic(self) -> float:
+        return time.monotonic() + self._clock.skipped.total_seconds()
+
+    def sleep(self, seconds: float) -> None:
+        __tracebackhide__ = True
+        self._clock.sleep(seconds, self._why_endless)
+
+
+@contextmanager
+def skipping_waits() -> Iterator[Clock]:
+    clock = Clock()
+
+    def ahead(utcnow: Any) -> Any:
+        return utcnow() + clock.skipped
+
+    with ExitStack() as stack:
+        for name in (*_TIMEZONE_MODULES, *_SLEEPERS):
+            # Not getattr: the old names of moved modules forward with a warning.
+            members = vars(sys.modules[name]) if name in sys.modules else {}
+            if name in _SLEEPERS and members.get("time") is time:
+                stack.enter_context(replaced(sys.modules[name], "time", _Time(clock, _SLEEPERS[name])))
+            elif name in _TIMEZONE_MODULES and "utcnow" in members:
+                stack.enter_context(wrapped(sys.modules[name], "utcnow", ahead))
+        yield clock

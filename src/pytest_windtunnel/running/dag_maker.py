@@ -1,0 +1,352 @@
+"""`dag_maker`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from pytest_windtunnel.running import dags, instances, runs, scheduler
+from pytest_windtunnel.running.dags import StoredDags
+from pytest_windtunnel.running.driver import execute_dag_run
+from pytest_windtunnel.running.outcomes import DagRunResult, task_key
+from pytest_windtunnel.running.runs import UNSET, UnsetType
+from pytest_windtunnel.running.triggerer import DEFAULT_TRIGGER_TIMEOUT
+from pytest_windtunnel.running.workers import prepare_dag_runs
+from pytest_windtunnel.sandbox import database
+
+
+class SerializedDagProxy:
+    """What `with dag_maker(serialized=True)` yields: the author's Dag in the block, the scheduler's after it."""
+
+    __slots__ = ("_authored", "_current")
+
+    def __init__(self, authored: Any, current: Callable[[], Any]) -> None:
+        object.__setattr__(self, "_authored", authored)
+        object.__setattr__(self, "_current", current)
+
+    @property
+    def task(self) -> Any:
+        return self._authored.task
+
+    def add_task(self, task: Any) -> None:
+        self._authored.add_task(task)
+        self._current()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._current())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._current(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._current(), name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._current() or bool(self._current() == other)
+
+    def __hash__(self) -> int:
+        return hash(self._authored.dag_id)
+
+    def __repr__(self) -> str:
+        return repr(self._current())
+
+
+@dataclass
+class _MadeDag:
+    """The Dag of one call to `dag_maker`, and what has been stored of it."""
+
+    dag: Any
+    start_date: datetime | None
+    session: Any
+    bundle_name: str
+    bundle_version: str | None
+    activate_assets: bool
+    wants_proxy: bool
+    is_open: bool = False
+    row: Any = None
+    serialized: Any = None
+    run: Any = None
+
+
+class DagMaker:
+    """Call it to make a Dag, and add the tasks in a `with` block. Attributes follow the latest."""
+
+    def __init__(self, stored_dags: StoredDags, test_file: str, module: Any, serialized: bool) -> None:
+        prepare_dag_runs()
+        self._stored_dags = stored_dags
+        self._test_file = test_file
+        self._module = module
+        self._serialized_by_default = serialized
+        self._all: dict[str, _MadeDag] = {}
+        self._latest: _MadeDag | None = None
+        self._entered: list[_MadeDag] = []
+
+    def __call__(
+        self,
+        dag_id: str | None = None,
+        schedule: Any = UNSET,
+        serialized: bool | None = None,
+        activate_assets: bool = True,
+        fileloc: str | None = None,
+        relative_fileloc: str | None = None,
+        bundle_name: str | None = None,
+        bundle_version: str | None = None,
+        session: Any = None,
+        **dag_kwargs: Any,
+    ) -> DagMaker:
+        __tracebackhide__ = True
+        start_date = dag_kwargs["start_date"] = runs.dag_start_date(dag_kwargs, self._module)
+        if schedule is UNSET:  # Airflow 2 refuses a schedule with no start.
+            schedule = timedelta(days=1) if start_date else None
+        if dag_id is None:
+            dag_id = self._stored_dags.new_dag_id()
+        dag = dags.new(dag_id, schedule=schedule, **dag_kwargs)
+        dags.locate(dag, str(fileloc or self._test_file), relative_fileloc)
+        self._latest = self._all[dag_id] = _MadeDag(
+            dag,
+            # The Dag's own, which has the Dag's time zone where the given one had none.
+            start_date and dag.start_date,
+            session or database.session(),
+            bundle_name or "dag_maker",
+            bundle_version,
+            activate_assets,
+            self._serialized_by_default if serialized is None else serialized,
+        )
+        return self
+
+    def __enter__(self) -> Any:
+        __tracebackhide__ = True
+        made = self._made
+        made.dag.__enter__()
+        made.is_open = True
+        self._entered.append(made)
+        if made.wants_proxy:
+            return SerializedDagProxy(made.dag, lambda: self._serialized(made) or made.dag)
+        return made.dag
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        __tracebackhide__ = True
+        made = self._entered.pop()
+        made.dag.__exit__(kind, error, trace)
+        made.is_open = False
+        if kind is None:
+            self._store(made)
+
+    @property
+    def _made(self) -> _MadeDag:
+        __tracebackhide__ = True
+        if self._latest is None:
+            raise RuntimeError("There is no Dag yet: write `with dag_maker(): ...` first.")
+        return self._latest
+
+    @property
+    def _stored(self) -> _MadeDag:
+        __tracebackhide__ = True
+        if self._made.row is None:
+            raise RuntimeError("The Dag is stored when its `with dag_maker(...)` block ends.")
+        return self._made
+
+    def _store(self, made: _MadeDag) -> None:
+        __tracebackhide__ = True
+        for task in made.dag.tasks:
+            if type(task.dag) is SerializedDagProxy:  # From `Operator(dag=dag)`.
+                object.__setattr__(task, "dag" if dags.is_mapped(task) else "_dag", made.dag)
+        made.serialized = None
+        made.row = self._stored_dags.store(
+            made.dag,
+            made.bundle_name,
+            made.bundle_version,
+            made.session,
+            activate_assets=made.activate_assets,
+        )
+
+    def _serialized(self, made: _MadeDag) -> Any:
+        if made.row is None or (made.is_open and made.wants_proxy):
+            return None
+        made.serialized = made.serialized or made.row.dag
+        if made.wants_proxy and made.dag.task_dict.keys() - made.serialized.task_dict.keys():
+            self._store(made)  # A task was added through the proxy.
+            made.serialized = made.row.dag
+        return made.serialized
+
+    @property
+    def dag(self) -> Any:
+        """The Dag as written, never the serialized one."""
+        return self._made.dag
+
+    @property
+    def session(self) -> Any:
+        return self._made.session
+
+    @property
+    def start_date(self) -> datetime | None:
+        return self._latest.start_date if self._latest else None
+
+    @property
+    def bundle_name(self) -> str:
+        return self._made.bundle_name
+
+    @property
+    def bundle_version(self) -> str | None:
+        return self._made.bundle_version
+
+    @property
+    def serialized_dag(self) -> Any:
+        return self._latest and self._serialized(self._latest)
+
+    @property
+    def serialized_model(self) -> Any:
+        return self._stored.row
+
+    @serialized_model.setter
+    def serialized_model(self, row: Any) -> None:
+        self._made.row, self._made.serialized = row, None
+
+    @property
+    def dag_model(self) -> Any:
+        return dags.model(self._stored.dag.dag_id, self.session)
+
+    @property
+    def timetable(self) -> Any:
+        """The scheduler's timetable, which can compute runs."""
+        return self._scheduler_dag().timetable
+
+    @property
+    def dag_run(self) -> Any:
+        """The latest run of the latest Dag."""
+        if self._made.run is None:
+            raise RuntimeError("There is no run yet: call dag_maker.create_dagrun() first.")
+        return self._made.run
+
+    @property
+    def dagbag(self) -> Any:
+        """A `DagBag` of all the Dags that this test has stored."""
+        stored = {dag_id: made.dag for dag_id, made in self._all.items() if made.row is not None}
+        return dags.bag_of(stored)
+
+    def _scheduler_dag(self) -> Any:
+        __tracebackhide__ = True
+        made = self._stored
+        return self._serialized(made) or made.row.dag
+
+    def get_serialized_data(self) -> dict[str, Any]:
+        return self.serialized_model.data
+
+    def sync_dag_to_db(self) -> Any:
+        """Store the latest Dag again, and return the scheduler's view of it."""
+        __tracebackhide__ = True
+        self._store(self._made)
+        return self.serialized_dag
+
+    def sync_dagbag_to_db(self) -> Any:
+        """Store all of this test's Dags again, and return the scheduler's view of the latest."""
+        __tracebackhide__ = True
+        for made in self._all.values():
+            if made.row is not None and made is not self._latest:
+                self._store(made)
+        return self.sync_dag_to_db()
+
+    def create_dagrun(self, *, logical_date: datetime | UnsetType | None = UNSET, **kwargs: Any) -> Any:
+        """Commit and return a run: manual, running, at the Dag's start and named `test`."""
+        __tracebackhide__ = True
+        made, dag = self._stored, self._scheduler_dag()
+        session = kwargs.pop("session", None) or made.session
+        run = runs.made_run(dag, made.start_date, {"logical_date": logical_date, **kwargs})
+        if scheduler.authoring_dag_schedules() and not made.wants_proxy:
+            dag = made.dag
+        made.run = runs.create(dag, session, **run)
+        return made.run
+
+    def create_dagrun_after(self, dagrun: Any, **kwargs: Any) -> Any:
+        """Create the run that the timetable schedules after this one."""
+        __tracebackhide__ = True
+        info = runs.next_info(self._scheduler_dag(), dagrun)
+        if info is None:
+            raise ValueError(f"The timetable schedules no run after {dagrun.run_id!r}.")
+        following = runs.arguments_of(info)
+        if "logical_date" in kwargs:
+            del following["data_interval"]
+        return self.create_dagrun(**{"run_type": "scheduled", **following, **kwargs})
+
+    def _run_for(self, dag_run: Any, dag_run_kwargs: dict[str, Any] | None) -> Any:
+        __tracebackhide__ = True
+        if dag_run is None:
+            return self.create_dagrun(**(dag_run_kwargs or {}))
+        if dag_run_kwargs is not None:
+            raise ValueError("Pass dag_run, or dag_run_kwargs to create one, not both.")
+        if dag_run.dag_id != self.dag.dag_id:
+            raise ValueError(f"The run is of Dag {dag_run.dag_id!r}, not {self.dag.dag_id!r}.")
+        return dag_run
+
+    def create_ti(
+        self,
+        task_id: str,
+        dag_run: Any = None,
+        dag_run_kwargs: dict[str, Any] | None = None,
+        map_index: int = -1,
+    ) -> Any:
+        """The task's instance in the given run, or in a new one."""
+        __tracebackhide__ = True
+        dag = self._scheduler_dag()
+        if task_id not in self.dag.task_dict:
+            raise ValueError(f"No task {task_id!r}; the Dag has {sorted(self.dag.task_ids)}.")
+        run = self._run_for(dag_run, dag_run_kwargs)
+        self.session.flush()
+        found = runs.instances(run, self.session)
+        task = dag.task_dict.get(task_id)
+        unexpanded = any((ti.task_id, ti.map_index) == (task_id, -1) for ti in found)
+        if map_index >= 0 and unexpanded and runs.can_expand(task, run, self.session):
+            runs.expand(task, run, self.session)
+            found = runs.instances(run, self.session)
+        for ti in found:
+            if (ti.task_id, ti.map_index) == (task_id, map_index):
+                as_written = scheduler.authoring_dag_schedules()
+                ti.task = self.dag.task_dict[task_id] if as_written else task
+                return ti
+        keys = sorted(task_key(ti.task_id, ti.map_index) for ti in found)
+        raise ValueError(f"No instance {task_key(task_id, map_index)!r}; the run has {keys}.")
+
+    def run_ti(
+        self,
+        task_id: str,
+        dag_run: Any = None,
+        dag_run_kwargs: dict[str, Any] | None = None,
+        map_index: int = -1,
+        **flags: Any,
+    ) -> Any:
+        """Make one attempt at a task, if its dependencies are met, and raise what it raises.
+
+        The flags are those of `run_task_instance`.
+        """
+        __tracebackhide__ = True
+        ti = self.create_ti(task_id, dag_run, dag_run_kwargs, map_index)
+        self.session.commit()
+        flags["session"] = flags.get("session") or self.session
+        return instances.run_task_instance(ti, self.dag.task_dict[task_id], **flags)
+
+    def run(
+        self,
+        dag_run: Any = None,
+        *,
+        dag_run_kwargs: dict[str, Any] | None = None,
+        run_triggerer: bool = False,
+        trigger_timeout: float = DEFAULT_TRIGGER_TIMEOUT,
+    ) -> DagRunResult:
+        """Run the whole Dag. Tasks' exceptions end up in the result."""
+        __tracebackhide__ = True
+        return execute_dag_run(
+            self._run_for(dag_run, dag_run_kwargs),
+            self.dag,
+            session=self.session,
+            run_triggerer=run_triggerer,
+            trigger_timeout=trigger_timeout,
+        )
+
+    def cleanup(self) -> None:
+        """Delete this test's Dags and their runs now. The end of the test does so anyway."""
+        for made in self._all.values():
+            made.session.rollback()
+        dags.forget(self._all, database.session())

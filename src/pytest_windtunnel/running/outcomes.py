@@ -1,0 +1,158 @@
+"""What came of an attempt, a task and a Dag run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+RETURN_KEY = "return_value"
+
+
+@dataclass
+class Attempt:
+    """One execution of a task."""
+
+    state: Any
+    error: BaseException | None
+    ti: Any  # What the task saw as `ti`; its `task` is the rendered operator.
+    context: Any = None
+    msg: Any = None
+
+
+def task_key(task_id: str, map_index: int = -1) -> str:
+    """`task_id`, or `task_id[i]` for an instance of a mapped task."""
+    return task_id if map_index < 0 else f"{task_id}[{map_index}]"
+
+
+def key_of(key: Any) -> Any:
+    return task_key(*key) if isinstance(key, tuple) else key
+
+
+def state_name(state: Any) -> str:
+    return "not run" if state is None else str(getattr(state, "value", state))
+
+
+@dataclass(frozen=True, repr=False)
+class TaskResult:
+    task_id: str
+    map_index: int
+    state: Any
+    xcom: Any
+    error: BaseException | None
+    ti: Any = field(compare=False)
+
+    @property
+    def key(self) -> str:
+        return task_key(self.task_id, self.map_index)
+
+    def __repr__(self) -> str:
+        return f"<TaskResult {self.key}: {describe(self)}>"
+
+
+def describe(outcome: Any) -> str:
+    """The state of anything with `state`, `xcom` and `error`, and what it gave or raised."""
+    if outcome.error is not None:
+        return f"{state_name(outcome.state)}, {outcome.error!r}"
+    if outcome.xcom is not None:
+        return f"{state_name(outcome.state)}, xcom={outcome.xcom!r}"
+    return state_name(outcome.state)
+
+
+class DagRunResult:
+    """A run as it ended. Equal to a dict that has a fitting matcher for each of its tasks."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, dag_run: Any, tasks: tuple[TaskResult, ...], executed: tuple[str, ...]) -> None:
+        self.dag_run = dag_run
+        self.dag_id: str = dag_run.dag_id
+        self.run_id: str = dag_run.run_id
+        self.state = dag_run.state
+        self.tasks = tasks
+        self.executed = executed
+        self._by_key = {task.key: task for task in tasks}
+
+    @property
+    def success(self) -> bool:
+        return bool(self.state == "success")
+
+    @property
+    def tis(self) -> tuple[Any, ...]:
+        return tuple(task.ti for task in self.tasks)
+
+    @property
+    def order(self) -> list[str]:
+        """The keys of the instances that ran, in the order of their first attempts."""
+        return list(self.executed)
+
+    @property
+    def states(self) -> dict[str, Any]:
+        return {task.key: task.state for task in self.tasks}
+
+    @property
+    def errors(self) -> dict[str, BaseException]:
+        return {task.key: task.error for task in self.tasks if task.error is not None}
+
+    @property
+    def xcoms(self) -> dict[str, Any]:
+        """Return values by task id, without the Nones; a mapped task's is a list by index."""
+        returned = {task.task_id for task in self.tasks if task.xcom is not None}
+        values: dict[str, Any] = {}
+        for task in self.tasks:
+            if task.task_id in returned and task.map_index < 0:
+                values[task.task_id] = task.xcom
+            elif task.task_id in returned:
+                values.setdefault(task.task_id, []).append(task.xcom)
+        return values
+
+    def __getitem__(self, key: str | tuple[str, int]) -> TaskResult:
+        __tracebackhide__ = True
+        if key_of(key) in self._by_key:
+            return self._by_key[key_of(key)]
+        if any(task.task_id == key for task in self.tasks):
+            raise KeyError(f"{key!r} is mapped: give an index, as in result[{key!r}, 0]")
+        raise KeyError(f"No task {key_of(key)!r}; the run has {', '.join(self._by_key)}")
+
+    def __contains__(self, key: object) -> bool:
+        return key_of(key) in self._by_key
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_key)
+
+    def __eq__(self, expected: object) -> bool:
+        if not isinstance(expected, Mapping):
+            return NotImplemented
+        keys = [key_of(key) for key in expected]
+        return sorted(keys, key=str) == sorted(self._by_key) and all(
+            matcher == self[key] for key, matcher in expected.items()
+        )
+
+    def __repr__(self) -> str:
+        # Failures first: pytest cuts a long repr short.
+        tasks = sorted(self.tasks, key=lambda task: task.error is None)
+        listed = "; ".join(f"{task.key}: {describe(task)}" for task in tasks)
+        return f"<DagRunResult {state_name(self.state)}: {listed}>"
+
+
+@dataclass(frozen=True, repr=False)
+class TaskRunResult:
+    """What came of `run_task`. It unpacks as `state, msg, error`."""
+
+    state: Any
+    msg: Any
+    error: BaseException | None
+    xcom: Any
+    xcoms: dict[str, Any]
+    sent: tuple[Any, ...]
+    ti: Any = field(compare=False)
+    context: Any = field(compare=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.state, self.msg, self.error))
+
+    def __getitem__(self, index: int) -> Any:
+        return tuple(self)[index]
+
+    def __repr__(self) -> str:
+        return f"<TaskRunResult {describe(self)}>"

@@ -1,0 +1,123 @@
+"""The scheduler's decisions, each made by Airflow's own code."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import inspect, select
+from sqlalchemy.orm.attributes import set_committed_value
+
+from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.compat.version import AIRFLOW
+from pytest_windtunnel.running.clock import now
+
+log = logging.getLogger("airflow.task")
+
+
+class Ending(NamedTuple):
+    """What a Dag's callback is told."""
+
+    reason: str
+    about: tuple[str, int] | None = None
+
+
+def state_of(ti: Any) -> Any:
+    return ti.state and names.TaskInstanceState(ti.state)
+
+
+def is_finished(ti: Any) -> bool:
+    return ti.state in names.State.finished
+
+
+def advance(run: Any, session: Any) -> tuple[list[Any], Ending | None]:
+    """One pass over a run: the instances released, and how it ended if a callback is due."""
+    ready, request = run.update_state(session=session, execute_callbacks=False)
+    session.flush()
+    run.schedule_tis(ready, session=session)
+    session.commit()
+    if request is None:
+        return ready, None
+    last = getattr(getattr(request, "context_from_server", None), "last_ti", None)
+    return ready, Ending(request.msg, last and (last.task_id, last.map_index))
+
+
+def time_out(run: Any, tis: list[Any], session: Any) -> Ending:
+    """End a run that outlived its `dagrun_timeout`."""
+    run.set_state(names.DagRunState.FAILED)
+    for ti in tis:
+        if not is_finished(ti):
+            ti.state = names.TaskInstanceState.SKIPPED
+    session.commit()
+    return Ending("timed_out")
+
+
+def wakes_at(ti: Any, session: Any) -> datetime | None:
+    """When an instance that waits for its next try or poke is due."""
+    if ti.state == names.TaskInstanceState.UP_FOR_RETRY:
+        return ti.next_retry_datetime()
+    if ti.state == names.TaskInstanceState.UP_FOR_RESCHEDULE:
+        query = names.TaskReschedule.stmt_for_task_instance(ti, descending=True)
+        return session.scalar(query.with_only_columns(names.TaskReschedule.reschedule_date).limit(1))
+    return None
+
+
+def unmet_dependencies(ti: Any, session: Any) -> list[str]:
+    statuses = ti.get_failed_dep_statuses(dep_context=names.DepContext(), session=session)
+    return [status.reason for status in statuses]
+
+
+def admit(ti: Any, session: Any, **ignored: bool) -> bool:
+    """Check an instance's dependencies as a worker does, and count the try if they are met."""
+    ti.refresh_from_db(session=session)
+    new_try = ti.try_number == 0 or ti.state == names.TaskInstanceState.UP_FOR_RETRY
+    # Nothing queued it, which the metric would report with a warning in the test's log.
+    with wrapped(names.TaskInstance, "emit_state_change_metric", lambda *args: None):
+        if not ti.check_and_change_state_before_execution(session=session, **ignored):
+            return False
+    if new_try:
+        update(ti, session, try_number=ti.try_number + 1)
+    return True
+
+
+def mark_success(ti: Any, session: Any) -> None:
+    update(ti, session, state=names.TaskInstanceState.SUCCESS, end_date=now())
+
+
+def update(ti: Any, session: Any, **values: Any) -> None:
+    """Write columns straight to the row, since the object may have left its session."""
+    table = type(ti).__table__
+    key = ("dag_id", "run_id", "task_id", "map_index")
+    row = [table.c[name] == getattr(ti, name) for name in key]
+    session.execute(table.update().where(*row).values(**values))
+    session.commit()
+    for name, value in values.items():
+        set_committed_value(ti, name, value)
+
+
+def call_back(callbacks: Any, context: Any) -> None:
+    """As in Airflow, a callback's failure is logged and changes no state."""
+    for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+        try:
+            callback(context)
+        except Exception:
+            log.exception("Callback %r failed", callback)
+
+
+def authoring_dag_schedules() -> bool:
+    """Airflow 2's tests call `ti.run()`, which needs the author's operator in `ti.task`."""
+    return AIRFLOW < (3, 0)
+
+
+def copy_columns(source: Any, target: Any) -> None:
+    """Bring a test's own object up to date, whether or not a session still holds it."""
+    if source is not target:
+        for column in inspect(type(source)).column_attrs:
+            set_committed_value(target, column.key, getattr(source, column.key))
+
+
+def pool_slots(session: Any) -> Mapping[str, int]:
+    return dict(session.execute(select(names.Pool.pool, names.Pool.slots)).all())

@@ -1,0 +1,71 @@
+"""Airflow 3's supervisor, answering a task in this process from the execution API."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+import structlog
+from airflow.sdk.api.client import ServerResponseError
+from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
+from airflow.sdk.execution_time.comms import ErrorResponse
+from airflow.sdk.execution_time.supervisor import InProcessTestSupervisor, set_supervisor_comms
+
+from pytest_windtunnel.running import execution_api
+
+# The supervisor's own log quotes each message, secrets included.
+_silent = structlog.wrap_logger(structlog.ReturnLogger(), processors=[lambda *_: ""])
+
+
+class Supervisor(InProcessTestSupervisor):
+    """Also the task's end of the line: it is what the task knows as `SUPERVISOR_COMMS`."""
+
+    def __init__(self, ti_id: Any) -> None:
+        super().__init__(
+            id=ti_id,
+            pid=os.getpid(),
+            process=psutil.Process(),
+            process_log=structlog.get_logger(logger_name="task").bind(),
+            client=execution_api.client(),
+        )
+        self._thread = threading.local()
+
+    def send(self, msg: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            with execution_api.serving():
+                self._handle_request(msg, _silent, 0)
+        except ServerResponseError as error:
+            detail = {
+                "status_code": error.response.status_code,
+                "message": str(error),
+                "detail": error.response.json(),
+            }
+            failure = ErrorResponse(error=ErrorType.API_SERVER_ERROR, detail=detail)
+            raise AirflowRuntimeError(failure) from None
+        response, failure = self._thread.reply
+        if failure is not None:
+            raise AirflowRuntimeError(failure)
+        return response
+
+    async def asend(self, msg: Any) -> Any:
+        return self.send(msg)
+
+    def send_msg(self, msg: Any, request_id: int, error: Any = None, **options: Any) -> None:
+        # Decoded afresh, as off the wire: the supervisor leaves some dates as text.
+        decoded = msg and type(msg).model_validate(msg.model_dump(**options, warnings=False))
+        self._thread.reply = (decoded, error)
+
+
+@contextmanager
+def supervising(ti_id: Any) -> Iterator[Supervisor]:
+    supervisor = Supervisor(ti_id)
+    try:
+        with set_supervisor_comms(supervisor):
+            yield supervisor
+    finally:
+        supervisor.selector.close()

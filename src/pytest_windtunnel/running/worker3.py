@@ -1,0 +1,287 @@
+"""Running a task on Airflow 3, in Airflow's own task runner."""
+
+from __future__ import annotations
+
+import functools
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+from uuid import UUID
+
+import psutil
+import structlog
+from airflow.sdk.api.datamodels import _generated as sdk_models
+from airflow.sdk.api.datamodels._generated import TaskInstanceState, TIRunContext
+from airflow.sdk.exceptions import ErrorType
+from airflow.sdk.execution_time import comms, task_runner
+from airflow.sdk.execution_time.comms import CommsDecoder, ErrorResponse
+from airflow.sdk.execution_time.supervisor import (
+    ActivitySubprocess,
+    InProcessTestSupervisor,
+    set_supervisor_comms,
+)
+from airflow.sdk.execution_time.xcom import XCom
+from pydantic import TypeAdapter
+from sqlalchemy import select
+
+from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.patching import replaced, wrapped
+from pytest_windtunnel.compat.version import AIRFLOW
+from pytest_windtunnel.running import scheduler
+from pytest_windtunnel.running.clock import aware
+from pytest_windtunnel.running.memory_comms import MemoryComms
+from pytest_windtunnel.running.outcomes import RETURN_KEY, Attempt
+from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
+
+NEEDS_DATABASE = False
+
+current_context = task_runner.set_current_context
+
+
+_SEND_EMAIL = "_send_error_email_notification" if AIRFLOW >= (3, 2) else "_send_task_error_email"
+_adapter = functools.cache(TypeAdapter)
+
+
+def _runtime_instance(task: Any, from_server: Any, **columns: Any) -> Any:
+    started = getattr(from_server, "start_date", None) or datetime.now(timezone.utc)
+    return task_runner.RuntimeTaskInstance.model_construct(
+        **{"start_date": started, **columns},
+        task=task,
+        _ti_context_from_server=from_server,
+        max_tries=from_server.max_tries,
+        state=TaskInstanceState.RUNNING,
+    )
+
+
+def _run(ti: Any, *, callbacks: bool = True) -> Attempt:
+    log = structlog.get_logger(logger_name="task")
+    if AIRFLOW >= (3, 3):
+        task_runner._register_deserialization_allowed_classes(ti.task.dag, log)
+    context = ti.get_template_context()
+    # The runner compiles the same validator anew for every templated field.
+    with _relayed(ti), replaced(task_runner, "TypeAdapter", _adapter):
+        try:
+            state, msg, error = task_runner.run(ti, context, log)
+        except Exception as crash:
+            state, msg, error = _report_crash(ti, crash)
+    if AIRFLOW >= (3, 1):
+        context["exception"] = error
+    if callbacks:
+        # A test's failure must not mail the people on call.
+        with wrapped(task_runner, _SEND_EMAIL, lambda *args, **kwargs: None):
+            task_runner.finalize(ti, state, context, log, error)
+    return Attempt(state, error, ti, context, msg)
+
+
+def _report_crash(ti: Any, crash: Exception) -> tuple[Any, Any, BaseException]:
+    """Before 3.3, an error in deferring or in triggering a run ends the worker, and so the try."""
+    ti.end_date = datetime.now(timezone.utc)
+    if ti._ti_context_from_server.should_retry:
+        ti.state, msg = TaskInstanceState.UP_FOR_RETRY, comms.RetryTask(end_date=ti.end_date)
+    else:
+        ti.state, msg = TaskInstanceState.FAILED, comms.TaskState(state="failed", end_date=ti.end_date)
+    task_runner.SUPERVISOR_COMMS.send(msg)
+    # On its way out the runner trips over the state that it never set.
+    return ti.state, msg, (isinstance(crash, UnboundLocalError) and crash.__context__) or crash
+
+
+def render(ti: Any, context: Any) -> Any:
+    ti.task = context["task"] = ti.task.prepare_for_execution()
+    with task_runner.set_current_context(context):
+        ti.render_templates(context=context)
+    return ti.task
+
+
+class _Relay(InProcessTestSupervisor):
+    """Passes what comes over the socket to whoever answers the task itself."""
+
+    send_msg = ActivitySubprocess.send_msg
+
+    def _handle_request(self, msg: Any, log: Any, req_id: int) -> None:
+        if type(msg).__name__ == "ResendLoggingFD":
+            super()._handle_request(msg, log, req_id)
+            return
+        try:
+            reply = task_runner.SUPERVISOR_COMMS.send(msg)
+        except Exception as error:  # With no reply the child would wait for ever.
+            failure = ErrorResponse(error=ErrorType.API_SERVER_ERROR, detail={"message": str(error)})
+            self.send_msg(None, request_id=req_id, error=failure)
+        else:
+            self.send_msg(reply, request_id=req_id, by_alias=True)
+
+
+@contextmanager
+def _relayed(ti: Any) -> Iterator[None]:
+    """A line to the supervisor for a task that starts another Python, such as `@task.virtualenv`."""
+    kind = ti.task.operator_class if ti.task.is_mapped else type(ti.task)
+    if AIRFLOW < (3, 1) or not hasattr(kind, "_execute_python_callable_in_subprocess"):
+        yield
+        return
+    log = structlog.get_logger(logger_name="task").bind()
+    relay = _Relay(id=ti.id, pid=os.getpid(), process=psutil.Process(), process_log=log, client=None)
+    with relay._setup_subprocess_socket():
+        yield
+
+
+def prepare_dag_runs() -> None:
+    from pytest_windtunnel.running import execution_api, supervisor  # noqa: F401
+
+    execution_api.client()
+
+
+def _supervising(ti_id: Any) -> Any:
+    # Loaded on use: a task that runs on its own needs no execution API, which takes half a second to import.
+    from pytest_windtunnel.running.supervisor import supervising
+
+    return supervising(ti_id)
+
+
+def _columns(ti: Any) -> dict[str, Any]:
+    fields = set(sdk_models.TaskInstance.model_fields) - {"hostname"}
+    return {name: getattr(ti, name) for name in fields} | {"id": UUID(str(ti.id))}
+
+
+def execute(ti: Any, task: Any, session: Any) -> Attempt:
+    """Make one attempt, and refresh `ti`."""
+    scheduler.update(ti, session, state=names.TaskInstanceState.QUEUED)
+    columns = _columns(ti)
+    session.commit()
+    with _supervising(columns["id"]) as supervisor:
+        from_server = supervisor.client.task_instances.start(
+            columns["id"], os.getpid(), datetime.now(timezone.utc)
+        )
+        supervisor.ti = _runtime_instance(task, from_server, **columns)
+        attempt = _run(supervisor.ti)
+        supervisor.update_task_state_if_needed()
+    ti.refresh_from_db(session=session)
+    return attempt
+
+
+@contextmanager
+def context_of(ti: Any, task: Any, session: Any) -> Iterator[Any]:
+    """The instance's template context, with lookups answered, and no change of state."""
+    run = session.scalar(select(names.DagRun).filter_by(dag_id=ti.dag_id, run_id=ti.run_id))
+    fields = names.ServerDagRun.model_validate(run, from_attributes=True).model_dump()
+    from_server = sdk_models.TIRunContext(dag_run=fields, max_tries=ti.max_tries)
+    runtime = _runtime_instance(task, from_server, **_columns(ti))
+    runtime.state, runtime.end_date = ti.state, ti.end_date
+    runtime.start_date = ti.start_date or runtime.start_date
+    session.commit()
+    with _supervising(runtime.id):
+        yield runtime.get_template_context()
+
+
+def lasting_context(ti: Any, task: Any, session: Any) -> Any:
+    """A context for the test to keep, whose `ti` can still pull and push."""
+    with context_of(ti, task, session) as context:
+        runtime = context["ti"]
+    for name in ("xcom_pull", "xcom_push"):
+        vars(runtime)[name] = _supervising(runtime.id)(getattr(runtime, name))
+    return context
+
+
+def return_values(run: Any, session: Any) -> dict[tuple[str, int], Any]:
+    """Each instance's return value, as a downstream task would get it."""
+    model = names.XComModel
+    owner = {"dag_id": run.dag_id, "run_id": run.run_id, "key": RETURN_KEY}
+    query = select(model.task_id, model.map_index, model.value).filter_by(**owner)
+    return {(row.task_id, row.map_index): decode(row.value) for row in session.execute(query)}
+
+
+@contextmanager
+def mocked_comms() -> Iterator[Any]:
+    double = mock.create_autospec(CommsDecoder, instance=True)
+    with set_supervisor_comms(double):
+        yield double
+
+
+def instance(task: Any, inputs: TaskInputs) -> Any:
+    """A `RuntimeTaskInstance` as the supervisor would start it."""
+    start = end = None
+    if inputs.logical_date is not None:
+        timetable = task.dag.timetable
+        if AIRFLOW >= (3, 2):
+            timetable = names.coerce_to_core_timetable(timetable)
+        start, end = timetable.infer_manual_data_interval(run_after=aware(inputs.logical_date))
+    required = [name for name, field in names.RuntimeDagRun.model_fields.items() if field.is_required()]
+    run: dict[str, Any] = dict.fromkeys(required) | {
+        "dag_id": inputs.dag_id,
+        "run_id": inputs.run_id,
+        "logical_date": inputs.logical_date,
+        "data_interval_start": start,
+        "data_interval_end": end,
+        "run_after": inputs.logical_date or inputs.start_date,
+        "start_date": inputs.start_date,
+        "run_type": inputs.run_type,
+        "state": "running",
+        "conf": inputs.conf or {},
+        "consumed_asset_events": [],
+    }
+    max_tries = (task.retries or 0) if inputs.max_tries is None else inputs.max_tries
+    tries_left = inputs.try_number <= max_tries
+    from_server = TIRunContext(
+        dag_run=names.RuntimeDagRun(**run),
+        task_reschedule_count=inputs.task_reschedule_count,
+        max_tries=max_tries,
+        should_retry=tries_left if inputs.should_retry is None else inputs.should_retry,
+    )
+    if AIRFLOW < (3, 2):
+        from_server.upstream_map_indexes = _upstream_map_indexes(task, inputs)
+    return _runtime_instance(
+        task,
+        from_server,
+        id=inputs.ti_id or uuid.uuid4(),
+        dag_id=inputs.dag_id,
+        task_id=task.task_id,
+        run_id=inputs.run_id,
+        try_number=inputs.try_number,
+        map_index=inputs.map_index,
+        start_date=inputs.start_date,
+        **({"dag_version_id": uuid.uuid4()} if AIRFLOW >= (3, 1) else {}),
+    )
+
+
+def _upstream_map_indexes(task: Any, inputs: TaskInputs) -> dict[str, Any]:
+    """Before 3.2 the server tells a task which instances of a mapped group feed it."""
+    indexes: dict[str, Any] = {}
+    for upstream in task.upstream_list:
+        group = upstream.get_closest_mapped_task_group()
+        if group is not None and group is task.get_closest_mapped_task_group():
+            indexes[upstream.task_id] = inputs.map_index
+        elif group is not None:
+            own = {key.map_index for key in inputs.xcoms if key.task_id == upstream.task_id}
+            indexes[upstream.task_id] = sorted(own)
+    return indexes
+
+
+@contextmanager
+def instance_with(task: Any, inputs: TaskInputs) -> Iterator[Any]:
+    """Yield the task's instance, while its inputs answer what it asks."""
+    ambient = getattr(task_runner, "SUPERVISOR_COMMS", None)
+    double = ambient if isinstance(ambient, mock.NonCallableMock) else None
+    with set_supervisor_comms(MemoryComms(inputs, task, double)):
+        yield instance(task, inputs)
+
+
+def collect(inputs: TaskInputs) -> None:
+    """Bring `inputs.xcoms` up to date. Here it always is."""
+
+
+def execute_alone(ti: Any, *, callbacks: bool) -> Attempt:
+    return _run(ti, callbacks=callbacks)
+
+
+def encode(key: XComKey, value: Any) -> Any:
+    return XCom.serialize_value(value, **key._asdict())
+
+
+def decode(stored: Any) -> Any:
+    try:
+        return XCom.deserialize_value(SimpleNamespace(value=stored))
+    except ImportError:  # Not in allowed_deserialization_classes; only a puller minds.
+        return stored
