@@ -250,6 +250,9 @@ class Settings:
     db_url: str | None = _option(
         "airflow_db_url --airflow-db-url", "string",
         "A Postgres server on which to create the test databases, in place of SQLite.")
+    allowed_hosts: tuple[str, ...] = _option(
+        "airflow_allowed_hosts", "lines",
+        "Globs of `host:port` that a unit test's tasks may connect to, beyond localhost.")
     environments: Mapping[str, str] = _option(
         "airflow_environments", "lines", "Paths for the `environment` marker, as `name = path`.",
         parse=lambda lines: _pairs(lines, "name = path"))
