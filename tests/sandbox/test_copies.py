@@ -13,6 +13,7 @@ READS_ITS_DATA = """
     from airflow import settings
     for name in ("dags", "include"):
         assert open(f"{os.environ['AIRFLOW_HOME']}/{name}/data/a.txt").read() == "a"
+    assert open(os.environ["AIRFLOW_HOME"] + "/dags/../elsewhere/b.txt").read() == "b"
 """
 CARELESS = f"""
     import os, shutil, subprocess
@@ -28,6 +29,7 @@ CARELESS = f"""
     def test_folders_of_the_home():
         for name in {FOLDERS}:
             spoil(Path(os.environ["AIRFLOW_HOME"], name))
+        Path(os.environ["AIRFLOW_HOME"], "dags", "..", "elsewhere", "b.txt").unlink()
 
     def test_dags_still_find_their_data(dag_bag):
         assert dag_bag.dag_ids == ["orders"]

@@ -7,6 +7,7 @@ the same paths for scratch space. Through a link, hard or soft, a test would cha
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,8 @@ FOLDERS = ("dags", "plugins", "config", "include")
 # What tools keep beside the team's files. It can be far larger than they are.
 _TOOL_FOLDERS = ("__pycache__", ".git", "node_modules")
 _TOOL_MARKS = {"pyvenv.cfg", "CACHEDIR.TAG"}
+_SANDBOXES_OWN = (*FOLDERS, "airflow.cfg", "airflow.db", "logs", "local-settings")
+_GOES_UP = re.compile(rb"""["'/]\.\.["'/]|\bpardir\b""")
 
 
 class Copies:
@@ -28,10 +31,21 @@ class Copies:
     def __init__(self, home: Path) -> None:
         self.exposed_to_tests = False
         self._home = home
+        self._asked_for: Mapping[str, Path | None] = {}
         self._originals: dict[str, Path | None] = {}
 
     def make(self, originals: Mapping[str, Path | None]) -> None:
-        """A folder with no original is empty. One whose original is the same as before is left as it is."""
+        """A folder with no original is empty. With the same originals as before, nothing is done."""
+        if originals == self._asked_for:
+            return
+        self._asked_for = originals
+        self._replace(originals)
+        if dags := originals.get("dags"):
+            self._replace(
+                _reached_from_below(dags.resolve().parent, [self._home / name for name in originals])
+            )
+
+    def _replace(self, originals: Mapping[str, Path | None]) -> None:
         for name, original in originals.items():
             if name not in self._originals or self._originals[name] != original:
                 shutil.rmtree(self._home / name, ignore_errors=True)
@@ -47,7 +61,9 @@ class Copies:
 
     def _copy(self, name: str) -> None:
         try:
-            if original := self._originals[name]:
+            if (original := self._originals[name]) and original.is_file():
+                _copy_file(original, str(self._home / name))
+            elif original:
                 _mirror(os.path.realpath(original), str(self._home / name), ())
             if not os.path.lexists(self._home / name):
                 (self._home / name).mkdir()
@@ -56,6 +72,23 @@ class Copies:
                 f"Cannot copy {self._originals[name]} into the sandbox: {error}. "
                 "airflow_home chooses another place for it."
             ) from None
+
+
+def _reached_from_below(project: Path, copies: list[Path]) -> dict[str, Path]:
+    """The Dag folder's neighbours that code may name, as in $AIRFLOW_HOME/dags/../dbt. The rest may be vast."""
+    sources = [
+        Path(folder, name).read_bytes()
+        for copy in copies
+        for folder, _, names in os.walk(copy)
+        for name in names
+        if name.endswith(".py")
+    ]
+    if not any(b"AIRFLOW_HOME" in source or b"DAGS_FOLDER" in source for source in sources):
+        return {}
+    climbing = b"\n".join(filter(_GOES_UP.search, sources))
+    names = set(map(os.fsdecode, re.findall(rb"""(?<=["'/])\.?\w[\w.-]*(?=["'/])""", climbing)))
+    names -= {*_SANDBOXES_OWN, *_TOOL_FOLDERS}
+    return {name: project / name for name in sorted(names) if os.path.exists(project / name)}
 
 
 def _mirror(original: str, copy: str, parents: tuple[str, ...]) -> None:
@@ -82,7 +115,7 @@ def _is_run_directory(entry: os.DirEntry[str]) -> bool:
     return entry.name.startswith(PREFIX) and len(entry.name) == len(PREFIX) + 8
 
 
-def _copy_file(original: os.DirEntry[str], copy: str) -> None:
+def _copy_file(original: os.DirEntry[str] | Path, copy: str) -> None:
     with suppress(FileNotFoundError):
         had, wanted = os.lstat(copy), original.stat()
         if (had.st_size, had.st_mtime_ns) == (wanted.st_size, wanted.st_mtime_ns):
