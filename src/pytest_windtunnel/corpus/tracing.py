@@ -16,7 +16,6 @@ from typing import Any
 from pytest_windtunnel.corpus.fingerprints import Fingerprints, Unknowable
 from pytest_windtunnel.corpus.jobs import Setup
 from pytest_windtunnel.corpus.usercode import UserCode
-from pytest_windtunnel.sandbox.copies import FOLDERS
 
 _NETWORK = {
     "socket.connect",
@@ -168,14 +167,12 @@ class _Tracer:
         if not isinstance(path, str | bytes | os.PathLike):
             return
         path = os.path.abspath(os.fsdecode(path))
-        is_copy = f"{path}/".startswith(tuple(f"{self._prints.home}/{name}/" for name in FOLDERS))
-        ours = path.startswith((self._prints.home, *_SYSTEM))
-        if "__pycache__" in path:
+        if "__pycache__" in path or path.startswith((*_SYSTEM, f"{self._prints.home}/logs")):
             return
-        if is_copy:
+        if path.startswith(f"{self._prints.home}/"):
             # The sandbox is new on every run, and so are its copies of the user's folders.
             self._note(f"{kind}:<home>{path.removeprefix(self._prints.home)}")
-        elif not ours and os.path.join(path, "") in self._user_code:
+        elif path != self._prints.home and os.path.join(path, "") in self._user_code:
             self._note(f"{kind}:{path}")
 
     def _note(self, name: str) -> None:
