@@ -17,7 +17,6 @@ from typing import Any
 
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.parsing.user_code import UserCode
-from pytest_windtunnel.sandbox.copies import FOLDERS
 from pytest_windtunnel.sandbox.environment import RANDOM_OPTIONS, variable_name
 
 _PROGRAMS = {
@@ -242,12 +241,12 @@ class InputTrace:
             return
         path = os.path.abspath(os.fsdecode(path))
         home = self._prints.home
-        if "__pycache__" in path:
+        if "__pycache__" in path or path.startswith((*_SYSTEM, f"{home}/logs")):
             return
-        if f"{path}/".startswith(tuple(f"{home}/{name}/" for name in FOLDERS)):
+        if path.startswith(f"{home}/"):
             # The sandbox is new on every run, and so are its copies of the user's folders.
             self._note(f"{kind}:<home>{path.removeprefix(home)}")
-        elif not path.startswith((home, *_SYSTEM)) and os.path.join(path, "") in self._user_code:
+        elif path != home and os.path.join(path, "") in self._user_code:
             self._note(f"{kind}:{path}")
 
     def _note(self, name: str) -> None:
