@@ -67,8 +67,8 @@ def test_what_a_function_may_return(read, code, expected):
         ("if x:\n    return\nprint(1)", Doubt(conditional=True, branched=True)),
         ("if x.conversions:\n    print(1)", Doubt(conditional=True, branched=True)),
         ("if x.AIRFLOW_V_3_0_PLUS:\n    print(1)", Doubt(conditional=True, branched=True, muted=True)),
-        ("try:\n    print(1)\nexcept ERRORS:\n    pass", Doubt(caught=True)),
-        ("try:\n    print(1)\nexcept OSError:\n    pass", Doubt()),
+        ("try:\n    print(1)\nexcept ERRORS:\n    pass", Doubt(caught=True, swallowed=(KeyError, OSError))),
+        ("try:\n    print(1)\nexcept OSError:\n    pass", Doubt(swallowed=(OSError,))),
         ("try:\n    print(1)\nexcept Exception:\n    raise", Doubt()),
     ],
 )

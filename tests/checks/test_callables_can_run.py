@@ -56,7 +56,7 @@ def taskflow(body, parameters="**context"):
 
 FAILING = {
     "callback_behind_a_decorator": Spelling(
-        "trim() is missing a required argument: 'keep_days'",
+        "cannot call trim(): missing a required argument: 'keep_days'",
         "EmptyOperator(task_id='t', on_failure_callback=timed(trim))",
         before=WORK,
     ),

@@ -37,6 +37,8 @@ def test_airflows_examples(project):
     assert blamed(project, "example_dags") == {
         # It runs every minute, and reads a param that only `airflow tasks test` passes.
         "test_templates_render": {"example_passing_params_via_test_command"},
+        # It gives a name to s3://output/1.txt, which other examples use without one.
+        "test_cross_dag_references": {"example_outlet_event_extra"},
         # Its params default to date.today().
         "test_no_runtime_varying_dag_args": {"example_params_ui_tutorial"},
         "test_dag_version_is_stable": {"example_params_ui_tutorial"},

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import importlib
 import inspect
 from datetime import datetime, timezone
 from typing import Any
@@ -73,12 +72,10 @@ def sample_context(dag: Any, task: Any, interval: tuple[datetime, datetime]) -> 
         "start_date": end,
     }
     if AIRFLOW < (3, 0):
-        from airflow.models import dagrun, taskinstance
-
-        instance = taskinstance.TaskInstance(task, run_id=run["run_id"])
-        instance.dag_run = dagrun.DagRun(**run, execution_date=start, data_interval=(start, end))
+        instance = names.TaskInstance(task, run_id=run["run_id"])
+        instance.dag_run = names.DagRun(**run, execution_date=start, data_interval=(start, end))
         instance.start_date = end
-        with replaced(taskinstance, "process_params", lambda *args, **kwargs: {}):
+        with replaced(inspect.getmodule(names.TaskInstance), "process_params", lambda *args, **kwargs: {}):
             return dict(instance.get_template_context(session=_NO_SESSION)._context)
     dates = {"logical_date": start, "data_interval_start": start, "data_interval_end": end, "run_after": end}
     instance = _construct(
@@ -100,16 +97,12 @@ def _construct(model: Any, values: dict[str, Any]) -> Any:
 
 def instance_method(name: str) -> Any:
     """A method of the context's `ti`, as a plain function."""
-    if AIRFLOW < (3, 0):
-        from airflow.models.taskinstance import TaskInstance
-
-        return inspect.unwrap(getattr(TaskInstance, name))
-    return inspect.unwrap(getattr(names.RuntimeTaskInstance, name))
+    return inspect.unwrap(getattr(names.RuntimeTaskInstance or names.TaskInstance, name))
 
 
 def connection_class() -> type:
     """That of what `conn.x` gives."""
-    return importlib.import_module("airflow.models" if AIRFLOW < (3, 0) else "airflow.sdk").Connection
+    return names.SdkConnection or names.ConnectionModel
 
 
 @functools.cache

@@ -94,9 +94,7 @@ def script_globals() -> frozenset[str]:
 
 def type_of_scheme(scheme: str) -> str:
     """The `conn_type` that Airflow gives a Connection whose URI starts so."""
-    from airflow.models.connection import Connection
-
-    return Connection._normalize_conn_type(scheme)
+    return names.ConnectionModel._normalize_conn_type(scheme)
 
 
 def has_database_hook(conn_type: str | None) -> bool | None:

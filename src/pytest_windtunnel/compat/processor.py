@@ -18,7 +18,7 @@ from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
 
 _SECTION = "dag_processor" if AIRFLOW >= (3, 0) else "scheduler"
-_BUNDLE = "dags-folder"
+BUNDLE = "dags-folder"
 
 
 def parsing_processes() -> int:
@@ -165,7 +165,7 @@ def empty_bag(folder: Path, root: Path | None = None) -> Any:
     if root and AIRFLOW >= (3, 0):
         options |= {"bundle_path": root, "load_op_links": False}
     if root and AIRFLOW >= (3, 2):
-        options["bundle_name"] = _BUNDLE
+        options["bundle_name"] = BUNDLE
     return names.DagBag(dag_folder=str(folder), collect_dags=False, **options)
 
 

@@ -21,33 +21,29 @@ def as_sent(data: Any) -> Any:
         return data
     import msgspec
 
-    return msgspec.msgpack.decode(names.comms._new_encoder().encode(data))
+    return msgspec.msgpack.decode(names.new_encoder().encode(data))
 
 
 def dag_rows(dag: Any, scheduler_dag: Any) -> Iterator[Row]:
-    from airflow.models.dag import DagModel, DagOwnerAttributes, DagTag
-
     timetable = scheduler_dag.timetable
     # Most columns are named after the Dag's attribute. The paths are those of another machine.
-    same = (name for name in _columns(DagModel) if "loc" not in name and name != "deadline")
+    same = (name for name in _columns(names.DagModel) if "loc" not in name and name != "deadline")
     values = {name: value for name in same if (value := vars(scheduler_dag).get(name)) is not None}
     values |= {"dag_id": dag.dag_id, "owners": dag.owner, "dag_display_name": dag.dag_display_name}
     yield (
-        DagModel,
+        names.DagModel,
         values | {"timetable_summary": timetable.summary, "timetable_description": timetable.description},
     )
-    yield from ((DagTag, {"name": tag}) for tag in dag.tags or ())
+    yield from ((names.DagTag, {"name": tag}) for tag in dag.tags or ())
     yield from (
-        (DagOwnerAttributes, {"owner": owner, "link": link}) for owner, link in dag.owner_links.items()
+        (names.DagOwnerAttributes, {"owner": owner, "link": link}) for owner, link in dag.owner_links.items()
     )
 
 
 def task_row(task: Any) -> Row:
     """`task` is the scheduler's."""
-    from airflow.models.taskinstance import TaskInstance
-
     values = {name: getattr(task, name, None) for name in _SAME_AS_THE_TASK}
-    return TaskInstance, values | {"max_tries": task.retries, "operator": task.task_type}
+    return names.TaskInstance, values | {"max_tries": task.retries, "operator": task.task_type}
 
 
 _SAME_AS_THE_TASK = (
@@ -64,19 +60,10 @@ _SAME_AS_THE_TASK = (
 
 def asset_row(asset: Any) -> Row:
     """Raises what the model's own validators raise."""
-    if AIRFLOW < (3, 0):
-        from airflow.models.dataset import DatasetAliasModel, DatasetModel
-
-        if not hasattr(asset, "uri"):
-            return DatasetAliasModel, {"name": asset.name}
-        DatasetModel(uri=asset.uri)
-        return DatasetModel, {"uri": asset.uri, "extra": asset.extra or {}}
-    from airflow.models.asset import AssetAliasModel, AssetModel
-
-    if not hasattr(asset, "uri"):
-        return AssetAliasModel, {"name": asset.name, "group": asset.group}
-    AssetModel(name=asset.name, uri=asset.uri)
-    return AssetModel, {"name": asset.name, "uri": asset.uri, "group": asset.group}
+    model = names.AssetModel if hasattr(asset, "uri") else names.AssetAliasModel
+    keys = {key: getattr(asset, key) for key in ("name", "uri") if key in _columns(model)}
+    model(**keys)
+    return model, keys | ({"group": asset.group} if "group" in _columns(model) else {})
 
 
 def stored_assets(dag: Any) -> Iterator[tuple[Any, Any]]:
@@ -97,10 +84,8 @@ def refusals(row: Row) -> Iterator[tuple[str, str]]:
 
 def document_refusal(value: Any) -> str | None:
     """Why the serialized Dag, or a value within it, cannot be written to its column."""
-    from airflow.models.serialized_dag import SerializedDagModel
-
     is_compressed = names.conf.getboolean("core", "compress_serialized_dags")
-    return None if is_compressed else _columns(SerializedDagModel)["data"](value)
+    return None if is_compressed else _columns(names.SerializedDagModel)["data"](value)
 
 
 def workload_refusals(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -118,10 +103,9 @@ def workload_refusals(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 def _workload_fields() -> dict[str, Callable[[Any], Any]]:
     if AIRFLOW < (3, 0):
         return {}
-    from airflow.executors.workloads import ExecuteTask
     from pydantic import TypeAdapter
 
-    fields = ExecuteTask.model_fields["ti"].annotation.model_fields
+    fields = names.ExecuteTask.model_fields["ti"].annotation.model_fields
     return {
         name: TypeAdapter(fields[name].annotation).validate_python
         for name in _SAME_AS_THE_TASK

@@ -70,7 +70,7 @@ def run(state: StartState, user_code: UserCode, preloaded: Preloaded, channel: i
             replaced(warnings, "showwarning", lambda *args, **kwargs: None),
             trace.watching() if trace else contextlib.nullcontext(),
         ):
-            record, is_repeatable = parse(job, state, user_code, preloaded, say)
+            record, is_repeatable = parse(job, state, user_code, preloaded, say, trace)
         if trace and is_repeatable:
             record = replace(record, inputs=joined(preloaded.inputs, trace.checkable))
     except BaseException as error:
@@ -84,7 +84,12 @@ def run(state: StartState, user_code: UserCode, preloaded: Preloaded, channel: i
 
 
 def parse(
-    job: Job, state: StartState, user_code: UserCode, preloaded: Preloaded, say: Say
+    job: Job,
+    state: StartState,
+    user_code: UserCode,
+    preloaded: Preloaded,
+    say: Say,
+    trace: InputTrace | None = None,
 ) -> tuple[FileRecord, bool]:
     """The record, and whether another parse of the same inputs is sure to give it again."""
     ahead = processor.imported_ahead(shared_tree(read_source(job.path))) if job.path.endswith(".py") else []
@@ -107,7 +112,10 @@ def parse(
         if before and before != preloaded.surroundings():
             say("disturbed", True)
         say("inspecting", max(file.timeout, processor.processor_timeout()))
-        return file.record(), not (file.attempts or file.unsteady)
+        record = file.record()
+        if trace and file.is_dated:
+            trace.note_today()
+        return record, not (file.attempts or file.unsteady)
 
 
 @contextlib.contextmanager

@@ -6,12 +6,15 @@ import base64
 import configparser
 import fnmatch
 import functools
+import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import pytest
 
+from pytest_windtunnel.compat.processor import BUNDLE
 from pytest_windtunnel.settings import Settings
 
 # Left at Airflow's defaults, which are local and lie inside the sandbox's home.
@@ -57,6 +60,7 @@ _OWN_KEYS = {
     ("secrets", "backend_kwargs"): "airflow_secrets_backend_kwargs",
     ("database", "sql_alchemy_conn"): "airflow_db_url",
 }
+_LOCAL_BUNDLE = "airflow.dag_processing.bundles.local.LocalDagBundle"
 # New on every run, and of no consequence to a verdict.
 RANDOM_OPTIONS = (("core", "fernet_key"), ("api_auth", "jwt_secret"))
 
@@ -120,6 +124,28 @@ def fixed_options(home: Path, dags: Path, plugins: Path, database_url: str) -> d
         # For a provider that has read the option above already.
         "OPENLINEAGE_DISABLED": "true",
     }
+
+
+def bundle_options(configured: str | None, folder: Path) -> dict[str, str]:
+    """A local bundle with the team of the one that holds the folder, since a team has executors of its own."""
+    try:
+        teams = [
+            (one.get("team_name"), {one["name"], *_places(one)}) for one in json.loads(configured or "[]")
+        ]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise pytest.UsageError(
+            "dag_processor.dag_bundle_config_list is not a JSON list of bundles"
+        ) from None
+    # Production's path is another machine's, so the folder is known by its name, or else by its parents'.
+    matches = ([team for team, places in teams if name in places] for name in reversed(folder.parts))
+    team, *others = {*next(filter(None, matches), [team for team, _ in teams])} or {None}
+    bundle = {"name": BUNDLE, "classpath": _LOCAL_BUNDLE, "kwargs": {}, "team_name": team}
+    name = variable_name("dag_processor", "dag_bundle_config_list")
+    return {name: json.dumps([bundle])} if team and not others else {}
+
+
+def _places(bundle: dict[str, Any]) -> list[str]:
+    return [Path(path).name for key in ("path", "subdir") if (path := bundle.get("kwargs", {}).get(key))]
 
 
 def random_options() -> dict[str, str]:

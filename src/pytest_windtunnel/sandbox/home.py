@@ -93,7 +93,19 @@ class Sandbox:
     def parsing_options(self) -> dict[str, str]:
         """What differs for a process that runs no test: it reads the team's folders, which findings name."""
         dags, plugins = self._folders(copied=frozenset())
-        return {"AIRFLOW__CORE__DAGS_FOLDER": str(dags), "AIRFLOW__CORE__PLUGINS_FOLDER": str(plugins)}
+        team = environment.parse_config(self.layout.airflow_cfg)
+
+        def theirs(section: str, key: str) -> str | None:
+            name = environment.variable_name(section, key)
+            return self._chosen.get(name) or self._theirs.get(name) or team.get(section, key, fallback=None)
+
+        return {
+            "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
+            "AIRFLOW__CORE__PLUGINS_FOLDER": str(plugins),
+            # No task runs there, so its listener sends nothing. It still changes which Dags Airflow accepts.
+            "AIRFLOW__OPENLINEAGE__DISABLED": theirs("openlineage", "disabled") or "False",
+            "OPENLINEAGE_DISABLED": self._theirs.get("OPENLINEAGE_DISABLED", "false"),
+        } | environment.bundle_options(theirs("dag_processor", "dag_bundle_config_list"), self.dag_folder)
 
     def _folders(self, copied: frozenset[str]) -> list[Path]:
         found = {"dags": self.layout.dags, "plugins": self.layout.plugins}
