@@ -104,10 +104,12 @@ class Program:
         return self._modules[dotted]
 
     def _find(self, dotted: str) -> Any:
-        if self._load and (module := sys.modules.get(dotted)):
-            return module
         parent, _, name = dotted.rpartition(".")
-        owner = self.resolve(parent) if parent else None
+        live = sys.modules if self._load else {}
+        if module := live.get(dotted):
+            # A package may bind a submodule's name to the class within it.
+            return getattr(live.get(parent), "__dict__", {}).get(name, module)
+        owner = live.get(parent) or (self.resolve(parent) if parent else None)
         if (
             type(owner) is Scope
             and name in owner.names

@@ -6,13 +6,15 @@ import enum
 import functools
 import inspect
 from datetime import datetime, timezone
+from types import SimpleNamespace
 from typing import Any
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.compat.version import AIRFLOW
 
-_NO_SESSION: Any = object()
+# Airflow 2 asks the database for the previous run.
+_EMPTY_DATABASE = SimpleNamespace(scalar=lambda query: None)
 _FOR_CALLBACKS = frozenset({"exception", "reason", "try_number"})
 # Airflow 3 still declares these, and sets them nowhere.
 _NEVER_SET = frozenset({"test_mode", "expanded_ti_count", "start_date"} if AIRFLOW >= (3, 0) else ())
@@ -76,7 +78,7 @@ def sample_context(dag: Any, task: Any, interval: tuple[datetime, datetime]) -> 
         instance.dag_run = names.DagRun(**run, execution_date=start, data_interval=(start, end))
         instance.start_date = end
         with replaced(inspect.getmodule(names.TaskInstance), "process_params", lambda *args, **kwargs: {}):
-            return dict(instance.get_template_context(session=_NO_SESSION)._context)
+            return dict(instance.get_template_context(session=_EMPTY_DATABASE)._context)
     dates = {"logical_date": start, "data_interval_start": start, "data_interval_end": end, "run_after": end}
     instance = _construct(
         names.RuntimeTaskInstance, run | {"task": task, "task_id": task.task_id, "try_number": 1}
