@@ -27,6 +27,7 @@ from pytest_windtunnel.analysis.values import (
     Bound,
     Doubt,
     Function,
+    FunctionNode,
     Made,
     Many,
     Method,
@@ -144,6 +145,16 @@ class AbsentKey(Event):
     key: str
     # Otherwise the code goes on with None.
     raises: bool
+
+
+@dataclass
+class AbsentKeyword(Event):
+    """A helper looks in its `**kwargs` for a key that its caller did not pass."""
+
+    key: str
+    raises: bool
+    # The caller's keywords that nothing has read by the end of the walk.
+    unread: set[str]
 
 
 @dataclass
@@ -477,6 +488,8 @@ class _TaskWalker(Interpreter):
         self._note = run.body.events.append
         self._escaping: set[object] = set()
         self._idle: dict[object, IdleOperator] = {}
+        # Each helper's `**kwargs`, and its keys that are still unread.
+        self._keywords: dict[Table, set[str]] = {}
         self._may_run_any_operator = False
         self._is_indirect = False
 
@@ -550,7 +563,23 @@ class _TaskWalker(Interpreter):
         if type(missing := only(value)) is _Missing:
             self._note(AbsentKey(self._site, missing.key, raises=needed))
 
+    def _parameters(
+        self, node: FunctionNode, given: Arguments, live: FunctionType | None
+    ) -> dict[str, Value]:
+        bound = super()._parameters(node, given, live)
+        if node.args.kwarg and self.callers and not given.named.role:
+            (table,) = bound[node.args.kwarg.arg]
+            self._keywords[table] = set(table.items)
+        return bound
+
+    def _read_keyword(self, owner: Any, key: Any, *, raises: bool) -> None:
+        if type(owner) is Table and owner in self._keywords and type(key) is str:
+            self._keywords[owner].discard(key)
+            if key not in owner.items and not owner.is_open:
+                self._note(AbsentKeyword(self._site, key, raises, self._keywords[owner]))
+
     def item(self, owner: Any, key: Value) -> Value:
+        self._read_keyword(owner, only(key), raises=True)
         if type(owner) is Table and owner.role and type(name := only(key)) is str:
             is_absent = name not in owner.items and not owner.is_open
             self._body.keys_read.update([name] if owner.role == "context" else [])
@@ -645,6 +674,8 @@ class _TaskWalker(Interpreter):
         if type(owner) is str and method.name == "format" and arguments.named.role:
             for name in filter(None, _FORMAT_FIELD.findall(owner)):
                 self.item(arguments.named, (name,))
+        if method.name in ("get", "pop"):
+            self._read_keyword(owner, key, raises=method.name == "pop" and len(arguments.positional) == 1)
         if type(owner) is not Table or not owner.role or method.name not in ("get", "pop"):
             return super().call(method, arguments)
         if owner.role == "params":
@@ -746,7 +777,7 @@ class _TaskWalker(Interpreter):
         elif kind is FunctionType:
             self.is_complete &= thing.__code__.co_filename not in self.program.user_code
         elif kind in (Many, Table):
-            if kind is Table and thing.role:
+            if kind is Table and (thing.role or thing in self._keywords):
                 thing.is_open = True
             for value in thing.items if kind is Many else list(thing.items.values()):
                 self.escape(value)

@@ -249,9 +249,22 @@ def _resolve(file: ParsedFile, event: task_code.Event) -> _Fault | None:
             return _absent("imports", absent) if absent else None
         case task_code.AttributeRead(owner=owner, name=name) if site.lets_through(AttributeError):
             return _missing_attribute(file, owner, name)
+        case task_code.AbsentKeyword() if site.lets_through(KeyError):
+            return _absent_keyword(event)
         case task_code.Call() if site.places and site.lets_through(TypeError) and not event.is_indirect:
             return _misfit(file, event.callee, event.arguments)
     return None
+
+
+def _absent_keyword(read: task_code.AbsentKeyword) -> _Fault | None:
+    problem = f"has a helper read {read.key!r} from its **kwargs"
+    if near := wording.nearest(read.key, read.unread, 0.65):
+        fix = f"Did you mean {read.key!r}?"
+        return _Fault(f"{problem}, but passes it {near!r}", fix, not read.raises, word=near)
+    is_sure = read.raises and not (read.site.doubt.branched or read.site.doubt.caught)
+    return (
+        _Fault(f"{problem}, but does not pass it", "Add it to the call.", word=read.key) if is_sure else None
+    )
 
 
 def _absent(verb: str, absent: Absent) -> _Fault:
