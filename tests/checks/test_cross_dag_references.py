@@ -15,7 +15,12 @@ def sensor(more="", target="stock"):
     return f"ExternalTaskSensor(task_id='wait', external_dag_id={target!r}, {more})"
 
 
+def trigger(conf):
+    return f"TriggerDagRunOperator(task_id='go', trigger_dag_id='with_params', conf={conf})"
+
+
 TARGETS = {
+    "with_params": fine(EMPTY, dag="schedule=None, params={'size': Param(1, type='integer')}"),
     "stock": fine(
         "with TaskGroup('warehouse'): EmptyOperator(task_id='commit', outlets=[Asset('s3://lake/stock')])",
         dag=AT_TWO,
@@ -26,6 +31,12 @@ TARGETS = {
     "every_six_hours": fine(EMPTY, dag="schedule=timedelta(hours=6), catchup=True"),
 }
 FAILING = {
+    "conf_that_the_params_refuse": Spelling("'size'", trigger({"size": "big"})),
+    "the_second_name_of_an_asset": Spelling(
+        "shares its URI",
+        "EmptyOperator(task_id='t', outlets=[Asset(name='goods', uri='s3://lake/stock')])",
+        applies=ON_3,
+    ),
     "function_with_the_wrong_offset": Spelling(
         "never has", sensor("execution_date_fn=lambda when: when - timedelta(hours=2)")
     ),
@@ -72,6 +83,8 @@ FAILING = {
     ),
 }
 SILENT = {
+    "conf_that_the_params_take": fine(trigger({"size": 2, "other": "x"})),
+    "conf_that_is_a_template": fine(trigger({"size": "{{ params.size }}"})),
     "function_with_the_right_offset": fine(
         sensor("execution_date_fn=lambda when, **_: when.subtract(hours=22)")
     ),

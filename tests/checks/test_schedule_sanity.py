@@ -5,6 +5,11 @@ ITEM = "test_schedule_sanity"
 EMPTY = "EmptyOperator(task_id='t')"
 TIMETABLE = "from airflow.timetables.trigger import CronTriggerTimetable"
 FAILING = {
+    "upstream_that_has_ended": Spelling(
+        "left out of the next run by its end_date",
+        "EmptyOperator(task_id='old', end_date=datetime(2025, 2, 1)) >> " + EMPTY,
+        dag="schedule='@daily', catchup=False",
+    ),
     "thirtieth_of_february": Spelling(
         "cannot compute its first run", EMPTY, dag="schedule='0 0 30 2 *', catchup=True"
     ),
@@ -42,6 +47,7 @@ FAILING = {
     ),
 }
 WARNING = {
+    "no_task": Spelling("has no task", "pass"),
     "two_schedules": Spelling(
         "where it is ignored", EMPTY, dag="schedule='@daily', default_args={'schedule': '@hourly'}"
     ),
@@ -50,6 +56,10 @@ WARNING = {
     ),
 }
 SILENT = {
+    "downstream_that_has_ended": fine(
+        EMPTY + " >> EmptyOperator(task_id='old', end_date=datetime(2025, 2, 1))",
+        dag="schedule='@daily', catchup=False",
+    ),
     "schedule_passed_on": fine(EMPTY, dag="schedule='@daily', default_args={'schedule': '@daily'}"),
     "schedule_for_a_taskflow_function": fine(
         "task(lambda schedule: 1, task_id='t')()", dag="schedule=None, default_args={'schedule': 'mornings'}"

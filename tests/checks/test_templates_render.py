@@ -68,6 +68,17 @@ def bash(command, more=""):
 
 
 FAILING = {
+    "method_of_a_text": Spelling("'str object' has no attribute 'strftime'", bash("{{ ds.strftime('%Y') }}")),
+    "method_of_a_date": Spelling("'strftme'", bash("{{ data_interval_end.strftme('%Y') }}")),
+    "attribute_after_a_call": Spelling("'yeer'", bash("{{ macros.datetime(2025, 1, 1).yeer }}")),
+    "keyword_of_a_macro": Spelling("'dayz'", bash("{{ macros.ds_add(ds, dayz=1) }}")),
+    "value_that_a_macro_refuses": Spelling("ValueError", bash("{{ macros.ds_add(ds_nodash, 1) }}")),
+    "text_less_a_timedelta": Spelling("TypeError", bash("{{ ds - macros.timedelta(days=1) }}")),
+    "filter_on_the_wrong_type": Spelling("cannot be rendered", bash("{{ ds | ds_nodash }}")),
+    "keyword_of_a_pull": Spelling("'task_id'", bash("{{ ti.xcom_pull(task_id='t') }}")),
+    "attribute_of_the_task": Spelling("'ownr'", bash("{{ task.ownr }}")),
+    "attribute_of_a_connection": Spelling("'hots'", bash("{{ conn.lake.hots }}")),
+    "fault_after_an_unknown_value": Spelling("'uper'", bash("{{ ti.xcom_pull().a[0] }} {{ ds.uper() }}")),
     "syntax_in_a_mapped_value": Spelling(
         "is not valid Jinja", "BashOperator.partial(task_id='t').expand(bash_command=['ls', 'echo {{ ds'])"
     ),
@@ -142,6 +153,12 @@ FAILING = {
     ),
 }
 WARNING = {
+    "interval_that_is_empty": Spelling(
+        "the same moment", bash("{{ data_interval_start }} {{ data_interval_end }}"), applies=ON_3
+    ),
+    "fault_behind_an_unknown_value": Spelling(
+        "'uper'", bash("{% if ti.xcom_pull() %}{{ ds.uper() }}{% endif %}")
+    ),
     "template_in_a_constant": Spelling(
         "the body of load()", "@task\ndef load(): open(PATH)\nload()", before="PATH = '{{ ds }}.csv'"
     ),
@@ -189,6 +206,26 @@ WARNING = {
     "macro_of_an_absent_plugin": Spelling("macros.warehouse", bash("{{ macros.warehouse.latest() }}")),
 }
 SILENT = {
+    "anything_of_an_unknown_value": fine(
+        bash(
+            "{{ (ti.xcom_pull()['a'].b(1) + 2) | int }} {{ macros.ds_add(var.value.day, var.json.n) }} "
+            "{{ dag_run.conf.get('a', ds).split('-')[7] }} {{ conn.lake.extra_dejson.a.b }} "
+            "{% for a, b in var.json.pairs.items() %}{{ a.c }}{% endfor %} {{ var.value.a.split(',')[3] }}"
+        )
+    ),
+    "macro_and_filter_of_the_users": fine(
+        bash("{{ stop(ds).a }} {{ (ds | stop).b }}"),
+        dag="schedule='@daily', user_defined_macros={'stop': sys.exit}, user_defined_filters={'stop': stop}",
+        before="def stop(x): raise SystemExit",
+    ),
+    "work_on_dates": fine(
+        bash(
+            "{{ data_interval_end.in_timezone('Europe/Paris').subtract(days=1).start_of('month') | ds }} "
+            "{{ macros.ds_format(ds, '%Y-%m-%d', '%d') }} {{ (dag_run.logical_date - macros.timedelta(1)).year }} "
+            "{{ macros.dateutil.relativedelta.relativedelta(months=1) }} "
+            "{{ task.owner.upper() }} {{ ts[:4] | int + 1 }}"
+        )
+    ),
     "literal_in_a_list": fine("task(lambda x: x, task_id='t')([literal('{{.State}}')])"),
     "notifier_built_in_a_callback": fine(
         "EmptyOperator(task_id='t', on_failure_callback=lambda c: Page('{{ ds }}')(c))", before=OURS

@@ -49,6 +49,7 @@ class Program:
         self._load = load
         self._trees: dict[str, ast.Module] = {}
         self._definitions: dict[str, dict[tuple[int, str], FunctionNode]] = {}
+        self._outlines: dict[str, Scope | None] = {}
         self._modules: dict[str, Any] = {}
         self._functions: dict[FunctionType, Function | None] = {}
 
@@ -109,7 +110,7 @@ class Program:
         if module := live.get(dotted):
             # A package may bind a submodule's name to the class within it.
             return getattr(live.get(parent), "__dict__", {}).get(name, module)
-        owner = live.get(parent) or (self.resolve(parent) if parent else None)
+        owner = (live.get(parent) or self._on_disk(parent) or self.resolve(parent)) if parent else None
         if (
             type(owner) is Scope
             and name in owner.names
@@ -118,16 +119,24 @@ class Program:
             return self.resolve(member.name) if type(member) is Named else member
         if isinstance(owner, ModuleType) and name in vars(owner):
             return vars(owner)[name]
-        for folder in self._folders:
-            base = os.path.join(folder, *dotted.split("."))
-            for path, package in ((os.path.join(base, "__init__.py"), dotted), (f"{base}.py", parent)):
-                if os.path.isfile(path):
-                    return self.outline(path, package)
+        if scope := self._on_disk(dotted):
+            return scope
         for star in owner.stars if type(owner) is Scope else ():
             if type(found := self.resolve(f"{star}.{name}")) is not Named:
                 return found
         loaded = self._load(dotted) if self._load else None
         return Named(dotted) if loaded is None else loaded
+
+    def _on_disk(self, dotted: str) -> Scope | None:
+        if dotted not in self._outlines:
+            bases = (os.path.join(folder, *dotted.split(".")) for folder in self._folders)
+            parent = dotted.rpartition(".")[0]
+            files = (
+                one for base in bases for one in ((f"{base}/__init__.py", dotted), (f"{base}.py", parent))
+            )
+            found = (self.outline(path, package) for path, package in files if os.path.isfile(path))
+            self._outlines[dotted] = next(found, None)
+        return self._outlines[dotted]
 
     def outline(self, path: str, package: str) -> Scope:
         scope = Scope(path, package=package)

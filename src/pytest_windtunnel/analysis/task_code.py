@@ -638,6 +638,12 @@ class _TaskWalker(Interpreter):
             return self._call_method(callee, arguments)
         if type(callee) is not Vague:
             self._note(Call(self._site, callee, arguments, self._is_indirect))
+        if callee is isinstance and type(thing := only(arguments.get(0, "", UNKNOWN))) is Runtime:
+            # Code for both Airflow 2 and 3 tells them apart in this way.
+            classes = flattened(arguments.get(1, "", UNKNOWN))
+            if all(issubclass(type(cls), type) for cls in classes):
+                return (any(cls in context.object_class(thing.value).__mro__ for cls in classes),)
+            self.doubt = self.doubt.adding({"muted": True})
         name = library.name_of(callee)
         if name == "get_current_context":
             return (self._context,)

@@ -97,9 +97,16 @@ def _construct(model: Any, values: dict[str, Any]) -> Any:
     )
 
 
+def object_class(key: str) -> type:
+    """That of the context's `ti` or `dag_run`."""
+    if key == "ti":
+        return names.RuntimeTaskInstance or names.TaskInstance
+    return names.RuntimeDagRun or names.DagRun
+
+
 def instance_method(name: str) -> Any:
     """A method of the context's `ti`, as a plain function."""
-    return inspect.unwrap(getattr(names.RuntimeTaskInstance or names.TaskInstance, name))
+    return inspect.unwrap(getattr(object_class("ti"), name))
 
 
 def connection_class() -> type:
