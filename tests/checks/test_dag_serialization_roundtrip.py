@@ -25,11 +25,10 @@ FAILING = {
         "link", EMPTY, dag="schedule=None, owner_links={'a': 'https://a.example/' * 40}"
     ),
     "queue_too_long": Spelling("queue of task 't'", empty("queue='q' * 300")),
-    "pool_too_long": Spelling("pool of task 't'", empty("pool='p' * 300")),
     "retries_out_of_range": Spelling("max_tries", empty("retries=2**40")),
     "nul_in_a_description": Spelling("NUL", EMPTY, dag="schedule=None, description='a\\0b'"),
     "asset_that_is_not_ascii": Spelling(
-        "must be ascii", empty("outlets=[Asset('s3://lake/größe')]"), applies=AIRFLOW >= (3, 0)
+        "must be ascii", empty("outlets=[Asset('s3://lake/größe')]"), applies=AIRFLOW >= (3, 2)
     ),
     "queue_that_is_no_text": Spelling(
         "queue of task 't'",

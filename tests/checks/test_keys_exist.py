@@ -4,10 +4,11 @@ import pytest
 from checks.spellings import ON_3, Spelling, Verdicts, each, fine
 from checks.test_callables_can_run import taskflow
 
+from pytest_windtunnel.compat.version import AIRFLOW
 from support import healthy
 
 ITEM = "test_keys_exist"
-HOOK = "from airflow.sdk.bases.hook import BaseHook" if ON_3 else "from airflow.hooks.base import BaseHook"
+HOOK = f"from airflow.{'sdk' if AIRFLOW >= (3, 1) else 'hooks.base'} import BaseHook"
 SQL = "from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator"
 UPLOAD = """
     class Upload(BaseOperator):

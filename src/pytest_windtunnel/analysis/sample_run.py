@@ -48,7 +48,7 @@ class SampleRun:
         }
         dag = Opaque(self._dag, {"dag_id": self._dag.dag_id})
         values |= {key: Opaque(real[key], {"dag_id": self._dag.dag_id}) for key in _OBJECTS if key in real}
-        connection = Opaque(context.connection_class()(conn_id="sample"))
+        connection = Opaque(context.connection_class()(conn_id="sample", conn_type="generic"))
         var = {"value": Opaque(None, _AnyKey(UNKNOWN_TEXT)), "json": STAND_IN}
         return values | {
             "dag": dag,

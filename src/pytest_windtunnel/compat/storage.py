@@ -29,7 +29,8 @@ def dag_rows(dag: Any, scheduler_dag: Any) -> Iterator[Row]:
     # Most columns are named after the Dag's attribute. The paths are those of another machine.
     same = (name for name in _columns(names.DagModel) if "loc" not in name and name != "deadline")
     values = {name: value for name in same if (value := vars(scheduler_dag).get(name)) is not None}
-    values |= {"dag_id": dag.dag_id, "owners": dag.owner, "dag_display_name": dag.dag_display_name}
+    values |= {name: getattr(dag, name) for name in ("dag_id", "dag_display_name", "description")}
+    values["owners"] = dag.owner
     yield (
         names.DagModel,
         values | {"timetable_summary": timetable.summary, "timetable_description": timetable.description},
