@@ -17,6 +17,8 @@ class Stopwatch:
     # In a child: tells the supervisor how many seconds to add to its deadline.
     on_excuse: ClassVar[Callable[[float], object]] = lambda seconds: None
     _excused: ClassVar[float] = 0.0
+    # What every stopwatch of this process reads while they are stopped.
+    _stopped_at: ClassVar[float | None] = None
 
     def __init__(self, pid: int | str = "self") -> None:
         self._statistics = f"/proc/{pid}/schedstat"
@@ -32,15 +34,20 @@ class Stopwatch:
     def excusing(cls) -> Iterator[None]:
         """Stops every stopwatch of this process."""
         own = cls()
+        cls._stopped_at = own._start
         cls.on_excuse(PATIENCE)
         try:
             yield
         finally:
-            took = own.seconds
+            took = own._running_time() - own._start
             cls._excused += took
+            cls._stopped_at = None
             cls.on_excuse(took - PATIENCE)
 
     def _now(self) -> float:
+        return self._running_time() if self._stopped_at is None else self._stopped_at
+
+    def _running_time(self) -> float:
         try:
             with open(self._statistics, "rb", buffering=0) as file:
                 self._waited = int(file.read(100).split()[1]) / 1e9
