@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlencode
 
 from pytest_windtunnel.sandbox.seeds.formats import Malformed, Table
 
@@ -17,7 +19,7 @@ def split(settings: Table) -> dict[str, Table]:
     return {
         "Variable": _section(root, "variables", "variable_name", lambda entry: entry.get("variable_value")),
         "Connection": _section(root, "connections", "conn_id", _connection),
-        "pool": _section(root, "pools", "pool_name", lambda entry: entry.get("pool_slot")),
+        "pool": _section(root, "pools", "pool_name", lambda entry: entry.get("pool_slot") or None),
     }
 
 
@@ -45,4 +47,9 @@ def _connection(entry: Table) -> Any:
         del fields["port"]
     if entry.get("conn_type"):
         return {"conn_type": entry["conn_type"], **fields}
-    return entry.get("conn_uri") or fields or None
+    uri, extra = entry.get("conn_uri"), fields.get("extra")
+    if not (isinstance(uri, str) and uri and extra):
+        return uri
+    # The CLI passes both on, and Airflow puts the extra in the place of the URI's query.
+    text = extra if isinstance(extra, str) else json.dumps(extra, default=str)
+    return f"{uri.partition('?')[0]}?{urlencode({'__extra__': text})}"

@@ -18,9 +18,8 @@ class Invalid(Exception):
 
 
 def variable(value: Any) -> str:
-    # From 2.11, an export wraps a Variable that has a description, and an import unwraps it.
-    wrappers = [{"value", "description"}, {"value"}] if AIRFLOW >= (2, 11) else [{"value", "description"}]
-    if isinstance(value, dict) and set(value) in wrappers:
+    # As `airflow variables import` does. Before 3.3 it leaves the wrapper on a value that is empty or false.
+    if isinstance(value, dict) and "value" in value and ((3, 0) if value["value"] else (3, 3)) <= AIRFLOW:
         value = value["value"]
     return value if isinstance(value, str) else _json(value, indent=2)
 
@@ -66,11 +65,12 @@ def pool(value: Any) -> int:
 
 
 def _uri(text: str) -> str:
-    if not re.match(r"[\w+.-]+:", text := text.strip()):
+    if not re.match(r"[\w+.-]+:|//", text := text.strip()):
         raise Invalid("is neither a URI, such as postgres://host/db, nor JSON")
     try:
         # Airflow lets a second scheme follow the first. Its own complaint about the port quotes the password.
-        _ = urlsplit("//" + text.partition("?")[0].rpartition("://")[2]).port if "://" in text else None
+        address = re.split("^//|://", text.partition("?")[0])
+        _ = urlsplit(f"//{address[-1]}").port if address[1:] else None
     except ValueError:
         raise Invalid("has a URI with a bad host or port; percent-encode any / ? # in its password") from None
     return text

@@ -37,11 +37,11 @@ class Table(dict[Any, Any]):
 
 def read_table(path: Path, *, as_written: bool = False) -> Table:
     """`as_written` keeps a YAML scalar such as 0123 or `no` as text, which is right for a password."""
-    data = path.read_bytes()
     try:
-        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise Malformed(data.count(b"\n", 0, error.start) + 1, "is not UTF-8; save it as that") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Malformed(line, "is not UTF-8; save it as that") from None
     # The last part that names a format, so that .env.test and variables.json.example work.
     for part in reversed(path.name.lower().split(".")):
         if part == "env":
