@@ -18,8 +18,19 @@ def stored(project):
 
 def test_a_baseline_and_snapshots_of_0_1_0_give_green_unchanged(stored):
     run = stored.run().expect(0)
-    assert "13 findings accepted" in run.output
+    assert "12 findings accepted by airflow-baseline.txt: 8 breaks, 4 habits" in run.output
     assert "no longer match" not in run.output
+
+
+def test_accepting_rewrites_the_baseline_in_version_2_and_adds_nothing(stored):
+    assert "(0 added, 0 pruned)" in stored.run("--airflow-smoke-accept").expect(0).output
+    text = stored.read("airflow-baseline.txt")
+    assert "version: 2\n" in text
+    assert "[version 1]" not in text
+    assert [line.partition(":")[0] for line in text.splitlines() if ": region  #" in line] == [
+        "dags/common/__init__.py"
+    ]
+    assert "12 findings accepted" in stored.run().expect(0).output
 
 
 def test_they_still_tell_a_new_fault_and_a_change_beside_a_masked_value(stored):

@@ -114,6 +114,15 @@ def _pools(lines: tuple[str, ...]) -> dict[str, float]:
     return pools
 
 
+def _reasons(lines: tuple[str, ...]) -> dict[str, str]:
+    reasons = {}
+    for line in lines:
+        if not (match := re.fullmatch(r"(.+?)\s*:\s+(.+)", line.strip())):
+            raise ValueError(f"takes lines of the form `path: reason`, and {line!r} is not")
+        reasons[match[1]] = match[2]
+    return reasons
+
+
 def _airflow_options(lines: tuple[str, ...]) -> dict[tuple[str, str], str]:
     options = {}
     for name, value in _pairs(lines, "section.key = value").items():
@@ -146,6 +155,12 @@ class Settings:
         "Give each Dag file below this folder an item of its own.", parse=_directory, from_cwd=())
     disabled: tuple[str, ...] = _option(
         "airflow_smoke_disable", "lines", "Names of catalog items to leave out.")
+    strict: bool = _option(
+        "airflow_smoke_strict", "bool", "Fail on every warning that the baseline lacks, slow parses aside.")
+    skip_files: Mapping[str, str] = _option(
+        "airflow_smoke_skip_files", "lines",
+        "Dag files that cannot import here, as `path: reason`. Every run names them as not checked.",
+        parse=_reasons)
     parse_timeout: float = _option(
         "airflow_dag_parse_timeout", "string",
         "Seconds that one file may take to import. Unset, your core.dagbag_import_timeout applies.",
@@ -201,7 +216,8 @@ class Settings:
         "--airflow-smoke-accept", "bool",
         "Record today's findings in the baseline, and drop its entries that no longer match.")
     report: Path | None = _option(
-        "--airflow-smoke-report", "path", "Write the findings to this file as SARIF.")
+        "--airflow-smoke-report", "path",
+        "Write the findings to this file: as Markdown if its name ends in .md, and else as SARIF.")
 
     cache: bool = _option(
         "airflow_cache --airflow-cache", "bool", "Reuse the parse of each file whose inputs have not changed.")
@@ -273,6 +289,11 @@ class Settings:
         "How many kept directories remain; older ones are deleted.", default=3, parse=_positive)
 # fmt: on
 
+    def reason_to_skip(self, path: str | Path) -> str | None:
+        real = os.path.realpath(path) if self.skip_files else None
+        listed = self.skip_files.items()
+        return next((reason for name, reason in listed if os.path.realpath(self.root / name) == real), None)
+
 
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
 
@@ -306,6 +327,11 @@ def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
             raise pytest.UsageError(f"{getattr(option, source)}: {error}") from None
     if "secrets_backend_kwargs" in values and "secrets_backend" not in values:
         raise pytest.UsageError("airflow_secrets_backend_kwargs: needs airflow_secrets_backend too")
+    for name in values.get("skip_files", ()):
+        if not os.path.isfile(config.rootpath / name):
+            raise pytest.UsageError(
+                f"airflow_smoke_skip_files: {name} is not a file. A path starts at pytest's root, {config.rootpath}."
+            )
     verbose = getattr(flags, "verbose", 0) > 0
     extra = {}
     if configured := config.getini("airflow_dags_folder"):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_windtunnel.analysis.at_import import ImportWalker
+from pytest_windtunnel.analysis.at_import import ImportWalker, walk_import
 from pytest_windtunnel.analysis.program import Program
 from pytest_windtunnel.checks import top_level_io as io_calls
 from pytest_windtunnel.checks import top_level_lookups as lookups
@@ -34,7 +34,7 @@ def lines(check, code, **options):
     """The lines of `code` that the check finds, counted from 1."""
     walker = walked(code)
     file = SimpleNamespace(
-        shared=lambda make: walker,
+        shared=lambda make: walker if make is walk_import else make(file),
         trees=[walker.scope.path],
         settings=Settings(**options),
         made=[],
@@ -100,7 +100,13 @@ def test_what_does_not_run_at_import_is_not(name, check, call):
         "import urllib.request; get = urllib.request.urlopen; get('u')",
         "from google.cloud import storage; storage.Client()",
         "import boto3; s3 = boto3.client('s3'); s3.list_buckets()",
-        "from sqlalchemy import create_engine; create_engine('u')",
+        "from sqlalchemy import create_engine; create_engine('u').connect().execute('q')",
+        "import psycopg; psycopg.connect('u').cursor().execute('q')",
+        "import pyodbc; pyodbc.connect('u')",
+        "import paramiko; ssh = paramiko.SSHClient(); ssh.load_system_host_keys(); ssh.connect('h')",
+        "import aiohttp; aiohttp.ClientSession().get('u')",
+        "import azure.storage.blob as b; b.BlobServiceClient('u').get_container_client('c').list_blobs()",
+        "import azure.storage.blob as b; b.BlobClient.from_connection_string('u').download_blob().readall()",
         "session = requests.Session(); session.mount('a', 'b'); session.get('u')",
         "import socket; s = socket.socket(); s.connect(('h', 1))",
         "import smtplib; smtplib.SMTP('host')",
@@ -119,6 +125,10 @@ def test_io_is_resolved_through_imports_and_aliases_and_told_once(code):
         "from botocore.config import Config; Config()",
         "from google.cloud import bigquery; bigquery.SchemaField('a', 'STRING').to_api_repr()",
         "import sqlalchemy; sqlalchemy.text('select 1')",
+        "import sqlalchemy as sa; engine = sa.create_engine('u'); engine.execution_options(a=1).dispose()",
+        "import psycopg, paramiko, aiohttp; psycopg.sql.SQL('q'); paramiko.SSHClient(); aiohttp.ClientTimeout(1)",
+        "import azure.identity as i, azure.storage.blob as b; b.BlobServiceClient('u', i.DefaultAzureCredential())",
+        "import azure.storage.blob as b; b.BlobServiceClient.from_connection_string('u').get_blob_client('c')",
         "import requests_mock; requests_mock.Mocker()",
         "requests = {}; requests.get('key')",
         "from mine import redis; redis.get('key')",

@@ -76,13 +76,14 @@ EXPECTED = {
         "dags/many/pool_0.py:3: task 'start' of Dag 'p0' uses the unknown pool 'gone'"
     ],
     "test_no_top_level_variable_access": [
-        'dags/lookup.py:3: Variable.get("region") runs on every parse (through dags/config.py:3)',
+        'dags/config.py:3: Variable.get("region") runs on every parse (reached from 1 Dag file)',
+        "From dags/lookup.py:3",
         '"{{ var.value.region }}"',
         "dags/lookup.py:4: Variable.get('unreached') runs on every parse",
     ],
     "test_no_top_level_io": ["dags/io_call.py:4: socket.create_connection(...)"],
     "test_no_runtime_varying_dag_args": [
-        "dags/now.py:2: start_date of a Dag comes from datetime.datetime.now()"
+        "dags/now.py:2: start_date of Dag 'now' comes from datetime.datetime.now()"
     ],
     "test_forbid_catchup": ["dags/sloppy.py:2: Dag 'Sloppy' enables catchup"],
     "test_no_unbounded_expand": ["dags/sloppy.py:6: task 'each'", "dags/sloppy.py:9: task 'group.inner'"],

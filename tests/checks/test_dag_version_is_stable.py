@@ -95,6 +95,25 @@ UNSTABLE = {
         "doc_md of task", "EmptyOperator(task_id='t', doc_md=f'Uses {Client()}')", before="class Client: ..."
     ),
 }
+# Each has an innocent reading, draw and set on line 2, and the guilty one on line 3.
+INNOCENT = "import random, uuid; datetime.now(), uuid.uuid4(), list({'x', 'y', 'north'})\n"
+BLAMED = {
+    name: Spelling(
+        words, "EmptyOperator(task_id='t', doc_md=str(value))", before=f"{INNOCENT}value = {guilty}"
+    )
+    for name, (words, guilty) in {
+        "one_of_two_clocks": ("reads the clock at dags/one_of_two_clocks.py:3", "(lambda: datetime.now())()"),
+        "one_of_two_draws": (
+            "draws a random value at dags/one_of_two_draws.py:3",
+            "str(uuid.uuid4()).upper()",
+        ),
+        "the_modules_dice": ("draws a random value", "(lambda: random.random())()"),
+        "one_of_two_sets": (
+            "depends on the hash seed at dags/one_of_two_sets.py:3",
+            "'-'.join({'north', 'south', 'east', 'west'})",
+        ),
+    }.items()
+}
 STABLE = {
     "clock_only_logged": fine(EMPTY, before="import logging; logging.info('%s', datetime.now())"),
     "seeded_random": fine(
@@ -144,7 +163,7 @@ def folder(new_project):
 
 @pytest.fixture(scope="module")
 def verdicts(folder):
-    return Verdicts(folder, ITEM, UNSTABLE, STABLE, NO_SUSPECTS, NEW_ID, files=HELPERS)
+    return Verdicts(folder, ITEM, UNSTABLE, STABLE, NO_SUSPECTS, NEW_ID, BLAMED, files=HELPERS)
 
 
 @each(UNSTABLE)
@@ -162,6 +181,12 @@ def test_the_finding_shows_both_values_and_the_line_that_reads_the_clock(verdict
     assert "another:   '20" in text
     assert "reads the clock at dags/shared/clock.py:6" in text
     assert text.count("differs between parses") == 1
+
+
+@each(BLAMED)
+def test_only_the_place_that_made_the_difference_is_blamed(verdicts, name):
+    lines = (verdicts.failed(name) + verdicts.warned(name)).splitlines()
+    assert [line.strip() for line in lines if "The import" in line] == [f"The import {BLAMED[name].says}"]
 
 
 @each(STABLE)

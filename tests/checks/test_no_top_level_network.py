@@ -21,7 +21,7 @@ HOOK = {
 }
 CONNECTING = {
     "through_a_helper": Spelling(
-        "connects to localhost on every parse (through dags/shared/client.py:4)",
+        None,
         EMPTY,
         before=PORT + "from shared.client import ping; ping(PORT)",
     ),
@@ -98,7 +98,7 @@ def verdicts(new_project, server):
     return Verdicts(new_project(), ITEM, CONNECTING, QUIET, files=HOOK, env=env)
 
 
-@each(CONNECTING)
+@each({name: spelling for name, spelling in CONNECTING.items() if spelling.says})
 def test_a_connection_at_import_fails(verdicts, name):
     verdicts.assert_fails(name)
 
@@ -108,9 +108,12 @@ def test_a_socket_that_reaches_no_one_at_import_passes(verdicts, name):
     verdicts.assert_silent(name)
 
 
-def test_the_finding_has_the_dag_files_line_and_the_address(verdicts, server):
-    assert verdicts.failed("through_a_helper").startswith("dags/through_a_helper.py:3: ")
-    assert f"localhost:{server.getsockname()[1]}" in verdicts.failed("through_a_helper")
+def test_one_in_a_helper_has_its_line_the_address_and_the_dag_files_line(verdicts, server):
+    assert [line.strip() for line in verdicts.failed("shared/client").splitlines()[:3]] == [
+        "dags/shared/client.py:4: the import connects to localhost on every parse (reached from 1 Dag file)",
+        f"address: localhost:{server.getsockname()[1]}",
+        "From dags/through_a_helper.py:3",
+    ]
 
 
 def test_the_connection_goes_ahead(verdicts, server):

@@ -1,6 +1,7 @@
 """One project through the life of its baseline, and the file's format."""
 
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 
 from pytest_windtunnel import Finding, Location
 from pytest_windtunnel.compat.version import AIRFLOW
-from pytest_windtunnel.items import baseline
-from pytest_windtunnel.items.baseline import checked_entries
+from pytest_windtunnel.items import acceptance, baseline
+from pytest_windtunnel.items.acceptance import checked_entries
 from pytest_windtunnel.parsing.corpus import assemble
 from pytest_windtunnel.parsing.records import CorpusDag, Failure, FileRecord, Listing, ParsedFolder
 from pytest_windtunnel.settings import Settings
@@ -23,7 +24,7 @@ RULE = """
 
     def described(corpus):
         yield Finding(corpus.dags["a"], "has no description")
-        yield Finding(corpus.dags["a"], "is a little odd", warning=True)
+        yield Finding(corpus.dags["a"], "is a little odd", warning=True, subject="a")
 
     def pytest_airflow_rules():
         return [described]
@@ -44,7 +45,9 @@ def life(new_project):
 
     start = {"dags/a.py": healthy("a", LOOKUP), "dags/b é.py": pooled("b"), "dags/c.py": pooled("c")}
     step("accept", {**start, "conftest.py": RULE}, "--airflow-smoke-accept", "-n2")
-    edited = project.read(FILE).replace("dags/c.py", "\n# Until March.\n  dags/c.py")
+    edited = (
+        project.read(FILE).replace("dags/c.py", "\n# Until March.\n  dags/c.py").replace("uses the", "had a")
+    )
     saved = edited.replace("\n", "\r\n").encode("utf-8-sig")
     step("moved", {"dags/a.py": healthy("a", f"pass\npass\n{LOOKUP}"), FILE: saved})
     step("changed", {"dags/a.py": healthy("a", f"{LOOKUP}\n{LOOKUP}"), "dags/b é.py": healthy("b")})
@@ -55,21 +58,32 @@ def life(new_project):
 
 def test_accepting_writes_a_sorted_versioned_file_and_passes(life):
     run, text = life.accept
-    assert "5 findings accepted in airflow-baseline.txt (5 added, 0 pruned)" in run.expect(0).output
+    assert (
+        "5 findings accepted in airflow-baseline.txt (5 added, 0 pruned): 2 breaks, 3 habits"
+        in run.expect(0).output
+    )
     assert text.splitlines()[1:] == [
-        "version: 1",
+        "version: 2",
         "",
+        "[breaks]",
+        "dags/b%20é.py: test_pool_references_exist: b t nowhere  # task 't' of Dag 'b' uses the unknown pool 'nowhere'",
+        "dags/c.py: test_pool_references_exist: c t nowhere  # task 't' of Dag 'c' uses the unknown pool 'nowhere'",
+        "",
+        "[habits]",
+        "dags/a.py: test_described: a  # is a little odd",
         "dags/a.py: test_described: has no description",
-        "dags/a.py: test_described: is a little odd",
-        'dags/a.py: test_no_top_level_variable_access: Variable.get("région") runs on every parse',
-        "dags/b%20é.py: test_pool_references_exist: task 't' of Dag 'b' uses the unknown pool 'nowhere'",
-        "dags/c.py: test_pool_references_exist: task 't' of Dag 'c' uses the unknown pool 'nowhere'",
+        'dags/a.py: test_no_top_level_variable_access: région  # Variable.get("région") runs on every parse',
     ]
 
 
-def test_entries_survive_moved_lines_and_an_editor(life):
+def test_accepting_lists_the_breaks_and_no_habit(life):
+    listed = life.accept[0].output.partition("production still has them:\n")[2].partition("Dag folder")[0]
+    assert [line.split(": ")[0].strip() for line in listed.splitlines()] == ["dags/b é.py:3", "dags/c.py:3"]
+
+
+def test_entries_survive_moved_lines_other_words_and_an_editor(life):
     output = life.moved[0].expect(0).output
-    assert "5 findings accepted by airflow-baseline.txt\n" in output
+    assert "5 findings accepted by airflow-baseline.txt: 2 breaks, 3 habits\n" in output
     assert "no longer" not in output
     assert "a little odd" not in output
 
@@ -91,7 +105,7 @@ def test_an_entry_that_no_longer_matches_is_reported_and_left_in_place(life):
 def test_a_partial_run_keeps_what_it_did_not_check(life):
     run, text = life.partial
     assert "(1 added, 0 pruned)" in run.expect(0).output
-    assert set(life.accept[1].splitlines()) < set(text.splitlines())
+    assert set(life.accept[1].replace("uses the", "had a").splitlines()) < set(text.splitlines())
 
 
 def test_an_import_error_is_never_accepted_and_its_file_keeps_its_entries_and_comments(life):
@@ -137,13 +151,15 @@ def test_a_files_own_item_accepts_only_for_that_file(project):
     )
     project.ini(airflow_collect_dags_folder="dags", airflow_smoke_baseline="accepted.txt")
     project.run("dags/a.py", "--airflow-smoke-accept").expect(0)
-    assert project.read("accepted.txt") == f"version: 1\n\ndags/a.py: dag-import: declares no Dag\n{other}\n"
+    assert project.read("accepted.txt") == (
+        f"version: 2\n\n[breaks]\ndags/a.py: dag-import: no Dag  # declares no Dag\n\n[version 1]\n{other}\n"
+    )
 
 
 def test_a_newer_format_is_refused_and_left_alone(project):
-    run = project.write({FILE: "# Ours.\nversion: 2\n???"}).smoke("--airflow-smoke-accept").expect(4)
-    assert "airflow-baseline.txt:2: has format version 2" in run.output
-    assert project.read(FILE) == "# Ours.\nversion: 2\n???"
+    run = project.write({FILE: "# Ours.\nversion: 3\n???"}).smoke("--airflow-smoke-accept").expect(4)
+    assert "airflow-baseline.txt:2: has format version 3" in run.output
+    assert project.read(FILE) == "# Ours.\nversion: 3\n???"
 
 
 @pytest.mark.parametrize(
@@ -151,6 +167,7 @@ def test_a_newer_format_is_refused_and_left_alone(project):
     [
         ("a: b: c", "1: must be `version"),
         ("version: 1\n\nnonsense", "3: is not"),
+        ("version: 2\n[brakes]", "2: is not"),
         ("<<<<<<< HEAD", "1: is a merge"),
     ],
 )
@@ -183,7 +200,7 @@ def test_a_run_checks_only_the_files_and_dags_that_it_saw(project, folder, by_sa
     )
     entries = Counter(baseline.Entry(path, check, "") for path in [*there, "dags/gone.py"] for check in "xy")
     found = checked_entries(entries, {"x": by_sample}, corpus, Settings(root=root))
-    assert set(found) == {(path, "x", "") for path in checked}
+    assert set(found) == {baseline.Entry(path, "x", "") for path in checked}
 
 
 @pytest.mark.parametrize("breaks", [False, True])
@@ -198,13 +215,110 @@ def test_a_reference_to_another_dag_is_checked_only_when_every_file_imports(proj
     assert found == (Counter() if breaks else entries)
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
-@given(st.lists(st.tuples(st.text(min_size=1), st.text(min_size=1), st.text())))
-def test_any_findings_read_back_as_they_were_written(parts):
-    entries = Counter(
-        baseline.entry_for(
-            Finding(Location(f"/r/{path}.py"), message, check=check), Settings(root=baseline.Path("/r"))
-        )
-        for path, check, message in parts
+LOOKUPS, NETWORK, POOLS = (
+    "test_no_top_level_variable_access",
+    "test_no_top_level_network",
+    "test_pool_references_exist",
+)
+ROOT = Settings(root=Path("/r"))
+
+
+@pytest.mark.parametrize(
+    ("check", "stored", "message", "subject", "matches"),
+    [
+        (POOLS, "task 't' of Dag 'd' uses the pool 'p'", "reworded", ("d", "t", "p"), True),
+        (POOLS, "task 't' of Dag 'd' uses the pool 'p_2'", "reworded", ("d", "t", "p"), False),
+        (POOLS, "task 'g.t' of Dag 'd' uses the pool 'p'", "reworded", ("d", "t", "p"), False),
+        (POOLS, "task 't' of Dag 'd' uses the pool '***'", "reworded", ("d", "t", "<Variable pool>"), True),
+        (POOLS, "has no subject", "has none", (), False),
+        (
+            NETWORK,
+            "connects to api.example.com",
+            "connects to a host from a Variable or Connection",
+            ("***",),
+            True,
+        ),
+        (NETWORK, "connects to a host from a Variable or Connection", "connects to db", ("db",), True),
+        (NETWORK, "connects to api.example.com", "connects to example.com", ("example.com",), False),
+    ],
+)
+def test_an_entry_of_version_1_matches_by_its_sentence_or_by_the_subjects_names(
+    check, stored, message, subject, matches
+):
+    entries = baseline.parse(f"version: 1\na.py: {check}: {stored}").entries
+    finding = Finding(Location("/r/a.py", 1), message, check=check, subject=subject)
+    assert acceptance.match([finding], entries, ROOT).new == ([] if matches else [finding])
+
+
+def test_a_new_finding_cannot_take_the_entry_of_one_whose_sentence_is_unchanged():
+    new, old = (
+        Finding(Location("/r/a.py", 1), text, check=POOLS, subject="t") for text in ("t is new", "t is old")
     )
-    assert baseline.parse(str(baseline.Baseline(entries))).entries == entries
+    entries = baseline.parse(f"version: 1\na.py: {POOLS}: t is old").entries
+    assert [finding.message for finding in acceptance.match([new, old], entries, ROOT).new] == ["t is new"]
+
+
+@pytest.fixture(scope="module")
+def shared(new_project):
+    """One lookup in a helper, first accepted as version 1 did it: once for each Dag file, or by a comment there."""
+    project = new_project().ini(airflow_smoke=True, airflow_dags_folder="dags")
+    entry = f'{LOOKUPS}: Variable.get("region") runs on every parse'
+    project.write(
+        {
+            "plugins/config.py": source("def region():\n    return Variable.get('region', 'eu')"),
+            **{f"dags/{name}.py": healthy(name, "import config; config.region()") for name in "ab"},
+            "dags/c.py": healthy("c", f"import config; config.region()  # windtunnel: ignore[{LOOKUPS}]"),
+        }
+    )
+    steps = {}
+
+    def step(name, files, *args):
+        run = project.write(files).run("-k", "variable", *args)
+        steps[name] = run, project.read(FILE) if (project.path / FILE).exists() else ""
+
+    step("new", {})
+    step("stored", {FILE: f"version: 1\ndags/a.py: {entry}\n# Until March.\ndags/b.py: {entry}\n"})
+    step("rewritten", {}, "--airflow-smoke-accept")
+    step("grown", {"dags/d.py": healthy("d", "import config; config.region()")})
+    step("fixed", {"plugins/config.py": "def region(): ..."}, "--airflow-smoke-accept")
+    return SimpleNamespace(**steps)
+
+
+def test_a_lookup_in_a_helper_is_one_finding_at_its_line(shared):
+    run = shared.new[0].expect(1)
+    assert run.failures[LOOKUPS].splitlines()[:2] == [
+        'plugins/config.py:3: Variable.get("region") runs on every parse (reached from 2 Dag files)',
+        "      From dags/a.py:2, dags/b.py:2",
+    ]
+    assert "\nFindings: 0 breaks, 1 habit\n" in run.output
+
+
+def test_its_entries_of_version_1_still_accept_it_and_become_one_with_their_comments(shared):
+    assert "no longer" not in shared.stored[0].expect(0).output
+    assert shared.rewritten[1].splitlines()[2:] == [
+        "[habits]",
+        "# Until March.",
+        f'plugins/config.py: {LOOKUPS}: region  # Variable.get("region") runs on every parse',
+    ]
+
+
+def test_a_new_dag_that_imports_the_helper_adds_nothing_and_the_fix_prunes_it(shared):
+    assert "1 finding accepted" in shared.grown[0].expect(0).output
+    assert shared.fixed[1] == "version: 2\n"
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(st.text(min_size=1), st.text(min_size=1), st.text(), st.lists(st.text(), max_size=3)))
+)
+def test_any_findings_read_back_as_they_were_written(parts):
+    written = baseline.Baseline()
+    for path, check, message, names in parts:
+        entry = baseline.entry_for(
+            Finding(Location(f"/r/{path}.py"), message, check=check, subject=names), ROOT
+        )
+        sentence = baseline.steady(message, ROOT)
+        written.entries.update([entry, entry._replace(text=sentence, is_sentence=True)])
+        written.messages.setdefault(entry, []).append(sentence)
+    read = baseline.parse(str(written))
+    assert (read.entries, str(read)) == (written.entries, str(written))

@@ -7,18 +7,22 @@ from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from pytest_windtunnel import Finding, Location
-from pytest_windtunnel.items import ci_reports, terminal
-from pytest_windtunnel.items.ci_reports import Row
+from pytest_windtunnel.checks import dag_graph
+from pytest_windtunnel.items import ci_reports, markdown, terminal
+from pytest_windtunnel.items.rows import Row, Tally
 from pytest_windtunnel.settings import Settings
 from support import healthy, source
 
-NASTY = "100%0A | <b>*x*</b> [a](b)\n::error::smuggled\n ##[error]old style"
+NASTY = "100%0A | <b>*x*</b> [a](b) {0}\n::error::smuggled\n ##[error]old style"
 RULE = f"""
     from pytest_windtunnel import Finding
 
     def house(corpus):
+        'Dags are tidy.'
         yield Finding(corpus.dags["odd"], {NASTY!r})
         yield Finding(corpus.dags["odd"], "only likely", warning=True)
         yield Finding(corpus.dags["odd"], "accepted")
@@ -37,11 +41,12 @@ def reported(new_project):
         {
             "conftest.py": RULE,
             "dags/a, b:é.py": healthy("odd"),
-            "dags/broken.py": source("1 / 0"),
+            "linked/broken.py": source("1 / 0"),
             "airflow-baseline.txt": "version: 1\ndags/a,%20b%3Aé.py: test_house: accepted",
             "summary.md": "An earlier step.",
         }
     )
+    (project.path / "dags/broken.py").symlink_to("../linked/broken.py")
     env = {
         "GITHUB_ACTIONS": "true",
         "GITHUB_WORKSPACE": str(project.path.parent),
@@ -58,12 +63,12 @@ def reported(new_project):
 def test_each_finding_is_one_annotation_on_its_line_in_the_checkout(reported):
     commands = re.findall(r"(?m)^\s*::(?!smoke::)(.*?)::(.*)", reported.output)
     assert [head for head, _ in commands] == [
+        "error file=project/linked/broken.py,line=2,title=test_dag_bag_integrity",
         "error title=test_crashes",
         "error file=project/dags/a%2C b%3Aé.py,line=2,title=test_house",
-        "error file=project/dags/broken.py,line=2,title=test_dag_bag_integrity",
         "warning file=project/dags/a%2C b%3Aé.py,line=2,title=test_house",
     ]
-    assert unquote(commands[1][1]) == NASTY
+    assert unquote(commands[2][1]) == NASTY
 
 
 def test_a_findings_text_is_no_command_in_the_terminal(reported):
@@ -71,10 +76,12 @@ def test_a_findings_text_is_no_command_in_the_terminal(reported):
 
 
 def test_the_step_summary_gains_a_table_in_which_text_stays_text(reported):
-    assert reported.summary.startswith("An earlier step.\n### Airflow Dags: 3 errors, 1 warning\n")
+    assert reported.summary.startswith(
+        "An earlier step.\n### Airflow Dags: 1 break, 2 habits (1 warning), 1 check could not run\n"
+    )
     rows = [line for line in reported.summary.splitlines() if line.startswith("|")]
-    assert [len(re.findall(r"(?<!\\)\|", row)) for row in rows] == [6] * 6
-    assert r"100%0A \| &lt;b&gt;\*x\*&lt;/b&gt; \[a\](b)" in rows[3]
+    assert [len(re.findall(r"(?<!\\)\|", row)) for row in rows] == [7] * 6
+    assert r"100%0A \| &lt;b&gt;\*x\*&lt;/b&gt; \[a\](b)" in rows[4]
 
 
 def test_sarif_holds_each_finding_that_is_not_accepted(reported):
@@ -90,10 +97,26 @@ def test_sarif_holds_each_finding_that_is_not_accepted(reported):
         )
         for result, at in zip(reported.run["results"], places, strict=True)
     ] == [
+        ("test_dag_bag_integrity", "error", "project/linked/broken.py", 2),
         ("test_house", "error", "project/dags/a%2C%20b%3A%C3%A9.py", 2),
-        ("test_dag_bag_integrity", "error", "project/dags/broken.py", 2),
         ("test_house", "warning", "project/dags/a%2C%20b%3A%C3%A9.py", 2),
     ]
+
+
+def test_sarif_has_what_code_scanning_requires(reported):
+    rules = {rule["id"]: rule for rule in reported.run["tool"]["driver"]["rules"]}
+    assert all(
+        rule[key]["text"]
+        for rule in rules.values()
+        for key in ("shortDescription", "fullDescription", "help")
+    )
+    assert rules["test_house"]["shortDescription"]["text"] == "Dags are tidy."
+    assert rules["test_dag_bag_integrity"]["shortDescription"]["text"].startswith("Every file imports")
+    broken, house, _ = reported.run["results"]
+    region = {"startLine": 2, "startColumn": 1, "endLine": 2, "endColumn": 6}
+    assert broken["locations"][0]["physicalLocation"]["region"] == region
+    assert re.fullmatch(r"[0-9a-f]{16}:1", broken["partialFingerprints"]["primaryLocationLineHash"])
+    assert r"\[a\](b) {{0}}" in house["message"]["text"]
 
 
 def test_sarif_says_when_a_check_could_not_run(reported):
@@ -109,10 +132,39 @@ def test_a_flood_of_findings_is_cut_short_unless_verbose():
     assert short[-1].startswith("And 973 more in 973 files")
     assert len(terminal.render(findings, Settings(root=Path("/r"), verbose=True)).splitlines()) == 2000
     rows = [Row("error", "a.py", n, "x", "<" * 9999, "<" * 9999) for n in range(1000)]
-    assert len(ci_reports.markdown_table(rows).encode()) < 2**20
-    assert list(ci_reports.github_commands(rows))[100:] == [
-        "::notice::900 more findings had no room; pytest -v lists all."
+    rows = [row._replace(graph="x" * 5000) for row in rows]
+    assert len(markdown.page(rows, ["a.py: why"] * 1000, 1, finished=True)) < 65_536
+    assert list(ci_reports.github_commands(rows))[10:] == [
+        "::notice::990 more findings had no room; see the step's summary."
     ]
+
+
+def test_one_cause_is_one_annotation_and_no_habit_pushes_a_break_out():
+    rows = [Row("error", "a.py", n, "test_habit", "costs", is_habit=True) for n in range(12)]
+    rows += [Row("error", "b.py", n, "test_pools", "unknown pool", cause="pool") for n in range(1, 13)]
+    rows += [
+        Row("error", "c.py", 1, "test_dag_bag_integrity", "boom"),
+        Row("warning", "d.py", 1, "test_x", "odd"),
+    ]
+    tally = Tally()
+    tally.add({"findings": rows})
+    messages = [command.rpartition("::")[2] for command in ci_reports.github_commands(tally.rows)]
+    assert messages[:-1] == ["boom", "unknown pool (12 times in 1 file)", "odd", *["costs"] * 8]
+
+
+def test_markdown_mentions_nobody_and_links_nowhere():
+    assert (
+        markdown.text("'@daily' #12 :x: http://a.b/c_d `@e`")
+        == "'`@daily`' `#12` `:x:` `http://a.b/c_d` \\``@e`\\`"
+    )
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.text(st.sampled_from('a_.-#;"`<*\n w') | st.characters()))
+def test_any_id_is_a_mermaid_label_that_reads_back(name):
+    label = dag_graph.label(name)
+    assert re.fullmatch(r"(#\d+;|[\w.-])*", label)
+    assert re.sub(r"#(\d+);", lambda match: chr(int(match[1])), label) == name
 
 
 def test_a_report_without_the_catalog_is_refused(project):
@@ -135,7 +187,26 @@ def mismatch(new_project):
     project.write({"dags/orders.py": source(before), "dags/seeded.py": SEEDED})
     project.smoke("-k", "snapshot", "--airflow-smoke-update", env={"AIRFLOW_VAR_X": "eu"}).expect(0)
     after = ORDERS.format(schedule="3 4 * * *", names=["extract", "audit"], retries=5, first="audit")
-    return project.write({"dags/orders.py": source(after)}).smoke("-k", "snapshot").expect(1)
+    run = project.write({"dags/orders.py": source(after)}).smoke(
+        "-k", "snapshot", "--airflow-smoke-report=r.md"
+    )
+    run.expect(1).markdown = project.read("r.md")
+    return run
+
+
+def test_the_markdown_draws_the_changed_tasks_and_their_neighbours(mismatch):
+    assert mismatch.markdown.startswith("### Airflow Dags: 0 breaks, 1 habit\n")
+    assert "\n- task 'audit' added\n" in mismatch.markdown
+    chart = mismatch.markdown.partition("```mermaid\n")[2].partition("```")[0]
+    assert [line.strip() for line in chart.splitlines() if "classDef" not in line] == [
+        "flowchart LR",
+        't0["audit (added)"]:::added',
+        't1["old (removed)"]:::removed',
+        't2["load (changed)"]:::changed',
+        't3["extract"]',
+        "t0 ==>|added| t2",
+        "t3 -.->|removed| t2",
+    ]
 
 
 def test_a_snapshot_mismatch_begins_in_words_and_ends_in_the_diff(mismatch):

@@ -92,7 +92,7 @@ def test_what_a_conftest_imported_is_run_again_and_keeps_its_patches(project):
         }
     )
     run = project.smoke("-k", "integrity or variable", env={"AIRFLOW_VAR_REGION": "eu"})
-    assert 'dags/a.py:2: Variable.get("region")' in run.failures["test_no_top_level_variable_access"]
+    assert "From dags/a.py:2" in run.failures["test_no_top_level_variable_access"]
     assert run.failures["test_dag_bag_integrity"].startswith("dags/b.py:3: AttributeError")
 
 

@@ -10,6 +10,7 @@ from support import healthy, source
 HOOK = "airflow.sdk.bases.hook" if AIRFLOW >= (3, 1) else "airflow.hooks.base"
 NONE = "default=None" if AIRFLOW >= (3, 0) else "default_var=None"
 JSON = "cfg = Variable.get('cfg', deserialize_json=True)"
+COUNT = "open(__file__ + '.count', 'a').write('.')"
 START = "start_date=datetime(2020, 1, 1)"
 
 # By name: what runs first, the Dag's arguments, and those of its task.
@@ -31,6 +32,11 @@ CURED = {
     "odd_key": ("x = Variable.get('Zürich/ß key')", "description=x", ""),
     "none_default": (f"x = Variable.get('maybe', {NONE}); y = Variable.get('no', {NONE}); x.split()", "", ""),
     "own_complaint": (f"x = Variable.get('must', {NONE})\nif not x: raise RuntimeError('set it')", "", ""),
+    "refused_by_a_library": ("import zoneinfo; zoneinfo.ZoneInfo(Variable.get('tz', ''))", "", ""),
+    "needed_together": ("xs = [Variable.get(f'part{i}', '') for i in range(2)]; 1 / all(xs)", "", ""),
+    "first_of_fifty": (f"{COUNT}; xs = [Variable.get(f'k{{i}}', '') for i in range(50)]; xs[0][0]", "", ""),
+    "each_of_fifty": (f"{COUNT}; [1 / len(Variable.get(f'k{{i}}', '')) for i in range(50)]", "", ""),
+    "stand_in_default": ("int(Variable.get('port', 'CHANGE_ME'))", "", ""),
     "nested_json": (JSON, "description=cfg['a']['b'][0].get('c')", "retries=cfg['retries']"),
     "json_sums": (JSON + "; n = cfg['n'] + 1; t = timedelta(minutes=cfg['m']); ['a'] + cfg['l']", "", ""),
     "json_loops": (JSON + "; [(k, v['x']) for k, v in cfg.items()]; [t['name'] for t in cfg['t']]", "", ""),
@@ -76,6 +82,9 @@ OTHERS = {
                 EmptyOperator(task_id=name, retires=1)
     """),
     "late_error": healthy("late_error", "n = int(Variable.get('ids').split(',')[0])\n{}['absent']"),
+    "error_after_fifty": healthy(
+        "e", f"{COUNT}; [Variable.get(f'k{{i}}', 'x' * (i % 2)) for i in range(50)]; 1 / 0"
+    ),
     "needs_real": healthy("needs_real", "Variable.get('other')\n{'dev': 1}[Variable.get('env')]"),
     "bad_cron": dag_file("'bad_cron'", "x = Variable.get('when')", f"schedule=f'99 99 {{x}} * *', {START}"),
     "bad_pool": dag_file(
@@ -112,6 +121,9 @@ def checked(new_project):
         name = result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"][5:-3]
         if result["ruleId"] != "test_no_top_level_variable_access":
             found.setdefault(name, {})[result["ruleId"]] = result["level"], result["message"]["text"]
+    run.parses = {
+        path.name.partition(".")[0]: len(path.read_text()) for path in project.path.glob("dags/*.count")
+    }
     return run, found
 
 
@@ -149,6 +161,24 @@ def test_a_true_import_error_is_not_hidden(checked, name, words):
 def test_an_import_that_still_fails_names_the_key_to_seed(checked):
     assert "seed Variable 'env' in" in checked[1]["needs_real"]["test_dag_bag_integrity"][1]
     assert "seed" not in checked[1]["typo"]["test_dag_bag_integrity"][1]
+
+
+def test_a_config_module_of_fifty_keys_takes_few_tries(checked):
+    assert checked[0].parses == {"first_of_fifty": 5, "each_of_fifty": 5, "error_after_fifty": 6}
+
+
+def test_a_failure_that_no_placeholder_cures_still_names_the_unseeded_keys(checked):
+    text = checked[1]["error_after_fifty"]["test_dag_bag_integrity"][1]
+    assert text.startswith("ZeroDivisionError")
+    assert "seed Variable 'k48', Variable 'k46'" in text
+    assert "and 42 more" in text
+
+
+def test_a_default_of_the_files_own_that_does_not_work_is_a_warning(checked):
+    level, text = checked[1]["stand_in_default"]["test_dag_bag_integrity"]
+    assert level == "warning"
+    assert "'CHANGE_ME'" in text
+    assert "seed Variable 'port'" in text
 
 
 def test_faults_that_owe_nothing_to_a_placeholder_still_fail(checked):
@@ -189,3 +219,14 @@ def test_the_live_bag_runs_on_placeholders_and_says_so(project):
     )
     run = project.run("--dag-folder=dags", "test_bag.py").expect(0)
     assert "3 files ran on placeholders: dags/a.py, dags/b.py, dags/c.py\n" in run.output
+
+
+def test_a_key_that_shared_its_try_is_not_said_to_be_needed(project):
+    test = """
+        def test_lookups(dag_corpus):
+            shared = {lookup.key: lookup.is_one_of_many for lookup in dag_corpus.runtime_lookups}
+            assert shared == {"must": False, "a": True, "b": True, "alone": False}
+    """
+    before = "Variable.get('must'); 1 / all([Variable.get('a', ''), Variable.get('b', '')])"
+    project.write({"dags/a.py": healthy("a", f"{before}\nVariable.get('alone', '')[0]"), "test_it.py": test})
+    assert project.run("--dag-folder=dags", "test_it.py").outcomes == {"test_lookups": "passed"}

@@ -32,7 +32,6 @@ CLEAN = {
 SAVED = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n  \n\n")).encode(),
     "comments": lambda text: ("# it's \"ours\n" + text.replace("\n", "\n  # a: b=c\n")).encode(),
@@ -48,11 +47,9 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name, way):
     assert (variables["città"], variables.get("url"), len(variables)) == ("Zürich # 1", "http://a/b", 2)
 
 
-def test_a_variable_that_is_not_text_becomes_json_and_a_described_one_is_unwrapped(read):
-    text = "n: 5\non: true\nday: 2024-01-01\ndescribed: {value: x, description: y}\nreal: {value: 1, unit: s}"
-    variables = dict(read("variables", "v.yml", text).variables)
-    assert json.loads(variables.pop("real")) == {"value": 1, "unit": "s"}
-    assert variables == {"n": "5", "on": "true", "day": "2024-01-01", "described": "x"}
+def test_a_variable_that_is_not_text_becomes_json(read):
+    variables = read("variables", "v.yml", "n: 5\non: true\nday: 2024-01-01").variables
+    assert variables == {"n": "5", "on": "true", "day": "2024-01-01"}
 
 
 def test_a_hash_inside_a_value_starts_no_comment(read):
@@ -77,7 +74,10 @@ airflow:
     - {conn_id: , conn_type: , conn_extra: {example_extra_field: example-value}}
     - {conn_id: db, conn_type: postgres, conn_host: h, conn_port: 0, conn_uri: "", conn_extra: {a: 1}}
     - {conn_id: api, conn_uri: "http://h"}
+    - {conn_id: both, conn_uri: "http://h?old=1", conn_extra: {a: 1}}
+    - {conn_id: untyped, conn_host: h}
   pools:
+    - {pool_name: empty, pool_slot: 0}
     - {pool_name: , pool_slot: }
     - {pool_name: p, pool_slot: 3}
   variables:
@@ -90,7 +90,8 @@ airflow:
         "http://h",
     )
     assert json.loads(seeds.connections["db"]) == {"conn_type": "postgres", "host": "h", "extra": '{"a": 1}'}
-    assert len(seeds.connections) == 2
+    assert seeds.connections["both"] == "http://h?__extra__=%7B%22a%22%3A+1%7D"
+    assert len(seeds.connections) == 3
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,7 @@ airflow:
         ("variables", "v.json", '{\n"a": "s3cret"\n"b": 1}', 3),
         ("variables", "v.json", '["s3cret"]', 1),
         ("variables", "v.json", '{\n"a": "s3creté"}'.encode("latin-1"), 2),
+        ("variables", "v.json", '{"a": "s3cret"}'.encode("utf-16"), 1),
         ("variables", "v.json", "[" * 100_000, 1),
         ("variables", "v.yaml", "a: 1\nb: s3cret: x", 2),
         ("variables", "v.yaml", "a: 1\nb: *s3cret", 2),
@@ -191,6 +193,44 @@ def test_what_airflow_exports_answers_a_parse_and_the_environment_wins(project):
     )
     run = project.smoke("::smoke", env={"AIRFLOW_VAR_SHADOWED": "environment"}).expect(0)
     assert "placeholders" not in run.output
+
+
+IMPORTED = {
+    "v.json": '{"described": {"value": "x", "description": "y"}, "unit": {"value": 1, "u": 2}, "empty": {"value": ""}}',
+    "c.json": '{"long": {"conn_type": "postgresql"}, "dash": {"conn_type": "azure-batch"}, "bare": "//host:5"}',
+    "test_import.py": """
+        import json
+        from airflow.cli.cli_parser import get_parser
+        from airflow.models import Connection, Variable
+
+        def test_import(session):
+            for command in ("variables import v.json", "connections import c.json"):
+                arguments = get_parser().parse_args(command.split())
+                arguments.func(arguments)
+            stored = [row for row in session.query(Connection) if row.conn_id in ("long", "dash", "bare")]
+            variables = {row.key: row.val for row in session.query(Variable)}
+            with open("stored.json", "w") as file:
+                json.dump([variables, {c.conn_id: [c.conn_type or "", c.host, c.port] for c in stored}], file)
+    """,
+}
+AS_STORED = """
+    import json
+    from airflow.hooks.base import BaseHook
+    variables, connections = json.load(open("stored.json"))
+    assert len(variables) == len(connections) == 3
+    assert {key: Variable.get(key) for key in variables} == variables
+    found = map(BaseHook.get_connection, connections)
+    assert {c.conn_id: [c.conn_type or "", c.host, c.port] for c in found} == connections
+"""
+
+
+def test_a_parse_gets_what_airflows_import_commands_store(project):
+    project.write(IMPORTED).run("test_import.py").expect(0)
+    project.write({"dags/a.py": healthy("a", AS_STORED)})
+    project.ini(airflow_variables_files="v.json", airflow_connections_files="c.json")
+    assert project.smoke("::smoke::test_dag_bag_integrity").expect(0).outcomes == {
+        "test_dag_bag_integrity": "passed"
+    }
 
 
 def test_a_missing_file_ends_the_run_with_one_line(project):

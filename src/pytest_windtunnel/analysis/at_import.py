@@ -85,12 +85,20 @@ class Call:
         return dotted_name(self.callee)
 
     @property
-    def text(self) -> str:
-        """The callee and its first literal argument. Further ones are often passwords or default values."""
+    def spelling(self) -> str:
+        return _spelling(self.node.func)
+
+    @property
+    def literal(self) -> Any:
+        """The first argument, if it is written out and fit to show. Further ones are often passwords or defaults."""
         first = self.node.args[0] if self.node.args else None
-        shown = [repr(first.value)] if isinstance(first, ast.Constant) and "@" not in str(first.value) else []
-        shown = shown if sum(map(len, shown)) <= _LONGEST_ARGUMENT else []
-        return f"{_spelling(self.node.func)}({', '.join([*shown, *['...'][: len(self.arguments) - len(shown)]])})"
+        value = first.value if isinstance(first, ast.Constant) else None
+        return value if "@" not in str(value) and len(repr(value)) <= _LONGEST_ARGUMENT else None
+
+    @property
+    def text(self) -> str:
+        shown = [] if self.literal is None else [repr(self.literal)]
+        return f"{self.spelling}({', '.join([*shown, *['...'][: len(self.arguments) - len(shown)]])})"
 
 
 class ImportWalker(Interpreter):

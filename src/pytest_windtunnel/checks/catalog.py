@@ -12,9 +12,13 @@ in the file's own child.
 
 from __future__ import annotations
 
+import ast
 import importlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -43,6 +47,20 @@ class Check:
     serializes: bool = False
     db_test: bool = False
     rule: FolderHook | None = None
+    # What it finds only costs. A break is what fails, or is lost, in production.
+    habit: bool = False
+    # What it finds in a helper is one finding there, however many Dag files lead to it.
+    by_helper: bool = False
+
+    @property
+    def summary(self) -> str:
+        """The first line of its docstring, which is read without importing what the check needs."""
+        if not self.module:
+            return (inspect.getdoc(self.rule) or f"The house rule {self.name}.").partition("\n")[0]
+        module, _, function = self.module.partition(":")
+        tree = ast.parse(Path(__file__).with_name(f"{module}.py").read_bytes())
+        node: Any = next((node for node in tree.body if getattr(node, "name", None) == function), tree)
+        return (ast.get_docstring(node) or self.name).partition("\n")[0]
 
     @property
     def file_checks(self) -> tuple[FileCheck, ...]:
@@ -63,25 +81,49 @@ CATALOG = (
     Check(ROUNDTRIP, "roundtrip", serializes=True),
     Check("test_schedule_sanity", "schedule", serializes=True),
     Check("test_pool_references_exist", "pools", in_folder=True, db_test=True),
-    Check("test_no_top_level_variable_access", "top_level_lookups", lambda s: s.forbid_variable_access),
-    Check("test_no_top_level_io", "top_level_io", lambda s: s.forbid_io),
-    Check("test_no_runtime_varying_dag_args", "varying_arguments", lambda s: s.forbid_varying_args),
+    Check(
+        "test_no_top_level_variable_access",
+        "top_level_lookups",
+        lambda s: s.forbid_variable_access,
+        habit=True,
+        by_helper=True,
+    ),
+    Check("test_no_top_level_io", "top_level_io", lambda s: s.forbid_io, habit=True),
+    Check(
+        "test_no_runtime_varying_dag_args", "varying_arguments", lambda s: s.forbid_varying_args, habit=True
+    ),
     Check("test_templates_render", "templates"),
     Check("test_task_references_exist", "task_references"),
     Check(CROSS_DAG, "cross_dag", in_folder=True),
     Check("test_callables_can_run", "callables"),
     Check("test_keys_exist", "keys", in_folder=True),
-    Check("test_dag_version_is_stable", "versions"),
+    Check("test_dag_version_is_stable", "versions", habit=True),
     Check("test_no_lost_dags", "lost_dags", in_folder=True),
-    Check("test_no_top_level_network", "top_level_network"),
-    Check("test_forbid_catchup", "house_style:catchup", lambda s: s.forbid_catchup),
-    Check("test_no_unbounded_expand", "house_style:unbounded_expand", lambda s: s.forbid_unbounded_expand),
-    Check("test_dag_id_pattern", "house_style:dag_id_pattern", lambda s: s.dag_id_pattern),
-    Check("test_required_dag_tags", "house_style:required_tags", lambda s: s.required_tags),
-    Check("test_forbid_default_owner", "house_style:default_owner", lambda s: s.forbid_default_owner),
-    Check(SNAPSHOT, "snapshot", lambda s: s.snapshot_dir, in_folder=True, serializes=True),
+    Check("test_no_top_level_network", "top_level_network", habit=True, by_helper=True),
+    Check("test_forbid_catchup", "house_style:catchup", lambda s: s.forbid_catchup, habit=True),
+    Check(
+        "test_no_unbounded_expand",
+        "house_style:unbounded_expand",
+        lambda s: s.forbid_unbounded_expand,
+        habit=True,
+    ),
+    Check("test_dag_id_pattern", "house_style:dag_id_pattern", lambda s: s.dag_id_pattern, habit=True),
+    Check("test_required_dag_tags", "house_style:required_tags", lambda s: s.required_tags, habit=True),
+    Check(
+        "test_forbid_default_owner", "house_style:default_owner", lambda s: s.forbid_default_owner, habit=True
+    ),
+    Check(SNAPSHOT, "snapshot", lambda s: s.snapshot_dir, in_folder=True, serializes=True, habit=True),
 )
 BUILT_IN = {check.name: check for check in CATALOG}
+
+
+def is_habit(name: str) -> bool:
+    """Of a check, a house rule or a file's own item. Only a house rule's name starts like a check's."""
+    return BUILT_IN[name].habit if name in BUILT_IN else name.startswith("test_")
+
+
+def is_by_helper(name: str) -> bool:
+    return name in BUILT_IN and BUILT_IN[name].by_helper
 
 
 def choose_checks(settings: Settings, rules: Iterable[Check]) -> list[Check]:

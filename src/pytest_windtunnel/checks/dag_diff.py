@@ -33,6 +33,11 @@ class DagDiff:
     # The Dag's own fields first, and then those of the tasks that both sides have.
     changes: list[Change]
 
+    @property
+    def changed_tasks(self) -> set[str]:
+        """Those with a change to any field but their dependencies."""
+        return {change.task_id for change in self.changes if change.task_id and change.path != (_EDGES,)}
+
     def in_words(self) -> list[str]:
         lines = [f"task {name!r} added" for name in self.added_tasks]
         lines += [f"task {name!r} removed" for name in self.removed_tasks]
@@ -50,7 +55,7 @@ class DagDiff:
 
 def diff(before: Mapping[str, Any], after: Mapping[str, Any]) -> DagDiff:
     old, new = _tasks(before), _tasks(after)
-    old_edges, new_edges = _edges(old), _edges(new)
+    old_edges, new_edges = edges(before), edges(after)
     # Task groups repeat the list of tasks.
     told = {"tasks", "task_group", "_task_group"} if old.keys() != new.keys() else {"tasks"}
     changes = list(_changes("", _without(before, told), _without(after, told)))
@@ -71,8 +76,8 @@ def _tasks(dag: Any) -> dict[str, Any]:
     }
 
 
-def _edges(tasks: Mapping[str, Any]) -> set[tuple[str, str]]:
-    return {(name, str(after)) for name, task in tasks.items() for after in task.get(_EDGES, ())}
+def edges(dag: Mapping[str, Any]) -> set[tuple[str, str]]:
+    return {(name, str(after)) for name, task in _tasks(dag).items() for after in task.get(_EDGES, ())}
 
 
 def _without(fields: Mapping[str, Any], names: set[str]) -> dict[str, Any]:

@@ -58,4 +58,5 @@ def _check(rule: Callable[..., Any]) -> Check:
             finding = replace(finding, location=replace(finding.location, path=path))
             yield in_doubt(finding, records[path].lookups) if path in records else finding
 
-    return Check(item, in_files=False, in_folder=True, rule=check_folder)
+    check_folder.__doc__ = rule.__doc__
+    return Check(item, in_files=False, in_folder=True, rule=check_folder, habit=True)

@@ -6,31 +6,16 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from pytest_windtunnel.checks import import_advice
 from pytest_windtunnel.compat import timetables
 from pytest_windtunnel.parsing.jobs import TIMED_OUT
-from pytest_windtunnel.parsing.placeholder_values import holds_placeholder
-from pytest_windtunnel.parsing.placeholders import keys_to_seed
 from pytest_windtunnel.parsing.records import DagCorpus, Failure, FileRecord, Finding, Location
 from pytest_windtunnel.settings import Settings
 
 if TYPE_CHECKING:
     from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
-_FIXES = {
-    "timeout": "Move slow work into a task. Production parses the file again every few seconds.",
-    "crash": "Move the native code that crashes into a task, or pin a build of it that works.",
-    "exit": 'Take the exit out, or put it under `if __name__ == "__main__":`.',
-    "SystemExit": 'Take the exit out, or put it under `if __name__ == "__main__":`.',
-    "EOFError": "Nobody answers a prompt in production. Take the value from a param or the environment.",
-    "UnicodeDecodeError": "Save the file as UTF-8. Airflow reads it as that, whatever encoding it declares.",
-    "AirflowDagCycleException": "Remove one of the dependencies that form the cycle.",
-    "AirflowClusterPolicyViolation": "Change the Dag so that the cluster policy accepts it.",
-    "AirflowTimetableInvalid": "Correct the Dag's schedule.",
-    "WrapParseError": "Correct the hook in conftest.py. The Dag file itself was not checked.",
-    "SyntaxError": "Correct the syntax.",
-    "ImportError": "Import the name from where the installed version keeps it.",
-}
-_USUAL_FIX = "Fix the error. Production shows it as an import error, and the file's Dags do not run."
+SLOW = "SlowDagParseWarning"
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
@@ -62,7 +47,11 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
     for record in folder.files:
         yield from (_failure(failure, record, settings) for failure in record.failures)
         yield from _slowness(record, settings)
-        yield from (Finding(Location(record.path), note, warning=True) for note in record.notes)
+        yield from (
+            Finding(Location(record.path), note, warning=True, subject=("forked",)) for note in record.notes
+        )
+        if record.excused:
+            yield _needs_values(record.excused, record)
         for dag in record.dags:
             if (first := corpus.dags[dag.dag_id]) is not dag:
                 yield Finding(
@@ -72,8 +61,16 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
                 )
     for source, error in sorted(folder.listing.plugin_errors.items()):
         fix = "Airflow carries on without it, so what it registers is missing."
-        yield Finding(Location(source), f"the plugin does not load: {error}", fix, warning=True, cause=error)
-    yield from (Finding(Location(folder.path), note, warning=True) for note in folder.notes)
+        yield Finding(
+            Location(source),
+            f"the plugin does not load: {error}",
+            fix,
+            warning=True,
+            cause=error,
+            subject=("plugin",),
+        )
+    # These say how the run went, which the machine's load may decide.
+    yield from (Finding(Location(folder.path), note, warning=True, category=SLOW) for note in folder.notes)
 
 
 def _failure(failure: Failure, record: FileRecord, settings: Settings) -> Finding:
@@ -82,29 +79,27 @@ def _failure(failure: Failure, record: FileRecord, settings: Settings) -> Findin
         message = f"Dag {failure.dag_id!r} is refused: {message}"
     if failure.kind in ("timeout", "crash", "exit", "SystemExit", "EOFError") or settings.verbose:
         detail += f"\nIts output:\n{record.output}" if record.output.strip() else ""
-    fix = _FIXES.get(failure.kind, _USUAL_FIX)
-    if failure.missing_module and not holds_placeholder(failure.missing_module):
-        fix = _missing_module_fix(failure.missing_module, settings)
-    elif keys := keys_to_seed(record, failure):
-        fix = (
-            f"It ran on placeholders, and may need a real value: seed {', '.join(keys)} in an export file or "
-            "the environment. If it connects at import, patch that client with pytest_airflow_wrap_parse."
-        )
     # Only the same words from the same helper, or the same missing package, are sure to be one fault.
     cause = failure.missing_module or (failure.location.via and f"{failure.location.via} {message}")
+    fix = import_advice.fix_for(failure, record, settings)
     return Finding(
         failure.location, message, fix, cause=cause or None, frames=failure.frames, detail=detail.strip()
     )
 
 
-def _missing_module_fix(module: str, settings: Settings) -> str:
-    top = module.partition(".")[0]
-    if top != "airflow" and any((settings.root / name).exists() for name in (top, f"{top}.py")):
-        return (
-            "Airflow puts only the Dag, plugins and config folders on sys.path. "
-            "If production adds the project's root, say so with `pythonpath = .` in pytest's configuration."
-        )
-    return f"Install the package that provides {module!r}, here and in production, or correct the import."
+def _needs_values(failure: Failure, record: FileRecord) -> Finding:
+    keys = [
+        f"{lookup.kind.capitalize()} {lookup.key!r}" for lookup in record.placeholders if lookup.has_fallback
+    ]
+    error = failure.message.partition("\n")[0]
+    return Finding(
+        failure.location,
+        f"fails on the default of a Variable, and imports with a placeholder: {error}",
+        f"Correct the default, or seed {import_advice.listed(keys)} if production has a value.",
+        warning=True,
+        cause=f"{failure.location.via or failure.location} {error}",
+        subject=("default",),
+    )
 
 
 def _slowness(record: FileRecord, settings: Settings) -> Iterator[Finding]:
@@ -112,14 +107,16 @@ def _slowness(record: FileRecord, settings: Settings) -> Iterator[Finding]:
         return
     took = f"It took {record.seconds:.2f} s."
     if record.seconds > record.timeout:
-        yield Finding(Location(record.path), TIMED_OUT.format(record.timeout), _FIXES["timeout"], detail=took)
+        yield Finding(
+            Location(record.path), TIMED_OUT.format(record.timeout), import_advice.TOO_SLOW, detail=took
+        )
     elif record.seconds > record.timeout * settings.slowpoke_ratio:
         message = f"takes over {settings.slowpoke_ratio:.0%} of the parse timeout of {record.timeout:g} s"
         yield Finding(
             Location(record.path),
             message,
-            _FIXES["timeout"],
+            import_advice.TOO_SLOW,
             True,
             detail=took,
-            category="SlowDagParseWarning",
+            category=SLOW,
         )

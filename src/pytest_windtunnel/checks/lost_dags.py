@@ -129,10 +129,11 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
                 'Call it when the file is imported, and not only under `if __name__ == "__main__"`.',
                 # In a module that others import it may be a spare part.
                 warning=place.path in helpers,
+                subject=(name,),
             )
     program = Program(user_code, folder.import_folders)
     for path in folder.listing.skipped:
-        if path not in helpers and _may_hold_dags(path):
+        if path not in helpers and _may_hold_dags(path) and not settings.reason_to_skip(path):
             yield from _skipped(program, path, folder)
 
 
@@ -159,6 +160,7 @@ def _skipped(program: Program, path: str, folder: ParsedFolder) -> Iterator[Find
             f"this file {'builds' if is_sure else 'seems to build'} a Dag, but Airflow never imports it",
             f'Safe mode skips a file without the words {_SAFE_MODE_WORDS}. Add a comment such as "# Airflow Dag".',
             warning=not is_sure,
+            subject=("never", "imports"),
         )
 
 
@@ -265,6 +267,7 @@ def check_file(file: ParsedFile) -> Iterator[Finding]:
             "Correct the cause. An error that is raised shows as an import error; one that is logged shows nowhere.",
             warning=not lost or not (logged.is_error_level or is_broad) or may_differ,
             detail=file.locator.failure(logged.error).message if logged.error else "",
+            subject=(text,),
         )
 
 

@@ -58,19 +58,22 @@ def read_cases(source: bytes) -> dict[str, dict[str, Any]]:
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
     for dag in file.dags:
-        for problem in _problems(dag, file.job.argument):
+        for name, problem in _problems(dag, file.job.argument):
             fix = f"Correct the case in {NAME}, or the Dag's params."
             if not file.is_placeholder(problem):
                 yield file.unless_guessed(
-                    Finding(file.origin(dag), f"Dag {dag.dag_id!r} {problem}", fix), "members"
+                    Finding(
+                        file.origin(dag), f"Dag {dag.dag_id!r} {problem}", fix, subject=(dag.dag_id, name)
+                    ),
+                    "members",
                 )
 
 
-def _problems(dag: Any, values: dict[str, Any]) -> Iterator[str]:
-    """Why a run of `dag` with this conf would be refused."""
+def _problems(dag: Any, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each param for which a run of `dag` with this conf would be refused, and why."""
     declared = sorted(dag.params)
     yield from (
-        f"has no param {name!r} (it has {', '.join(declared) or 'none'})"
+        (name, f"has no param {name!r} (it has {', '.join(declared) or 'none'})")
         for name in values
         if name not in declared
     )
@@ -80,4 +83,4 @@ def _problems(dag: Any, values: dict[str, Any]) -> Iterator[str]:
         try:
             param.resolve(values[name]) if name in values else param.resolve()
         except Exception as error:
-            yield f"rejects param {name!r}: {str(error).splitlines()[0]}"
+            yield name, f"rejects param {name!r}: {str(error).splitlines()[0]}"

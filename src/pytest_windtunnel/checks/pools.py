@@ -29,17 +29,19 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
         sizes = {"default_pool": record.facts.get(_NAME, 0), **settings.pools}
         for dag in record.dags:
             for task in dag.tasks:
-                if finding := _judge(task, subject(dag.dag_id, task.task_id), sizes):
+                if finding := _judge(dag.dag_id, task, sizes):
                     yield unless_guessed(finding, record.lookups)
 
 
-def _judge(task: CorpusTask, who: str, sizes: dict[str, int]) -> Finding | None:
+def _judge(dag_id: str, task: CorpusTask, sizes: dict[str, int]) -> Finding | None:
+    who, about = subject(dag_id, task.task_id), (dag_id, task.task_id, task.pool)
     if task.pool not in sizes and not holds_placeholder(task.pool):
         return Finding(
             task.location,
             f"{who} uses the unknown pool {task.pool!r}",
             f"It would never be scheduled. If production has the pool, add `{task.pool} = <slots>` to airflow_pools.",
             cause=f"pool {task.pool}",
+            subject=about,
         )
     # A size of -1 means no limit, and one of 0 a pool that was closed on purpose.
     if isinstance(task.pool_slots, int) and 0 < (size := sizes.get(task.pool, 0)) < task.pool_slots:
@@ -47,5 +49,6 @@ def _judge(task: CorpusTask, who: str, sizes: dict[str, int]) -> Finding | None:
             task.location,
             f"{who} needs {task.pool_slots} slots, but the pool {task.pool!r} has {size:g}",
             "It would never be scheduled. Lower pool_slots, or give the pool's true size in airflow_pools.",
+            subject=(*about, "slots"),
         )
     return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import difflib
 import functools
+import hashlib
 import json
 import re
 import sys
@@ -13,7 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_windtunnel.checks import dag_diff
+from pytest_windtunnel.checks import dag_diff, dag_graph
+from pytest_windtunnel.checks.catalog import ROUNDTRIP
 from pytest_windtunnel.parsing import masking, placeholder_values
 from pytest_windtunnel.parsing.codec import write_atomically
 from pytest_windtunnel.parsing.placeholder_values import holds_placeholder
@@ -56,8 +58,15 @@ def check_file(file: ParsedFile) -> Iterator[Finding]:
         finding = None
         if trip.failure and not trip.text and not file.is_placeholder(dag.dag_id):
             message = f"Dag {dag.dag_id!r} has no snapshot to compare, because it cannot be serialized"
-            fix = "Make it pass test_dag_serialization_roundtrip."
-            finding = Finding(file.origin(dag), message, fix, detail=trip.failure.message)
+            is_told = any(check.name == ROUNDTRIP for check in file.job.checks)
+            finding = Finding(
+                file.origin(dag),
+                message,
+                f"Make it pass {ROUNDTRIP}.",
+                detail="" if is_told else trip.failure.message,
+                subject=(dag.dag_id, "serialized"),
+                echoes=ROUNDTRIP,
+            )
         elif dag.dag_id in snapshots:
             finding = _compare(file, dag, path, snapshots[dag.dag_id])
         if finding:
@@ -79,14 +88,21 @@ def _compare(file: ParsedFile, dag: Any, path: Path, current: Any) -> Finding | 
         committed = json.loads(path.read_bytes())
     except FileNotFoundError:
         return Finding(
-            file.origin(dag), f"Dag {dag.dag_id!r} has no snapshot {path}", _UPDATE, cause="no snapshot"
+            file.origin(dag),
+            f"Dag {dag.dag_id!r} has no snapshot {path}",
+            _UPDATE,
+            cause="no snapshot",
+            subject=(dag.dag_id, "missing"),
         )
     except OSError as error:
         return _out_of_reach(path, error)
     except ValueError as error:
         fix = "Restore the file, or write it anew with --airflow-smoke-update."
         return Finding(
-            Location(str(path), getattr(error, "lineno", None)), "the snapshot is not valid JSON", fix
+            Location(str(path), getattr(error, "lineno", None)),
+            "the snapshot is not valid JSON",
+            fix,
+            subject=("JSON",),
         )
     if isinstance(committed, dict):
         committed.pop(_SOURCE, None)
@@ -96,15 +112,23 @@ def _compare(file: ParsedFile, dag: Any, path: Path, current: Any) -> Finding | 
     # Masked before the words are made, since they cut long values. The file may hold a secret too.
     committed, current = file.masker.data(committed), file.masker.data(current)
     sides = f"{path.name} (committed)", f"{path.name} (current)"
-    lines = difflib.unified_diff(render(committed).splitlines(True), render(current).splitlines(True), *sides)
+    lines = list(
+        difflib.unified_diff(render(committed).splitlines(True), render(current).splitlines(True), *sides)
+    )
     try:
         words = dag_diff.diff(committed, current).in_words() or [
             "only the order or the spelling of values changed"
         ]
+        graph = dag_graph.flowchart(committed, current)
     except (AttributeError, KeyError, TypeError):
-        words = ["the committed file is not a snapshot of a Dag"]
+        words, graph = ["the committed file is not a snapshot of a Dag"], ""
     message = f"Dag {dag.dag_id!r} differs from its snapshot {path}"
-    finding = Finding(file.origin(dag), message, _UPDATE, detail="\n".join([*words, "".join(lines)]))
+    # A baseline accepts only this very difference.
+    digest = hashlib.sha256("".join(lines[2:]).encode()).hexdigest()[:8]
+    detail = "\n".join([*words, "".join(lines)])
+    finding = Finding(
+        file.origin(dag), message, _UPDATE, detail=detail, subject=(dag.dag_id, digest), graph=graph
+    )
     # Which tasks a placeholder makes, and in what order, says nothing about production.
     if file.is_placeholder(list(dag.task_dict)):
         return in_doubt(finding, file.lookups.seen)
@@ -192,7 +216,10 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
 
 def _out_of_reach(path: Path, error: OSError) -> Finding:
     return Finding(
-        Location(str(path)), f"the snapshot is out of reach: {error.strerror}", cause=error.strerror
+        Location(str(path)),
+        f"the snapshot is out of reach: {error.strerror}",
+        cause=error.strerror,
+        subject=("reach",),
     )
 
 
@@ -204,26 +231,40 @@ def _orphans(corpus: DagCorpus, folder: Path, settings: Settings) -> Iterator[Fi
         record.failures or holds_placeholder([dag.dag_id for dag in record.dags])
         for record in corpus.folder.files
     )
-    is_whole = functools.cache(lambda: _is_whole_folder(checked, settings))
+    # One that does not name its file may be of a file that is left out.
+    saw_all = not any(record.is_left_out for record in corpus.folder.files)
+    is_whole = functools.cache(lambda: saw_all and is_whole_folder(checked, settings))
     for path in () if corpus.folder.is_one_file else sorted(folder.glob("*.json")):
         if path.stem in corpus.dags or not (snapshot := _read_snapshot(path)):
             continue
         source = snapshot.get(_SOURCE)
         if not ((settings.root / str(source)).is_relative_to(checked) if source else is_whole()):
             continue
+        if source and settings.reason_to_skip(settings.root / str(source)):
+            continue
         if is_unsure:
             message = f"Dag {path.stem!r} was not found, perhaps because its file did not import"
-            yield Finding(Location(str(path)), message, "The snapshot is kept.", warning=True, cause="unsure")
+            yield Finding(
+                Location(str(path)),
+                message,
+                "The snapshot is kept.",
+                warning=True,
+                cause="unsure",
+                subject=(path.stem, "import"),
+            )
         elif settings.update_snapshots:
             path.unlink()
         else:
             yield Finding(
-                Location(str(path)), f"Dag {path.stem!r} of this snapshot no longer exists", _UPDATE
+                Location(str(path)),
+                f"Dag {path.stem!r} of this snapshot no longer exists",
+                _UPDATE,
+                subject=(path.stem, "exists"),
             )
 
 
-def _is_whole_folder(checked: Path, settings: Settings) -> bool:
-    """For a snapshot that does not name its file: whether no Dag file can lie outside the folder that was checked."""
+def is_whole_folder(checked: Path, settings: Settings) -> bool:
+    """Whether no Dag file can lie outside the folder that was checked."""
     if (configured := settings.configured_dag_folder) and configured != checked:
         return configured.is_relative_to(checked)
     above = [

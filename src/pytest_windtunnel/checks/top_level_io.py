@@ -9,15 +9,21 @@ from pytest_windtunnel.parsing.records import Finding, Location
 
 _IO_MODULES = (
     "MySQLdb",
+    "aiohttp",
+    "azure",
     "boto3",
     "botocore",
     "ftplib",
     "google.cloud",
     "http.client",
     "httpx",
+    "paramiko",
+    "psycopg",
     "psycopg2",
     "pymongo",
+    "pymssql",
     "pymysql",
+    "pyodbc",
     "redis",
     "requests",
     "smtplib",
@@ -54,6 +60,21 @@ _NO_IO = re.compile(
     """,
     re.VERBOSE,
 )
+# Of these libraries, most calls build something, and only the following reach out.
+_MOSTLY_IDLE = re.compile(
+    r"(aiohttp|azure|paramiko|psycopg|pymssql|pyodbc)\..*|sqlalchemy\.(engine\.)?create_engine.*"
+)
+_REACHES_OUT = re.compile(
+    r"""
+      aiohttp\.(client\.)?(request|ClientSession\(\)\.(request|get|post|put|patch|delete|head|options|ws_connect))
+    | azure\..*Credential\(\)\.get_token
+    | azure\..*Client(\.from_\w+)?\(\)(\.get_\w+_client\(\))*(\.\w+)?\.(?!get_\w+_client$|close$)\w+
+    | paramiko\.(\w+\.)?(Transport|SSHClient\(\)\.connect)
+    | (psycopg|pymssql|pyodbc)\.((Async)?Connection\.)?connect
+    | sqlalchemy\..*create_engine\(\)\.(connect|begin|execute|scalar|raw_connection|table_names|has_table)
+    """,
+    re.VERBOSE,
+)
 # Without a host, these do not connect.
 _IDLE_WHEN_BARE = re.compile(r"smtplib\.(SMTP|SMTP_SSL|LMTP)|ftplib\.FTP(_TLS)?")
 # These do no I/O themselves, but give an object whose methods do.
@@ -62,7 +83,7 @@ _CONNECTOR = re.compile(r".*([Ss]ession|socket|Manager|Pool|Connection|Client|_o
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
     chosen = file.settings.io_modules
-    prefixes = tuple(f"{module}." for module in chosen or _IO_MODULES)
+    prefixes = tuple(module + after for module in chosen or _IO_MODULES for after in ".(")
     reported: set[str] = set()
     for call in own_calls(file):
         if not f"{(name := call.name)}.".startswith(prefixes):
@@ -76,10 +97,13 @@ def check_file(file: ParsedFile) -> Iterator[Finding]:
                 Location(*call.places[0]),
                 f"{call.text}{resolved} does I/O on every parse",
                 "Move the call into a task, or read its result from a file that is deployed with the Dags.",
+                subject=(name, call.literal),
             )
 
 
 def _does_io(name: str, makers: list[str], arguments: int) -> bool:
+    if _MOSTLY_IDLE.fullmatch(name):
+        return bool(_REACHES_OUT.fullmatch(name))
     if _NO_IO.fullmatch(name) or (_IDLE_WHEN_BARE.fullmatch(name) and not arguments):
         return False
     return not makers or bool(_CONNECTOR.fullmatch(makers[0]))

@@ -18,7 +18,7 @@ _CONNECTION_FIX = 'Get it inside the task, or use "{{{{ conn{}.host }}}}" in a t
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
     intercepted = {(lookup.location, lookup.kind, lookup.key): lookup for lookup in file.lookups.seen}
-    yield from map(_intercepted, intercepted.values())
+    yield from (_intercepted(lookup) for lookup in intercepted.values() if not lookup.by_library)
     places = {(at.path, at.line) for location, _, _ in intercepted for at in (location, location.via) if at}
     # The source also shows lookups on a branch that this parse did not take, or after an error.
     for call in own_calls(file):
@@ -26,7 +26,8 @@ def check_file(file: ParsedFile) -> Iterator[Finding]:
         lines = range(first, (call.node.end_lineno or first) + 1)
         if _LOOKUP.fullmatch(call.name) and not any((path, line) in places for line in lines):
             fix = _VARIABLE_FIX if "Variable" in call.name else _CONNECTION_FIX
-            yield Finding(Location(path, first), f"{call.text} runs on every parse", fix.format(".<name>"))
+            message, about = f"{call.text} runs on every parse", call.literal or call.spelling
+            yield Finding(Location(path, first), message, fix.format(".<name>"), subject=(about,))
 
 
 def _intercepted(lookup: SecretsLookup) -> Finding:
@@ -38,4 +39,5 @@ def _intercepted(lookup: SecretsLookup) -> Finding:
         f"{'Variable.get' if is_variable else 'get_connection'}({key}) runs on every parse",
         (_VARIABLE_FIX if is_variable else _CONNECTION_FIX).format(access),
         cause=f"{lookup.kind} {key}",
+        subject=(lookup.key,),
     )

@@ -15,6 +15,7 @@ from pytest_windtunnel.analysis.at_import import (
     own_calls,
 )
 from pytest_windtunnel.analysis.values import Function, Made, Many, Table
+from pytest_windtunnel.checks.wording import subject
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import Finding, Location
 
@@ -54,11 +55,31 @@ def check_file(file: ParsedFile) -> Iterator[Finding]:
             source = next((made for made in sources if _is_in_reach(made, call)), None)
             if source and argument not in _NEVER_SERIALIZED:
                 path, line = source.places[0]
+                name, who = dotted_name(source), _made_by(call, file.shared(_makers)[owner]) or f"a {owner}"
                 yield Finding(
                     Location(path, node.lineno, Location(path, line) if line != node.lineno else None),
-                    f"{argument} of a {owner} comes from {dotted_name(source)}, which differs from parse to parse",
+                    f"{argument} of {who} comes from {name}, which differs from parse to parse",
                     "Use a fixed value, or compute it when the task runs, for example with a template.",
+                    cause=f"{path}:{line} {name}",
+                    # Without the ids, which may be what varies.
+                    subject=(argument, name),
                 )
+
+
+def _makers(file: ParsedFile) -> dict[str, dict[Location, str]]:
+    """For "Dag" and for "task": the first that each line made, in words."""
+    makers: dict[str, dict[Location, str]] = {"Dag": {}, "task": {}}
+    for dag in file.made:
+        makers["Dag"].setdefault(file.origin(dag), subject(dag.dag_id))
+        for task in getattr(dag, "task_dict", {}).values():
+            makers["task"].setdefault(file.origin(task), subject(dag.dag_id, task.task_id))
+    return makers
+
+
+def _made_by(call: Call, makers: dict[Location, str]) -> str | None:
+    path, first = call.places[0]
+    lines = range(first, (call.node.end_lineno or first) + 1)
+    return next(filter(None, (makers.get(Location(path, line)) for line in lines)), None)
 
 
 def _makes_dag(call: Call) -> bool:

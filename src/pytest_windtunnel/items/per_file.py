@@ -141,6 +141,8 @@ class DagFileItem(FindingsItem):
 
     def runtest(self) -> None:
         __tracebackhide__ = True
+        if reason := self.provider.settings.reason_to_skip(self.path):
+            pytest.skip(f"not checked: {reason}")
         corpus = self._parse()
         self.conclude(self._findings(corpus), corpus)
 
@@ -158,7 +160,7 @@ class DagFileItem(FindingsItem):
         if not corpus.dags and not corpus.import_errors:
             why = ": safe mode skips a file without the words airflow and dag" if self._file.skipped else ""
             fix = "If it is a helper, list it in .airflowignore or start its name with an underscore."
-            yield Finding(Location(str(self.path)), f"declares no Dag{why}", fix)
+            yield Finding(Location(str(self.path)), f"declares no Dag{why}", fix, subject=("no", "Dag"))
 
     def reportinfo(self) -> tuple[Path, None, str]:
         # xdist can send only UTF-8, which a file's name need not be.

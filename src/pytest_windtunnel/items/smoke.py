@@ -17,11 +17,12 @@ from pytest_windtunnel.checks.house_rules import house_rules
 from pytest_windtunnel.errors import SmokeColocationWarning, WindtunnelError
 from pytest_windtunnel.items import scope
 from pytest_windtunnel.items.verdict import FindingsItem
-from pytest_windtunnel.parsing.corpus import provider_of
+from pytest_windtunnel.parsing.corpus import NoDagsError, provider_of
 from pytest_windtunnel.parsing.records import DagCorpus
 from pytest_windtunnel.sandbox.database import stored_pools
 
 NODE_ID = "::smoke"
+_NO_DAGS = "there are no Dags to check"
 _MAKES_DAG = re.compile(rb"\bDAG\(|@dag\b")
 _HOLDS_TESTS = re.compile(rb"\bdef test|\bclass \w*Test|\b(import|from) (pytest|unittest)\b")
 
@@ -145,11 +146,19 @@ class CatalogItem(FindingsItem):
         corpus = self._corpus()
         sandbox = self.provider.sandbox
         pools = {**sandbox.seeds.pools, **stored_pools(sandbox), **sandbox.settings.pools}
-        findings = list(self.check.findings(corpus, replace(sandbox.settings, pools=pools)))
+        is_idle = not corpus.dags and self.name != INTEGRITY
+        # What a file did before it failed may say why it did.
+        check = replace(self.check, in_folder=False) if is_idle else self.check
+        findings = list(check.findings(corpus, replace(sandbox.settings, pools=pools)))
         if self.colocation_advice:
             warnings.warn_explicit(self.colocation_advice, SmokeColocationWarning, self.nodeid, 0)
         self.results["known"] = [check.name for check in (*CATALOG, *house_rules(self.config))]
-        self.conclude(findings, corpus)
+        if sandbox.settings.report:
+            self.results["summaries"] = {self.name: self.check.summary}
+        if findings or not is_idle:
+            self.conclude(findings, corpus)
+        if is_idle:
+            pytest.skip(_NO_DAGS)
 
     def _corpus(self) -> DagCorpus:
         __tracebackhide__ = True
@@ -161,17 +170,18 @@ class CatalogItem(FindingsItem):
                     f"No Dag was found in {self.provider.folder}, because its files do not import. "
                     f"{INTEGRITY} says why; check --dag-folder or airflow_dags_folder too."
                 )
-        except WindtunnelError:
+        except WindtunnelError as error:
+            self.results["no_dags"] = isinstance(error, NoDagsError)
             if self.leads:
                 raise
-            pytest.skip("there are no Dags to check")
+            pytest.skip(_NO_DAGS)
         return corpus
 
 
 def _summary(corpus: DagCorpus) -> dict[str, Any]:
     folder = corpus.folder
     return {
-        "files": len(folder.files),
+        "files": len(corpus.dagbag_stats),
         "dags": len(corpus.dags),
         "tasks": sum(len(dag.tasks) for dag in corpus.dags.values()),
         "seconds": folder.seconds,

@@ -1,4 +1,4 @@
-"""What the terminal shows: findings as a compiler would write them, and the lines at the end of a run."""
+"""What the terminal shows: findings as a compiler would write them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby
-from typing import Any
-
-import pytest
 
 from pytest_windtunnel.checks.catalog import INTEGRITY
+from pytest_windtunnel.parsing.placeholders import unseeded_lookups
 from pytest_windtunnel.parsing.records import FileRecord, Finding, Location
 from pytest_windtunnel.settings import Settings
 
@@ -90,8 +88,10 @@ def _briefly(groups: Sequence[Sequence[Finding]], settings: Settings) -> Iterato
 
 
 def sentence(finding: Finding, settings: Settings) -> str:
-    via = finding.location.via
-    return relative(finding.message, settings) + (f" (through {place(via, settings)})" if via else "")
+    text = relative(finding.message, settings)
+    if files := {origin.path for origin in finding.origins} - {finding.location.path}:
+        return f"{text} (reached from {count(len(files), 'Dag file')})"
+    return f"{text} (through {place(via, settings)})" if (via := finding.location.via) else text
 
 
 def headline(finding: Finding, settings: Settings) -> str:
@@ -102,6 +102,10 @@ def detail_lines(finding: Finding, settings: Settings) -> list[str]:
     detail = relative(finding.detail, settings).splitlines()
     if len(detail) > _DETAIL_LINES and not settings.verbose:
         detail[_DETAIL_LINES - 10 : -10] = [f"[{len(detail) - _DETAIL_LINES} more lines; -v shows them]"]
+    if origins := [place(origin, settings) for origin in finding.origins if origin != finding.location]:
+        if len(origins) > _PLACES_SHOWN and not settings.verbose:
+            origins[3:] = [f"and {len(origins) - 3:,} more (-v lists each)"]
+        detail.append(f"From {', '.join(origins)}")
     return detail
 
 
@@ -116,10 +120,10 @@ def _lines(group: Sequence[Finding], settings: Settings) -> Iterator[str]:
         yield f"      {first.frames[0].source}"
     yield from (f"      {line}" for line in detail_lines(first, settings))
     if len(group) > 1:
-        yield f"    {_spread(group, settings)}"
+        yield f"    {spread(group, settings)}"
 
 
-def _spread(group: Sequence[Finding], settings: Settings) -> str:
+def spread(group: Sequence[Finding], settings: Settings) -> str:
     files = {finding.location.path: finding for finding in reversed(group)}
     summary = f"The same cause: {len(group):,} times in {count(len(files), 'file')}"
     others = [
@@ -133,55 +137,9 @@ def _spread(group: Sequence[Finding], settings: Settings) -> str:
 
 
 def unseeded_keys(records: Iterable[FileRecord]) -> dict[str, list[str]]:
-    """By the path of each file that ran on placeholders."""
+    """By the path of each file that ran on placeholders, or failed after a lookup that found nothing."""
     return {
         printable(record.path): [printable(f"{lookup.kind.capitalize()} {lookup.key}") for lookup in lookups]
         for record in records
-        if record.lookups and (lookups := record.placeholders)
+        if record.lookups and (lookups := unseeded_lookups(record))
     }
-
-
-class SummaryPlugin:
-    """The lines at the end of a run. Under xdist they are made from the workers' reports."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._failures: list[Any] = []
-        self._summary: dict[str, Any] | None = None
-        self._placeholders: dict[str, list[str]] = {}
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        results = getattr(report, "windtunnel", {})
-        self._summary = results.get("summary", self._summary)
-        self._placeholders.update(results.get("placeholders", {}))
-        if "shortened" in results:
-            self._failures.append(report)
-
-    def pytest_sessionfinish(self) -> None:
-        # By now JUnit has taken every finding, and the terminal has yet to print them.
-        for report in self._failures:
-            if traceback := getattr(report.longrepr, "reprtraceback", None):
-                traceback.reprentries[-1].lines = report.windtunnel["shortened"].splitlines()
-
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._placeholders:
-            for line in self._placeholder_lines():
-                terminalreporter.line(for_terminal(line), yellow=True)
-        if summary := self._summary:
-            sizes = ", ".join(
-                count(summary[key], noun)
-                for key, noun in (("files", "file"), ("dags", "Dag"), ("tasks", "task"))
-            )
-            reused = f" ({summary['reused']:,} reused from the cache)" if self._settings.cache else ""
-            terminalreporter.line(f"Dag folder: {sizes} in {summary['seconds']:.1f} s{reused}")
-
-    def _placeholder_lines(self) -> list[str]:
-        files = {relative(path, self._settings): keys for path, keys in sorted(self._placeholders.items())}
-        heading = f"{count(len(files), 'file')} ran on placeholders:"
-        if self._settings.verbose:
-            lines = [heading, *(f"    {path}: {', '.join(keys)}" for path, keys in files.items())]
-        else:
-            lines = [f"{heading} {', '.join(files)}"]
-        keys = ", ".join(sorted({key for keys in files.values() for key in keys}))
-        advice = "Seed them with airflow_variables_files, airflow_connections_files or the environment."
-        return [*lines, f"    Not seeded: {keys}", f"    {advice}"]

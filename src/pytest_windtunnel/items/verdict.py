@@ -12,12 +12,15 @@ from typing import Any
 import pytest
 
 from pytest_windtunnel import errors
-from pytest_windtunnel.items import baseline, terminal
-from pytest_windtunnel.items.ci_reports import Row, row_for
+from pytest_windtunnel.checks.catalog import is_by_helper
+from pytest_windtunnel.checks.integrity import SLOW
+from pytest_windtunnel.items import acceptance, terminal
+from pytest_windtunnel.items.baseline import baseline_of, steady
 from pytest_windtunnel.items.comments import Comments
+from pytest_windtunnel.items.rows import Row, rows_for
 from pytest_windtunnel.items.terminal import unseeded_keys
 from pytest_windtunnel.parsing.corpus import provider_of
-from pytest_windtunnel.parsing.records import DagCorpus, Finding
+from pytest_windtunnel.parsing.records import DagCorpus, Finding, Location
 
 # pytest spends four lines on each warning, so more than this many share one.
 _OWN_WARNINGS = 3
@@ -42,28 +45,45 @@ class FindingsItem(pytest.Item):
         )
         new = self._not_accepted(terminal.in_order(singles), corpus)
         self.results["checks"] = list(self.checks)
-        self.results["findings"] = [list(row_for(finding, settings)) for finding in new]
+        self.results["findings"] = [list(row) for row in rows_for(map(self._as_judged, new), settings)]
         for whole in (finding for finding in findings if finding.parts):
             if (parts := {replace(part, check=whole.check) for part in whole.parts}) <= set(new):
                 new = [*(finding for finding in new if finding not in parts), whole]
+        new = list(map(self._as_judged, new))
         self._warn([finding for finding in new if finding.warning])
         if failures := [finding for finding in new if not finding.warning]:
             self.results["shortened"] = terminal.render(failures, settings)
             raise errors.SmokeCheckFailure(terminal.render(failures, settings, cut=False))
 
+    def _as_judged(self, finding: Finding) -> Finding:
+        is_promoted = self.provider.settings.strict and finding.category != SLOW
+        return replace(finding, warning=False) if is_promoted else finding
+
     def _not_accepted(self, findings: list[Finding], corpus: DagCorpus) -> list[Finding]:
         settings, comments = self.provider.settings, Comments()
         excepted = {
-            found for found in findings if not baseline.is_import_error(found) and comments.cover(found)
+            found for found in findings if not acceptance.is_import_error(found) and comments.cover(found)
         }
-        entries = baseline.baseline_of(self.config, settings).entries
-        match = baseline.match((found for found in findings if found not in excepted), entries, settings)
-        checked = baseline.checked_entries(entries, self.checks, corpus, settings) if entries else Counter()
+        entries = baseline_of(self.config, settings).entries
+        match = acceptance.match(
+            _merged(found for found in findings if found not in excepted), entries, settings
+        )
+        checked = acceptance.checked_entries(entries, self.checks, corpus, settings) if entries else Counter()
         self.results["baseline"] = {
-            "accepted": [list(entry) for entry in match.accepted.elements()],
+            "accepted": [
+                [
+                    list(entry),
+                    steady(found.message, settings) if found.subject else "",
+                    terminal.printable(terminal.headline(found, settings)),
+                    list(map(list, used)),
+                ]
+                for found, entry, used in match.accepted
+            ],
             "checked": [list(entry) for entry in checked.elements()],
-            "excepted": [ascii((found.check, found.location, found.message)) for found in excepted],
-            "acceptable": any(not (found.warning or baseline.is_import_error(found)) for found in match.new),
+            "excepted": [ascii((found.check, found.location, found.message)) for found in _merged(excepted)],
+            "acceptable": any(
+                acceptance.is_acceptable(found) and not self._as_judged(found).warning for found in match.new
+            ),
         }
         return match.new
 
@@ -85,7 +105,9 @@ class FindingsItem(pytest.Item):
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if "findings" not in self.results:
             reason = terminal.printable(terminal.relative(excinfo.exconly(), self.provider.settings))
-            reason = reason.removeprefix(f"{errors.__name__}.WindtunnelError: ")
+            reason = (
+                reason.partition(": ")[2] if isinstance(excinfo.value, errors.WindtunnelError) else reason
+            )
             self.results["checks"] = list(self.checks)
             self.results["findings"] = [list(Row("error", "", 0, self.name, reason))]
         if not isinstance(
@@ -108,3 +130,19 @@ class FindingsItem(pytest.Item):
 
     def reportinfo(self) -> tuple[Path, None, str]:
         return self.path, None, self.name
+
+
+def _merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Those that lead to the same thing on one line of a helper become one finding, at that line."""
+    groups: dict[object, list[Finding]] = {}
+    for found in terminal.in_order(findings):
+        key = (found.check, found.location.via or found.location, found.subject)
+        groups.setdefault(key if is_by_helper(found.check) else found, []).append(found)
+    merged = []
+    for first, *others in groups.values():
+        inner = first.location.via or first.location
+        if others or (is_by_helper(first.check) and inner.path != first.location.path):
+            origins = tuple(Location(found.location.path, found.location.line) for found in (first, *others))
+            first = replace(first, location=inner, origins=origins)
+        merged.append(first)
+    return terminal.in_order(merged)

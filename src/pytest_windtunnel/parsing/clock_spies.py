@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import os
 import random
 import time
@@ -18,7 +19,6 @@ from pytest_windtunnel.parsing.user_code import UserCode
 
 # Each of these reads the clock when it is given no more than this many arguments.
 _BY_DEFAULT = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
-_CHANCE = ((os, "urandom"), (random, "_urandom"), (uuid, "uuid1"))
 # Airflow's core reads the clock for its own bookkeeping, except in these.
 _CLOCK_HELPERS = ("timezone", "utils.dates", "macros")
 _BYSTANDERS = ("airflow", "logging", "structlog", "importlib", "_frozen_importlib", "pytest_windtunnel")
@@ -27,47 +27,76 @@ _DATE = datetime.date.__mro__[-2]
 _DATETIME = next(cls for cls in datetime.datetime.__mro__ if cls.__module__ == "datetime")
 
 
+# While the clock is rigged: what the next readings show.
+_ticks: Iterator[int] | None = None
+
+
+@contextmanager
+def rigged(start: int) -> Iterator[None]:
+    """Makes what `watch_clock` hears the same in every parse, but for its shifts.
+
+    The clock gains a second with each reading, so that a wait still ends, and each draw is seeded by it.
+    """
+    global _ticks
+    _ticks = itertools.count(start)
+    try:
+        yield
+    finally:
+        _ticks = None
+
+
 @contextmanager
 def watch_clock(user_code: UserCode, note: Callable[[str], int]) -> Iterator[None]:
     """`note` gets "clock" or "chance", and returns the seconds by which to move that reading of the clock."""
 
-    def hear(kind: str) -> int:
-        return note(kind) if _is_for_the_user(caller(), user_code) else 0
+    def hear(kind: str) -> float | None:
+        """The time to show, unless that is the true one."""
+        if not _is_for_the_user(caller(), user_code):
+            return None
+        shift = note(kind)
+        if _ticks:
+            return float(next(_ticks) + shift)
+        return time.time() + shift if shift and kind == "clock" else None
 
-    def seconds(scale: int, real: Callable[[], float]) -> float:
-        return real() + hear("clock") * scale
+    def seconds(real: Callable[[], float]) -> float:
+        return hear("clock") or real()
+
+    def nanoseconds(real: Callable[[], int]) -> int:
+        return int(shown * 1e9) if (shown := hear("clock")) else real()
 
     def converted(name: str, real: Callable[..., Any], *args: Any) -> Any:
         own = args[: _BY_DEFAULT[name]]
-        if (len(args) > len(own) and args[-1] is not None) or not (shift := hear("clock")):
+        if (len(args) > len(own) and args[-1] is not None) or not (shown := hear("clock")):
             return real(*args)
-        now = time.time() + shift
-        return real(*own, time.localtime(now) if name in ("asctime", "strftime") else now)
+        return real(*own, time.localtime(shown) if name in ("asctime", "strftime") else shown)
 
     def now(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         value = real(*args, **kwargs)
-        return value + datetime.timedelta(seconds=shift) if (shift := hear("clock")) else value
+        return value.fromtimestamp(shown, value.tzinfo) if (shown := hear("clock")) else value
 
     def today(real: Callable[..., Any], cls: Any) -> Any:
-        return cls.fromtimestamp(time.time() + shift) if (shift := hear("clock")) else real(cls)
+        return cls.fromtimestamp(shown) if (shown := hear("clock")) else real(cls)
 
-    def draw(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        hear("chance")
-        return real(*args, **kwargs)
+    def draw(real: Callable[[int], bytes], size: int) -> bytes:
+        return random.Random(shown).randbytes(size) if (shown := hear("chance")) else real(size)
+
+    def draw_id(real: Callable[..., uuid.UUID], *args: Any, **kwargs: Any) -> uuid.UUID:
+        shown = hear("chance")
+        return uuid.UUID(bytes=random.Random(shown).randbytes(16)) if shown else real(*args, **kwargs)
 
     def seed(real: Callable[..., None], dice: random.Random, a: Any = None, version: int = 2) -> None:
-        if a is None:
-            hear("chance")
-        real(dice, a, version)
+        real(dice, hear("chance") if a is None else a, version)
 
     spies: list[tuple[Any, str, Callable[..., Any]]] = [
-        (time, "time", partial(seconds, 1)),
-        (time, "time_ns", partial(seconds, 10**9)),
+        (time, "time", seconds),
+        (time, "time_ns", nanoseconds),
         *((time, name, partial(converted, name)) for name in _BY_DEFAULT),
         (_DATETIME, "now", now),
         (_DATETIME, "utcnow", now),
         (_DATE, "today", today),
-        *((module, name, draw) for module, name in _CHANCE),
+        (os, "urandom", draw),
+        (random, "_urandom", draw),
+        (uuid, "uuid1", draw_id),
         (random.Random, "seed", seed),
     ]
     with ExitStack() as patches:

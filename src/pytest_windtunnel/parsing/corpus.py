@@ -41,6 +41,10 @@ log = logging.getLogger("pytest_windtunnel")
 _ADVICE = "Set --dag-folder or airflow_dags_folder to the folder that holds your Dags."
 
 
+class NoDagsError(WindtunnelError):
+    """The Dag folder is unset, missing or empty."""
+
+
 @dataclass
 class _BeforeConftests:
     modules: frozenset[str]
@@ -135,17 +139,17 @@ class CorpusProvider:
         self.require_folder()
         corpus = self.corpus()
         if not corpus.dags and not corpus.import_errors:
-            raise self.emptiness(len(corpus.folder.files))
+            raise self.emptiness(len(corpus.dagbag_stats))
         return corpus
 
     def require_folder(self) -> None:
         if not self.folder.exists():
-            raise WindtunnelError(f"The Dag folder {self.folder} does not exist. {_ADVICE}")
+            raise NoDagsError(f"The Dag folder {self.folder} does not exist. {_ADVICE}")
 
     def emptiness(self, files: int) -> WindtunnelError:
         unset = "" if self.settings.dag_folder else "No Dag folder is set. "
         why = f"Airflow imported {files} of its files" if files else "Airflow finds no file to import there"
-        return WindtunnelError(f"{unset}No Dag was found in {self.folder}: {why}. {_ADVICE}")
+        return NoDagsError(f"{unset}No Dag was found in {self.folder}: {why}. {_ADVICE}")
 
     def list_folder(self, folder: Path) -> Listing:
         pool = self.pool
@@ -214,6 +218,9 @@ class CorpusProvider:
         started, pool = time.perf_counter(), self.pool
         listing = self.list_folder(self.folder) if self.folder.exists() else Listing()
         cache, jobs = self._cache, {path: replace(self._job, path=path) for path in listing.files}
+        left_out = [FileRecord(path, is_left_out=True) for path in jobs if self.settings.reason_to_skip(path)]
+        for left in left_out:
+            del jobs[left.path]
         reused = {
             path: record for path in jobs if (record := known.get(path) or (cache and cache.get(jobs[path])))
         }
@@ -246,7 +253,8 @@ class CorpusProvider:
             path=str(self.folder),
             listing=listing,
             files=tuple(
-                sample.trimmed(replace(record, inputs=None)) for record in (*reused.values(), *parsed)
+                sample.trimmed(replace(record, inputs=None))
+                for record in (*reused.values(), *parsed, *left_out)
             ),
             import_folders=tuple(pool.import_folders(self._job.root)),
             producer_pid=os.getpid(),
@@ -345,6 +353,7 @@ def assemble(folder: ParsedFolder) -> DagCorpus:
             task_num=sum(len(dag.tasks) for dag in record.dags),
         )
         for record in files
+        if not record.is_left_out
     )
     return DagCorpus(
         dags=MappingProxyType(dict(sorted(dags.items()))),

@@ -37,6 +37,7 @@ def fill_bag(provider: CorpusProvider) -> Any:
         raise WindtunnelError(
             f"Airflow cannot list the Dag folder, and neither will production: {error}"
         ) from None
+    paths = [path for path in paths if not provider.settings.reason_to_skip(path)]
     root, bag, stats = str(bundle_root(provider.folder)), processor.empty_bag(provider.folder), []
     if root not in sys.path:
         sys.path.append(root)

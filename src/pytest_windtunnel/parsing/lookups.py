@@ -9,10 +9,13 @@ import functools
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 from pytest_windtunnel.compat import names
@@ -22,11 +25,11 @@ from pytest_windtunnel.parsing.masking import Secrets, environment_secrets, part
 from pytest_windtunnel.parsing.placeholder_values import Placeholder
 from pytest_windtunnel.parsing.placeholders import PlaceholderPolicy
 from pytest_windtunnel.parsing.records import SecretsLookup
-from pytest_windtunnel.parsing.user_code import Locator
-from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds
+from pytest_windtunnel.parsing.user_code import Locator, read_source
+from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds, type_as_written
 
 # Of the `Variable.get` in progress, which the backend is not told.
-_HAS_DEFAULT = ContextVar("has_default", default=False)
+_GIVEN_DEFAULT: ContextVar[tuple[object, ...]] = ContextVar("given_default", default=())
 _DEFAULT = "default" if AIRFLOW >= (3, 0) else "default_var"
 
 
@@ -64,12 +67,21 @@ class Lookups:
         """The database stays in reach."""
 
         def variable(real: Callable[..., Any], backend: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-            return self._answer("variable", key, real(backend, key, *args, **kwargs), _HAS_DEFAULT.get())
+            return self._answer("variable", key, real(backend, key, *args, **kwargs), _GIVEN_DEFAULT.get())
 
         def connection(
             real: Callable[..., Any], backend: Any, conn_id: str, *args: Any, **kwargs: Any
         ) -> Any:
             return self._answer("connection", conn_id, real(backend, conn_id, *args, **kwargs))
+
+        def as_imported(
+            real: Callable[..., Any], backend: Any, conn_id: str, *args: Any, **kwargs: Any
+        ) -> Any:
+            __tracebackhide__ = True
+            found = real(backend, conn_id, *args, **kwargs)
+            if found and not os.environ.get(PREFIXES["connection"] + conn_id.upper()):
+                found.conn_type = type_as_written(self._seeds["connection"], conn_id) or found.conn_type
+            return found
 
         def decode(real: Callable[..., Any], decoder: Any, s: str, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
@@ -88,6 +100,7 @@ class Lookups:
         patches: list[tuple[Any, str, Callable[..., Any]]] = [
             (names.EnvironmentBackend, "get_variable", variable),
             (names.EnvironmentBackend, "get_conn_value", connection),
+            (names.EnvironmentBackend, "get_connection", as_imported),
             (names.Variable, "get", _noting_default),
             (json.JSONDecoder, "decode", decode),
         ]
@@ -122,18 +135,24 @@ class Lookups:
                 patches.enter_context(wrapped(names.execution_context, "_get_variable_keys", self._keys))
             yield
 
-    def _answer(self, kind: str, key: str, found: str | None, has_default: bool = False) -> str | None:
+    def _answer(self, kind: str, key: str, found: str | None, default: tuple[object, ...] = ()) -> str | None:
         key, value = str(key), found
         if value is None:
             written = self._written.get(key) if kind == "variable" else None
             value = self._seeds[kind].get(key) if written is None else written
         outcome = "missing" if value is None else "found"
+        has_fallback = any(
+            given is not None and not (isinstance(given, Sized) and len(given) == 0) for given in default
+        )
         if value is not None:
             self._keep(parts_of(kind, key, value))
-        elif self._policy.stands_in(kind, key, optional=has_default):
+        elif self._policy.stands_in(kind, key, optional=bool(default), has_fallback=has_fallback):
             made = Placeholder(kind, key, self._policy.forms, self._locator.user_code)
             value, outcome = self._placeholders.setdefault((kind, key), made).text, "placeholder"
-        self._note(kind, key, outcome)
+        is_one_of_many = outcome == "placeholder" and self._policy.is_one_of_many(
+            kind, key, optional=bool(default)
+        )
+        self._note(kind, key, outcome, has_fallback=has_fallback, is_one_of_many=is_one_of_many)
         return value
 
     def _keep(self, secrets: Secrets) -> None:
@@ -147,24 +166,47 @@ class Lookups:
         rows = {key for key in self._seeds["variable"] if not key.startswith(PREFIXES["variable"])}
         return sorted(key for key in {*rows, *self._written} if key.startswith(prefix or ""))
 
-    def _note(self, kind: str, key: str, outcome: str) -> None:
+    def _note(self, kind: str, key: str, outcome: str, **traits: bool) -> None:
         self.was_asked = True
-        places = [(frame.f_code.co_filename, frame.f_lineno) for frame in self._locator.stack()]
+        frames = self._locator.stack()
+        places = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
         # With no frame of the file on the stack, Airflow or a policy is asking, not the file.
         if places:
             file, line = next((place for place in places if place[0].startswith(self._root)), (None, None))
             location = self._locator.locate(places, outermost=True)
-            self._seen[SecretsLookup(kind, key, file, line, location, outcome)] = None
+            inner = takewhile(lambda frame: frame.f_code.co_filename not in self._locator.user_code, frames)
+            by_library = _is_a_librarys_own(key, list(inner))
+            lookup = SecretsLookup(
+                kind, key, file, line, location, outcome, (), by_library=by_library, **traits
+            )
+            self._seen[lookup] = None
+
+
+def _is_a_librarys_own(key: str, frames: list[FrameType]) -> bool:
+    """`frames` lie between the lookup and the user's code, which may have handed the library the key or a hook."""
+    packages = ((frame, str(frame.f_globals.get("__name__")).partition(".")[0]) for frame in reversed(frames))
+    entry, package = next((pair for pair in packages if pair[1] not in sys.stdlib_module_names), (None, ""))
+    if not entry or package in ("airflow", "pytest_windtunnel"):
+        return False
+    named, spread, keywords, values = inspect.getargvalues(entry)
+    given = [*map(values.get, named), *values.get(spread or "", ()), *values.get(keywords or "", {}).values()]
+    if any(base.__name__ == "BaseHook" for value in given for base in type(value).__mro__):
+        return False
+    # One that the library spells out is the default of its parameter.
+    source = read_source(entry.f_code.co_filename).decode(errors="replace")
+    is_handed = any(isinstance(value, str) and key == str(value) for value in given)
+    return not is_handed or f'"{key}"' in source or f"'{key}'" in source
 
 
 def _noting_default(real: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     unset = _default_of_get()
-    token = _HAS_DEFAULT.set((args[1] if len(args) > 1 else kwargs.get(_DEFAULT, unset)) is not unset)
+    default = args[1] if len(args) > 1 else kwargs.get(_DEFAULT, unset)
+    token = _GIVEN_DEFAULT.set(() if default is unset else (default,))
     try:
         return real(cls, *args, **kwargs)
     finally:
-        _HAS_DEFAULT.reset(token)
+        _GIVEN_DEFAULT.reset(token)
 
 
 @functools.cache

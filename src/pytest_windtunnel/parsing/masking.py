@@ -224,6 +224,7 @@ def mask_record(record: FileRecord, read: Secrets, environ: Mapping[str, str]) -
         record,
         dags=tuple(map(masked_dag, record.dags)),
         failures=tuple(map(masked_failure, record.failures)),
+        excused=record.excused and masked_failure(record.excused),
         lookups=tuple(replace(lookup, key=masker.text(lookup.key)) for lookup in record.lookups),
         findings=tuple(map(masker.finding, record.findings)),
         secrets={

@@ -12,59 +12,96 @@ _NOT_FOUND = re.compile(
     r"VARIABLE_NOT_FOUND|CONNECTION_NOT_FOUND|Variable .* does not exist|conn_id .* isn't defined"
 )
 # No other value would cure these.
-_NOT_ABOUT_VALUES = {
-    "timeout",
-    "crash",
-    "exit",
-    "NameError",
-    "SyntaxError",
-    "IndentationError",
-    "ImportError",
-}
+_NOT_ABOUT_VALUES = {"timeout", "crash", "exit", "SyntaxError", "IndentationError", "WrapParseError"}
 # No form of a placeholder names a service that answers.
-_UNREACHABLE = re.compile("Connect|OperationalError|gaierror|URLError|UnsupportedProtocol|MissingSchema")
+UNREACHABLE = re.compile("Connect|OperationalError|gaierror|URLError|UnsupportedProtocol|MissingSchema")
 _MOST_TRIES = 40
+# So many keys that the file might do without get a try each. The rest then share one.
+_MOST_SINGLES = 3
 
 
 @dataclass(frozen=True)
 class PlaceholderPolicy:
-    """The first try gives none, so a file that gets by without a key is parsed as it is."""
+    """The first try gives none, so a file that gets by without a key is parsed as it is.
+
+    Further tries give one to the keys that must exist, then to those with an empty default, and at last to all.
+    """
 
     tries: int = 0
-    # By "kind key": whether it gets one. Of keys not met yet, those that have no default do.
+    # By "kind key": whether it gets one.
     chosen: dict[str, bool] = field(default_factory=dict)
     # By placeholder name: its place in FORMS.
     forms: dict[str, int] = field(default_factory=dict)
-    # The keys that were given one on purpose, in order, and the error that the latest was to cure.
-    tried: tuple[str, ...] = ()
-    to_cure: str = ""
+    # The keys that the latest try gave one on purpose, and the error that they were to cure.
+    latest: tuple[str, ...] = ()
+    to_cure: Failure | None = None
+    # How many lookups the last try got to. In a loop, only that tells one error from the next.
+    lookups: int = 0
+    tried: frozenset[tuple[str, ...]] = frozenset()
+    singles: int = 0
+    # The error that made it override the file's own defaults.
+    excused: Failure | None = None
     # The placeholder whose form was changed last.
     suspect: str = ""
 
-    def stands_in(self, kind: str, key: str, *, optional: bool) -> bool:
-        return self.chosen.get(f"{kind} {key}", bool(self.tries) and not optional)
+    def stands_in(self, kind: str, key: str, *, optional: bool, has_fallback: bool) -> bool:
+        by_default = not optional or (self.singles > _MOST_SINGLES and not has_fallback)
+        return self.chosen.get(f"{kind} {key}", bool(self.tries) and by_default)
+
+    def is_one_of_many(self, kind: str, key: str, *, optional: bool) -> bool:
+        name = f"{kind} {key}"
+        return any(name in group and group[1:] for group in self.tried) if name in self.chosen else optional
 
     def after(self, record: FileRecord) -> PlaceholderPolicy | None:
         """What to try next, or None if the file is done or no placeholder could help it."""
         trouble = _trouble(record)
         if not trouble or not _is_about_values(trouble) or self.tries >= _MOST_TRIES:
             return None
-        return self._with_another_key(record, trouble) or self._with_another_form(record, trouble)
-
-    def _with_another_key(self, record: FileRecord, trouble: Failure) -> PlaceholderPolicy | None:
-        missing = [f"{each.kind} {each.key}" for each in record.lookups if each.outcome == "missing"]
-        untried = [key for key in missing if key not in self.tried]
-        if not (record.failures and untried and _lacks_a_value(trouble)) or names_in(trouble.message):
+        if self.excused and record.failures and _reach(trouble) < _reach(self.excused):
+            # The defaults got further.
             return None
-        chosen = {**dict.fromkeys(missing, False), **self.chosen, untried[-1]: True}
-        if self.tried and _signature(trouble) == self.to_cure:
-            chosen[self.tried[-1]] = False
-        return PlaceholderPolicy(
-            self.tries + 1, chosen, self.forms, (*self.tried, untried[-1]), _signature(trouble)
+        is_uncured = self.to_cure and _signature(trouble) == _signature(self.to_cure)
+        in_vain = self.latest if is_uncured and len(record.lookups) <= self.lookups else ()
+        # By key, whether it has a fallback.
+        unanswered = {
+            key: lookup.has_fallback
+            for lookup in (record.lookups if record.failures and not names_in(trouble.message) else ())
+            if (key := f"{lookup.kind} {lookup.key}") in in_vain or lookup.outcome == "missing"
+        }
+        chosen = dict.fromkeys(unanswered, False) | self.chosen | dict.fromkeys(in_vain, False)
+        policy = replace(
+            self,
+            chosen=chosen,
+            latest=(),
+            lookups=len(record.lookups),
+            excused=None if in_vain and self.excused is self.to_cure else self.excused,
+        )
+        empty = tuple(key for key, has_fallback in unanswered.items() if not has_fallback)
+        return (
+            policy._with_empty_keys(empty, trouble)
+            or policy._with_another_form(record, trouble)
+            or replace(policy, excused=trouble)._with_keys(
+                [tuple(key for key in unanswered if key not in empty)], trouble
+            )
+        )
+
+    def _with_empty_keys(self, keys: tuple[str, ...], trouble: Failure) -> PlaceholderPolicy | None:
+        if _NOT_FOUND.search(trouble.message) and (policy := self._with_keys([keys[-1:]], trouble)):
+            return policy
+        alone = [(key,) for key in reversed(keys) if self.singles < _MOST_SINGLES]
+        return replace(self, singles=self.singles + 1)._with_keys([*alone, keys], trouble)
+
+    def _with_keys(self, groups: list[tuple[str, ...]], trouble: Failure) -> PlaceholderPolicy | None:
+        """With the first of the groups that has not had its try."""
+        if not (keys := next((group for group in groups if group and group not in self.tried), None)):
+            return None
+        chosen = self.chosen | dict.fromkeys(keys, True)
+        return replace(
+            self, tries=self.tries + 1, chosen=chosen, latest=keys, to_cure=trouble, tried=self.tried | {keys}
         )
 
     def _with_another_form(self, record: FileRecord, trouble: Failure) -> PlaceholderPolicy | None:
-        if _UNREACHABLE.search(trouble.kind):
+        if UNREACHABLE.search(trouble.kind):
             return None
         if trouble.message.endswith("default_args must be a dict"):
             # Airflow 2 does not say what it got: a member of that name, or else a whole JSON Variable.
@@ -87,13 +124,26 @@ def furthest(earlier: FileRecord | None, later: FileRecord) -> FileRecord:
 
 
 def keys_to_seed(record: FileRecord, failure: Failure) -> list[str]:
-    """The unseeded keys that may be to blame for a failure: those that it quotes, or else all."""
-    if not _is_about_values(failure):
+    """The unseeded keys that may be to blame for a failure: those that it quotes, or else all, the likeliest first."""
+    if not _is_about_values(failure) or failure.kind == "NameError":
         return []
     stems = [name.removesuffix("_") for name in names_in(failure.message)]
-    lookups = record.placeholders
-    quoted = [each for each in lookups if any(s.startswith(name_of(each.key)[:-1]) for s in stems)]
-    return [f"{each.kind.capitalize()} {each.key!r}" for each in quoted or lookups]
+    lookups = sorted(unseeded_lookups(record), key=lambda lookup: not lookup.has_fallback)[::-1]
+    quoted = [
+        lookup for lookup in lookups if any(stem.startswith(name_of(lookup.key)[:-1]) for stem in stems)
+    ]
+    return [f"{lookup.kind.capitalize()} {lookup.key!r}" for lookup in quoted or lookups]
+
+
+def unseeded_lookups(record: FileRecord) -> list[SecretsLookup]:
+    """One for each key that got a placeholder, or whose lack may be why the file fails."""
+    may_be_why = any(map(_is_about_values, record.failures))
+    missing = {
+        (lookup.kind, lookup.key): lookup
+        for lookup in record.lookups
+        if may_be_why and lookup.outcome == "missing" and not lookup.by_library
+    }
+    return [*missing.values(), *record.placeholders]
 
 
 def lacks_values(lookups: tuple[SecretsLookup, ...]) -> bool:
@@ -146,16 +196,18 @@ def _trouble(record: FileRecord) -> Failure | None:
 
 
 def _is_about_values(failure: Failure) -> bool:
+    last_line = failure.frames[-1].source if failure.frames else ""
+    is_bad_import = failure.missing_module or failure.kind == "ImportError"
+    is_computed = bool(re.search(r"import_module|__import__", last_line))
     return holds_placeholder(failure.message) or not (
-        failure.kind in _NOT_ABOUT_VALUES or failure.missing_module
+        failure.kind in _NOT_ABOUT_VALUES or (is_bad_import and not is_computed)
     )
 
 
-def _lacks_a_value(failure: Failure) -> bool:
-    """Airflow says so, or the file chokes on an empty default, or it complains in its own words."""
-    own_words = failure.frames and re.search(r"\b(raise|assert|exit)\b", failure.frames[-1].source)
-    return bool(own_words or _NOT_FOUND.search(failure.message) or re.search("None|''", failure.message))
+def _reach(failure: Failure) -> tuple[bool, list[int]]:
+    """A Dag is refused only once the whole file has run."""
+    return bool(failure.dag_id), [frame.line for frame in failure.frames]
 
 
-def _signature(failure: Failure) -> str:
-    return f"{[frame.line for frame in failure.frames]} {failure.message}"
+def _signature(failure: Failure) -> tuple[object, ...]:
+    return _reach(failure), failure.message

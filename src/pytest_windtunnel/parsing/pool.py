@@ -410,6 +410,8 @@ class _Batch:
         if tries.fatal_signal and not child.fatal_signal:
             note = f"crashed with {tries.fatal_signal} in a forked process, and parsed in a new one"
             record = replace(record, notes=(note,))
+        if not record.failures:
+            record = replace(record, excused=job.placeholders.excused)
         return masking.mask_record(replace(record, inputs=tries.inputs), tries.secrets, state.environ)
 
     @staticmethod

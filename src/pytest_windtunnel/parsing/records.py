@@ -70,6 +70,12 @@ class Finding:
     sampled_dag: str | None = None
     # The plain names that it is about, such as a Dag, a task and a key. They outlive a rewording of the message.
     subject: tuple[str, ...] = ()
+    # The check that tells the same cause in full. The reports then count and annotate only that one.
+    echoes: str = ""
+    # For one that stands at a helper's line: the places in Dag files that lead there.
+    origins: tuple[Location, ...] = ()
+    # A Mermaid flowchart, for the Markdown report.
+    graph: str = ""
 
     def __post_init__(self) -> None:
         # A house rule may well pass the Dag, the task or a path.
@@ -81,6 +87,8 @@ class Finding:
                 "Finding takes a place, such as dag.location or task.location, and then a message"
             )
         object.__setattr__(self, "location", place)
+        names = [self.subject] if isinstance(self.subject, str) else self.subject
+        object.__setattr__(self, "subject", tuple(str(name) for name in names if name not in (None, "")))
 
 
 @dataclass(frozen=True)
@@ -142,6 +150,12 @@ class SecretsLookup:
     outcome: str = "found"
     # What the file took from a placeholder beyond its text: a "value" such as 1, a "branch", or its "members".
     guesses: tuple[str, ...] = ()
+    # It was given a default that is not empty.
+    has_fallback: bool = False
+    # An installed library made it for itself, under a key that the file did not give it.
+    by_library: bool = False
+    # It got a placeholder along with other keys that the file might do without, and so may not need a value.
+    is_one_of_many: bool = False
 
 
 @dataclass(frozen=True)
@@ -166,6 +180,15 @@ class FileRecord:
     inputs: dict[str, str] | None = None
     # The secrets that its Dags and facts hold whole, with their labels. A record that has any is never stored.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    # What went wrong on the file's own defaults, before placeholders took their place.
+    excused: Failure | None = None
+    # It is listed in airflow_smoke_skip_files, and so was never imported.
+    is_left_out: bool = False
+
+    @property
+    def may_hide_dags(self) -> bool:
+        """Whether production may find Dags in the file that this record lacks."""
+        return self.is_left_out or bool(self.failures)
 
     @property
     def placeholders(self) -> list[SecretsLookup]:

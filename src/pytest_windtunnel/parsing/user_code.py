@@ -155,15 +155,21 @@ class Locator:
         if at and location.line is None:
             location = Location(at.path, at.line, location.via or at.via)
         message = _describe(error)
-        if len(chain) > 1 and (error.__cause__ or not self._frames(error)) and str(chain[-1]) not in message:
-            message += f" (caused by {_describe(chain[-1])})"
+        cause = chain[-1]
+        if cause is not error and str(cause) not in message:
+            # On the first line, which is all that a summary shows.
+            first, newline, rest = message.partition("\n")
+            message = f"{first} (caused by {_describe(cause)}){newline}{rest}"
+        # A library that looks for an optional module on its way to another error misses nothing.
+        missing = cause if isinstance(error, ImportError) or self._frames(cause) else error
+        missing = error if isinstance(error, ModuleNotFoundError) and error.name else missing
         return Failure(
             location=location,
             kind=type(error).__name__,
             message=message,
             frames=tuple(frames[-12:]),
             dag_id=dag_id,
-            missing_module=error.name if isinstance(error, ModuleNotFoundError) else None,
+            missing_module=missing.name if isinstance(missing, ModuleNotFoundError) else None,
         )
 
     def _frames(self, error: BaseException) -> list[Frame]:

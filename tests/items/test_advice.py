@@ -1,0 +1,110 @@
+"""Advice that can be followed: for a file that does not import, for a lookup, and for the ini file."""
+
+import pytest
+from checks.spellings import _about
+
+from support import healthy
+
+LIBRARY = """
+    from airflow.models import Variable
+
+    def build(name, key="default_cache"):
+        Variable.get(f"cache__{name}", None), Variable.get(key, None)
+
+    def read(*keys):
+        return Variable.get(keys[0], None)
+
+    def optional():
+        try:
+            import fast_parser
+        except ImportError:
+            raise ImportError("install the extra")
+
+    class NoCredentialsError(Exception): ...
+"""
+# By file: its code, and what its finding says.
+FAILING = {
+    "reraised": ("try: import gauge\nexcept ImportError: raise RuntimeError('vague')", "provides 'gauge'"),
+    "reraised_by_a_library": ("import library; library.optional()", "provides 'fast_parser'"),
+    "long_message": (
+        "try: {}['k']\nexcept KeyError: raise OSError('a\\nb')",
+        "OSError: a (caused by KeyError: 'k')",
+    ),
+    "loader": ("import ctypes; ctypes.CDLL('libabsent.so.2')", "environment lacks a system library"),
+    "magic": ("raise ImportError('failed to find libmagic')", "environment lacks a system library"),
+    "cloud": ("import library; raise library.NoCredentialsError()", "environment lacks credentials"),
+    "environment": ("import os; os.environ['SITE']", "environment lacks the environment variable SITE"),
+    "service": ("raise ConnectionRefusedError(111)", "environment lacks a service"),
+    "moved": ("from json import absent", "Import the name from"),
+    "own": ("{}['SITE']", "Fix the error."),
+}
+
+
+@pytest.fixture(scope="module")
+def failures(new_project):
+    project = new_project().ini(pythonpath="site-packages").write({"site-packages/library.py": LIBRARY})
+    project.write({f"dags/{name}.py": healthy(name, code) for name, (code, _) in FAILING.items()})
+    project.write(
+        {"dags/uses.py": healthy("uses", "import library; library.build('a'); library.read('handed')")}
+    )
+    return project.smoke("-v", "-k", "integrity or variable").expect(1).failures
+
+
+@pytest.mark.parametrize("name", FAILING)
+def test_an_import_error_keeps_its_cause_and_tells_a_gap_from_a_fault(failures, name):
+    text = failures["test_dag_bag_integrity"]
+    # Neighbours that need the same fix are told it once, after the last.
+    assert FAILING[name][1] in _about(name, text) + (_about("magic", text) if name == "loader" else "")
+
+
+def test_a_librarys_lookup_is_a_finding_only_if_the_file_gave_it_the_key(failures):
+    headlines = [
+        line for line in failures["test_no_top_level_variable_access"].splitlines() if line[0] != " "
+    ]
+    assert headlines == ['dags/uses.py:2: Variable.get("handed") runs on every parse']
+
+
+def pasted(run):
+
+    lines = run.output.partition("pytest's section of ")[2].splitlines()[1:]
+    return "".join(f"{line}\n" for line in lines if " = " in line and not line.startswith(("=", "FAILED")))
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("pytest.ini", "[pytest]\n"), ("pyproject.toml", "[tool.pytest.ini_options]\n")]
+)
+def test_the_lines_to_paste_name_what_the_repository_has_and_cure_the_run(project, name, start):
+    (project.path / "pytest.ini").unlink()
+    project.write(
+        {
+            name: start,
+            "etl/dags/team/a.py": healthy("a", "Variable.get('region')"),
+            "env/pyvenv.cfg": "",
+            "env/dags/example.py": healthy("example"),
+            "conf/a_variables.json": '{"other": 1}',
+            "conf/dev_variables.json": '{"region": "eu"}',
+            "conf/connections.yaml": "- not an export",
+            ".env": "TOKEN=1",
+        }
+    )
+    lines = pasted(project.run("--airflow-smoke", "::smoke").expect(1))
+    assert [line.split(" = ")[1].strip('["]') for line in lines.splitlines()] == [
+        "etl/dags",
+        "conf/dev_variables.json",
+    ]
+    run = (
+        project.write({name: start + lines})
+        .run("--airflow-smoke", "::smoke::test_dag_bag_integrity")
+        .expect(0)
+    )
+    assert "placeholders" not in run.output
+
+
+def test_a_run_on_placeholders_says_where_the_values_go(project):
+    run = (
+        project.write({"dags/a.py": healthy("a", "Variable.get('region')")})
+        .smoke("-k", "integrity")
+        .expect(0)
+    )
+    assert "Put the missing Variables in variables.json, a new file" in run.output
+    assert pasted(run) == "airflow_dags_folder = dags\nairflow_variables_files = variables.json\n"
