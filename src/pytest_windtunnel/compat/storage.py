@@ -21,7 +21,12 @@ def as_sent(data: Any) -> Any:
         return data
     import msgspec
 
-    return msgspec.msgpack.decode(names.new_encoder().encode(data))
+    def plain(value: Any) -> Any:
+        # The encoder refuses subclasses of str, and production has plain text where a placeholder stands.
+        is_placeholder = getattr(type(value), "stands_for_text", False)
+        return str.__str__(value) if is_placeholder else names.new_encoder().enc_hook(value)
+
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(data, enc_hook=plain))
 
 
 def dag_rows(dag: Any, scheduler_dag: Any) -> Iterator[Row]:

@@ -100,6 +100,7 @@ def _decides(name: str) -> Any:
 class Text(str):
     """A Variable's value: its own name, which `int` and `float` take for 1."""
 
+    stands_for_text = True
     _maker: ClassVar[Placeholder]
     _name: ClassVar[str]
 
