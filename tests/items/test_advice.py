@@ -36,6 +36,7 @@ FAILING = {
     "environment": ("import os; os.environ['SITE']", "environment lacks the environment variable SITE"),
     "service": ("raise ConnectionRefusedError(111)", "environment lacks a service"),
     "moved": ("from json import absent", "Import the name from"),
+    "of_another_airflow": ("import airflow.absent", "This version of Airflow has no 'airflow.absent'"),
     "own": ("{}['SITE']", "Fix the error."),
 }
 

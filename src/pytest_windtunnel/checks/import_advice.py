@@ -88,6 +88,8 @@ def _environment_variable(failure: Failure) -> str | None:
 
 def _missing_module(module: str, settings: Settings) -> str:
     top = module.partition(".")[0]
+    if top == "airflow" and not module.startswith("airflow.providers."):
+        return f"This version of Airflow has no {module!r}. Import the name from where it now keeps it."
     if top != "airflow" and any((settings.root / name).exists() for name in (top, f"{top}.py")):
         return (
             "Airflow puts only the Dag, plugins and config folders on sys.path. "
