@@ -278,7 +278,7 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
         ),
         *_unknown_dags(corpus, references, settings),
         *_unproduced_assets(
-            links, settings, is_whole=not any(record.failures for record in corpus.folder.files)
+            links, settings, is_whole=not any(record.may_hide_dags for record in corpus.folder.files)
         ),
         *_clashing_assets(links),
     ):
@@ -370,7 +370,7 @@ def _dates(corpus: DagCorpus, sensor: Reference, ours: Series | None, target: Of
 
 def _unknown_dags(corpus: DagCorpus, references: list[Reference], settings: Settings) -> Iterator[Finding]:
     # Their Dags are not known, and each is reported for that.
-    unparsed = [record for record in corpus.folder.files if record.failures]
+    unparsed = [record for record in corpus.folder.files if record.may_hide_dags]
     written = written_in(path for record in unparsed for path in record.sources or [record.path])
     unknown = [
         (
