@@ -17,6 +17,10 @@ class TriggerExecutionError(DagRunDriveError):
     """A trigger gave no event in time."""
 
 
+class CallbackErrorWarning(RuntimeWarning):
+    """A callback of a task or a Dag raised an exception, which Airflow only logs."""
+
+
 class SmokeCheckFailure(AssertionError):
     """A check has findings, and the message lists them."""
 

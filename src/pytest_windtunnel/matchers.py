@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -45,6 +46,8 @@ class TaskOutcome:
     _: KW_ONLY
     xcom: Any = ANY
     error_type: ErrorType | None = None
+    # Searched for in the error's text, as by `pytest.raises`.
+    match: str | re.Pattern[str] | None = None
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -61,8 +64,12 @@ class TaskOutcome:
             return NotImplemented
         return (
             state_name(actual.state) == state_name(self.state)
-            and bool(self.xcom == actual.xcom)
+            and _are_equal(self.xcom, actual.xcom)
             and (self.error_type is None or isinstance(actual.error, self.error_type))
+            and (
+                self.match is None
+                or bool(actual.error is not None and re.search(self.match, str(actual.error)))
+            )
         )
 
     def __repr__(self) -> str:
@@ -71,15 +78,33 @@ class TaskOutcome:
             parts.append(f"xcom={self.xcom!r}")
         if self.error_type is not None:
             parts.append(getattr(self.error_type, "__name__", None) or repr(self.error_type))
+        if self.match is not None:
+            parts.append(f"match={self.match!r}")
         return ", ".join(parts)
+
+
+def _are_equal(expected: Any, actual: Any) -> bool:
+    """For data frames and arrays too, whose `==` gives an answer for each cell."""
+    if type(expected) is dict and isinstance(actual, dict):
+        return expected.keys() == actual.keys() and all(
+            _are_equal(expected[key], actual[key]) for key in actual
+        )
+    if type(expected) in (list, tuple) and type(actual) is type(expected):
+        return len(expected) == len(actual) and all(map(_are_equal, expected, actual))
+    if hasattr(type(expected), "equals"):
+        return type(actual) is type(expected) and bool(expected.equals(actual))
+    answer = expected == actual
+    if getattr(answer, "shape", ()) != ():
+        return getattr(expected, "shape", None) == getattr(actual, "shape", None) and bool(answer.all())
+    return bool(answer)
 
 
 def succeeded(xcom: Any = ANY) -> TaskOutcome:
     return TaskOutcome("success", xcom=xcom)
 
 
-def failed(error_type: ErrorType | None = None) -> TaskOutcome:
-    return TaskOutcome("failed", error_type=error_type)
+def failed(error_type: ErrorType | None = None, *, match: str | re.Pattern[str] | None = None) -> TaskOutcome:
+    return TaskOutcome("failed", error_type=error_type, match=match)
 
 
 def skipped() -> TaskOutcome:

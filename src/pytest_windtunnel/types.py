@@ -11,6 +11,7 @@ from pytest_windtunnel.running.outcomes import TaskRunResult
 from pytest_windtunnel.running.run_dag import RunDag
 from pytest_windtunnel.running.run_task import RenderTask, RunTask, TaskContext, TaskContextHandle
 from pytest_windtunnel.running.runs import UNSET, UnsetType
+from pytest_windtunnel.running.schedules import NextRuns, ScheduledRun
 from pytest_windtunnel.running.seeding import AirflowConnections, AirflowVariables
 
 # Airflow's own objects, whose classes differ from version to version.
@@ -31,9 +32,11 @@ __all__ = [
     "DagCorpus",
     "DagMaker",
     "DagModelRow",
+    "NextRuns",
     "RenderTask",
     "RunDag",
     "RunTask",
+    "ScheduledRun",
     "SchedulerTimetable",
     "SerializedDag",
     "StructlogCapture",

@@ -1,7 +1,9 @@
-"""Airflow's names from wherever the installed version keeps them, and a few triggers."""
+"""Airflow's names from wherever the installed version keeps them, and a few triggers and helpers."""
 
 import asyncio
+from datetime import datetime, timezone
 
+import pytest
 from airflow import exceptions
 from airflow.triggers.base import BaseTrigger, TaskSuccessEvent, TriggerEvent
 
@@ -16,16 +18,27 @@ if AIRFLOW >= (3, 0):
     from airflow.providers.standard.sensors.external_task import ExternalTaskSensor
     from airflow.providers.standard.sensors.python import PythonSensor
     from airflow.providers.standard.sensors.time_delta import TimeDeltaSensor
-    from airflow.sdk import DAG, Asset, BaseOperator, Variable, get_current_context, task, task_group
+    from airflow.sdk import (
+        DAG,
+        Asset,
+        BaseOperator,
+        BaseSensorOperator,
+        Connection,
+        Variable,
+        get_current_context,
+        task,
+        task_group,
+    )
 else:
     from airflow import DAG
     from airflow.datasets import Dataset as Asset
     from airflow.decorators import task, task_group
-    from airflow.models import BaseOperator, Variable
+    from airflow.models import BaseOperator, Connection, Variable
     from airflow.operators.bash import BashOperator
     from airflow.operators.empty import EmptyOperator
     from airflow.operators.python import PythonOperator, get_current_context
     from airflow.operators.trigger_dagrun import TriggerDagRunOperator
+    from airflow.sensors.base import BaseSensorOperator
     from airflow.sensors.date_time import DateTimeSensorAsync
     from airflow.sensors.external_task import ExternalTaskSensor
     from airflow.sensors.python import PythonSensor
@@ -45,7 +58,9 @@ __all__ = [
     "Asset",
     "BaseHook",
     "BaseOperator",
+    "BaseSensorOperator",
     "BashOperator",
+    "Connection",
     "DateTimeSensorAsync",
     "EmptyOperator",
     "ExternalTaskSensor",
@@ -59,6 +74,25 @@ __all__ = [
     "task",
     "task_group",
 ]  # fmt: skip
+
+
+START = datetime(2020, 1, 1, tzinfo=timezone.utc)
+
+
+def new_dag(dag_id="under_test", **arguments):
+    return DAG(dag_id, **{"schedule": None, "start_date": START, **arguments})
+
+
+def step(name, body=lambda: None, **arguments):
+    return task(task_id=name, **arguments)(body)()
+
+
+def boom():
+    raise ValueError("boom")
+
+
+def since(*version):
+    return pytest.mark.skipif(version > AIRFLOW, reason=f"needs Airflow {version[0]}.{version[1]}")
 
 
 def variable_or(key, default):

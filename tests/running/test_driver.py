@@ -1,12 +1,12 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timedelta, timezone
+from datetime import timedelta
 
 import pytest
 from running.kit import (
     AIRFLOW,
-    DAG,
+    START,
     BaseOperator,
     Deferring,
     EmptyOperator,
@@ -15,27 +15,16 @@ from running.kit import (
     TimeDeltaSensor,
     TriggerDagRunOperator,
     Variable,
+    boom,
     exceptions,
+    new_dag,
+    step,
     task,
     task_group,
 )
 
 from pytest_windtunnel.matchers import deferred, failed, not_run, skipped, succeeded, upstream_failed
 from pytest_windtunnel.taskinstance import DagRunDriveError, TriggerExecutionError, run_trigger
-
-START = datetime(2020, 1, 1, tzinfo=timezone.utc)
-
-
-def new_dag(dag_id="under_test", **arguments):
-    return DAG(dag_id, **{"schedule": None, "start_date": START, **arguments})
-
-
-def step(name, body=lambda: None, **arguments):
-    return task(task_id=name, **arguments)(body)()
-
-
-def boom():
-    raise ValueError("boom")
 
 
 def test_branches_and_trigger_rules_end_as_the_scheduler_has_them(run_dag):
@@ -352,5 +341,5 @@ def test_a_failure_sends_no_mail(run_dag, monkeypatch):
 
 
 def test_only_a_dag_can_be_run(run_dag):
-    with pytest.raises(TypeError, match="dag_bag"):
-        run_dag("orders")
+    with pytest.raises(TypeError, match="takes a Dag or its id"):
+        run_dag(new_dag)

@@ -15,6 +15,20 @@ else:
 ORDERS = """
     from smtplib import SMTP as Client
 
+    import enum, types, uuid
+
+    class Mode(enum.Enum):
+        FULL = 1
+        DELTA = 2
+
+    MODE = Mode.FULL
+    TOKEN = uuid.uuid4().hex
+    CONFIG = {"load": {"size": 1}}
+    api = types.SimpleNamespace(client=types.SimpleNamespace(get=lambda: "real get"))
+
+    def constants(token=TOKEN):
+        return [MODE is Mode.FULL, MODE is Mode.DELTA, token == TOKEN, CONFIG["load"]["size"], api.client.get()]
+
     LIMIT = 10
     CALLS = []
 
@@ -45,13 +59,16 @@ ORDERS = """
         load()
         Export(task_id="export")
 
+    with DAG("constants", schedule=None):
+        PythonOperator(task_id="read", python_callable=lambda: constants())
+
     orders_dag = orders()
 """
 REAL = {"load": ["SMTP", "real fetch", "real total"], "export": ["real target", True, 10]}
 
 
 @pytest.fixture(params=["parsed first", "imported first"])
-def dag(request, tmp_path, monkeypatch, session):
+def dags(request, tmp_path, monkeypatch, session):
     path = tmp_path / "dags_root" / "team" / "orders.py"
     path.parent.mkdir(parents=True)
     path.write_text(source(ORDERS))
@@ -60,10 +77,27 @@ def dag(request, tmp_path, monkeypatch, session):
     if request.param == "imported first":
         importlib.import_module("team.orders")
     bag = DagBag(dag_folder=str(path.parent), collect_dags=False)
-    (parsed,) = bag.process_file(str(path))
-    yield parsed
+    yield {dag.dag_id: dag for dag in bag.process_file(str(path))}
     for name in [name for name in sys.modules if name.partition(".")[0] in ("team", "dags_root")]:
         del sys.modules[name]
+
+
+@pytest.fixture
+def dag(dags):
+    return dags["orders"]
+
+
+def test_a_patch_changes_only_what_it_patches(dags, run_dag, monkeypatch):
+    def read():
+        return run_dag(dags["constants"]).xcoms["read"]
+
+    with mock.patch("team.orders.fetch"):
+        assert read() == [True, False, True, 1, "real get"]
+    orders = sys.modules["team.orders"]
+    with mock.patch.dict(orders.CONFIG["load"], size=2), mock.patch("team.orders.api.client.get", str):
+        assert read() == [True, False, True, 2, ""]
+    monkeypatch.setattr(orders, "MODE", orders.Mode.DELTA)
+    assert read() == [False, True, True, 1, "real get"]
 
 
 def test_every_kind_of_patch_by_dotted_path_reaches_the_run_and_then_ends(dag, run_dag, monkeypatch):
@@ -81,7 +115,7 @@ def test_every_kind_of_patch_by_dotted_path_reaches_the_run_and_then_ends(dag, r
         "export": ["fake target", True, 2],
     }
     assert run_dag(dag).xcoms == REAL
-    assert sys.modules["team.orders"].CALLS == ["load", "load"]
+    assert sys.modules["team.orders"].CALLS == []
 
 
 def test_a_patch_reaches_a_task_run_alone(dag, run_task):

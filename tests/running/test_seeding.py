@@ -2,7 +2,9 @@ import os
 
 import pytest
 from airflow.configuration import conf
-from running.kit import BaseHook, Variable, task
+from airflow.models import Connection as StoredConnection
+from airflow.models import DagModel, DagRun
+from running.kit import BaseHook, Connection, Variable, task
 
 from pytest_windtunnel.config import airflow_config, env_var_name
 
@@ -23,7 +25,7 @@ def test_seeded_secrets_reach_tasks_and_the_tests_body(dag_maker, airflow_variab
 @pytest.mark.parametrize(
     ("values", "error"),
     [
-        ({"a": 1}, TypeError),
+        ({"a": {1}}, TypeError),
         ({1: "a"}, TypeError),
         (["a"], TypeError),
         ({"": "a"}, ValueError),
@@ -38,11 +40,13 @@ def test_a_wrong_variable_is_refused(airflow_variables, values, error):
 @pytest.mark.parametrize(
     ("fields", "error"),
     [
-        ("postgres://u:s3cret@h", TypeError),
+        ("postgres://u:s3cret@h:port", ValueError),
+        ("s3cret", ValueError),
+        (["s3cret"], TypeError),
         ({"uri": "postgres://u:s3cret@h"}, ValueError),
         ({"port": "s3cret"}, TypeError),
         ({"port": True}, TypeError),
-        ({"extra": {"token": "s3cret"}}, TypeError),
+        ({"extra": {"token": {"s3cret"}}}, TypeError),
         ({"extra": '["s3cret"]'}, ValueError),
     ],
 )
@@ -93,3 +97,43 @@ def test_settings_can_be_recomputed(tmp_path):
 def test_a_wrong_option_is_refused(airflow_configure, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         airflow_configure(**arguments)
+
+
+URI = "postgres://ada:s3cret@db.example.com:5433/orders?sslmode=require"
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda: {"db": URI},
+        lambda: {"db": {"conn_type": "postgres", "port": 5433, "extra": {"sslmode": "require"}}},
+        lambda: {"db": '{"conn_type": "postgres", "port": 5433, "extra": {"sslmode": "require"}}'},
+        lambda: {"db": StoredConnection(uri=URI)},
+        lambda: [StoredConnection("db", uri=URI)],
+        lambda: Connection(conn_id="db", conn_type="postgres", port=5433, extra='{"sslmode": "require"}'),
+    ],
+    ids=["uri", "dict extra", "json", "model", "list", "one"],
+)
+def test_a_connection_can_be_given_as_people_have_it(given, run_task, airflow_variables, airflow_connections):
+    expected = ["eu", "postgres", 5433, {"sslmode": "require"}]
+    assert run_task(task(look_up)(), variables={"region": "eu"}, connections=given()).xcom == expected
+    airflow_variables({"region": "eu"})
+    airflow_connections(given())
+    assert look_up() == expected
+
+
+def test_a_variable_can_be_any_json_value(airflow_variables):
+    values = {"object": {"a": [1]}, "number": 2.5, "flag": False, "nothing": None}
+    airflow_variables(values)
+    assert {key: Variable.get(key, deserialize_json=True) for key in values} == values
+
+
+def test_a_connection_can_be_set_without_the_database(create_connection_without_db):
+    create_connection_without_db(StoredConnection("db", uri=URI))
+    assert BaseHook.get_connection("db").password == "s3cret"
+
+
+def test_dags_and_runs_from_earlier_fixtures_can_be_cleaned_away(create_dummy_dag, session, request):
+    create_dummy_dag()
+    request.getfixturevalue("clean_dags_dagruns_and_dagbundles")
+    assert [session.query(model).count() for model in (DagModel, DagRun)] == [0, 0]

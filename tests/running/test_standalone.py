@@ -184,7 +184,11 @@ def test_a_context_is_the_inside_of_a_task(task_context):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"xcoms": {1: 2}}, "is seeded under"), ({"variables": {"a": 1}}, "must be a string")],
+    [
+        ({"xcoms": {1: 2}}, "is seeded under"),
+        ({"variables": {"a": {1}}}, "JSON can hold"),
+        ({"variable": {}}, r"run_task\(\) has no argument"),
+    ],
 )
 def test_a_wrong_seed_is_refused(run_task, arguments, message):
     with pytest.raises(TypeError, match=message):

@@ -8,12 +8,12 @@ from datetime import datetime, timedelta, timezone
 import pytest
 from airflow.models import DagRun
 from running.kit import (
-    AIRFLOW,
     Asset,
     DateTimeSensorAsync,
     ExternalTaskSensor,
     TriggerDagRunOperator,
     Variable,
+    since,
     task,
 )
 from sqlalchemy import select
@@ -21,10 +21,6 @@ from sqlalchemy import select
 from pytest_windtunnel.matchers import TaskOutcome, failed, skipped, succeeded
 
 DAY = datetime(2016, 1, 2, tzinfo=timezone.utc)
-
-
-def since(*version):
-    return pytest.mark.skipif(version > AIRFLOW, reason=f"needs Airflow {version[0]}.{version[1]}")
 
 
 @pytest.mark.requires_airflow3

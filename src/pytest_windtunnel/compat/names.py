@@ -36,6 +36,23 @@ PLACES: dict[str, dict[str, str | None]] = {
         "2.10": "airflow.operators.empty:EmptyOperator",
         "3.0": "airflow.providers.standard.operators.empty:EmptyOperator",
     },
+    "BaseSensorOperator": {
+        "2.10": "airflow.sensors.base:BaseSensorOperator",
+        "3.0": "airflow.sdk.bases.sensor:BaseSensorOperator",
+    },
+    "PokeReturnValue": {
+        "2.10": "airflow.sensors.base:PokeReturnValue",
+        "3.0": "airflow.sdk.bases.sensor:PokeReturnValue",
+    },
+    "Param": {"2.10": "airflow.models.param:Param", "3.0": "airflow.sdk.definitions.param:Param"},
+    "ParamsDict": {
+        "2.10": "airflow.models.param:ParamsDict",
+        "3.0": "airflow.sdk.definitions.param:ParamsDict",
+    },
+    "parsing_context": {
+        "2.10": "airflow.utils.dag_parsing_context:_airflow_parsing_context_manager",
+        "3.0": "airflow.sdk.definitions._internal.dag_parsing_context:_airflow_parsing_context_manager",
+    },
     "cron_presets": {"2.10": "airflow.utils.dates:cron_presets"},
     # Variables and Connections.
     "Variable": {"2.10": "airflow.models:Variable", "3.0": "airflow.sdk:Variable"},
@@ -77,6 +94,23 @@ PLACES: dict[str, dict[str, str | None]] = {
     "ErrorType": {"3.0": "airflow.sdk.exceptions:ErrorType"},
     "supervisor": {"3.0": "airflow.sdk.execution_time.supervisor"},
     "ServerDagRun": {"3.0": "airflow.api_fastapi.execution_api.datamodels.taskinstance:DagRun"},
+    "get_current_context": {
+        "2.10": "airflow.operators.python:get_current_context",
+        "3.0": "airflow.sdk:get_current_context",
+    },
+    "LazyXComSequence": {
+        "2.10": "airflow.models.xcom:LazyXComSelectSequence",
+        "3.0": "airflow.sdk.execution_time.lazy_sequence:LazyXComSequence",
+    },
+    "msgpack_hook": {"3.0": "airflow.sdk.execution_time.comms:_msgpack_enc_hook"},
+    "BlockedDBSession": {"3.0": "airflow.sdk.execution_time.supervisor:BlockedDBSession"},
+    "to_dag_processor": {"3.0": "airflow.dag_processing.processor:ToManager"},
+    "to_triggerer": {"3.0": "airflow.jobs.triggerer_job_runner:ToTriggerSupervisor"},
+    "TriggerEvent": {"2.10": "airflow.triggers.base:TriggerEvent"},
+    "AirflowSkipException": {
+        "2.10": "airflow.exceptions:AirflowSkipException",
+        "3.2": "airflow.sdk.exceptions:AirflowSkipException",
+    },
     "SdkConnection": {"3.0": "airflow.sdk:Connection"},
     "AirflowTaskTimeout": {
         "2.10": "airflow.exceptions:AirflowTaskTimeout",
@@ -90,6 +124,12 @@ PLACES: dict[str, dict[str, str | None]] = {
     "user_models": {"2.10": "airflow.providers.fab.auth_manager.models", "3.0": None},
     "Base": {"2.10": "airflow.models.base:Base"},
     "AssetActive": {"3.0": "airflow.models.asset:AssetActive"},
+    "AssetDagRunQueue": {
+        "2.10": "airflow.models.dataset:DatasetDagRunQueue",
+        "3.0": "airflow.models.asset:AssetDagRunQueue",
+    },
+    "AssetEvent": {"2.10": "airflow.models.dataset:DatasetEvent", "3.0": "airflow.models.asset:AssetEvent"},
+    "AssetModel": {"2.10": "airflow.models.dataset:DatasetModel", "3.0": "airflow.models.asset:AssetModel"},
     "ConnectionModel": {"2.10": "airflow.models.connection:Connection"},
     "DagBundleModel": {"3.0": "airflow.models.dagbundle:DagBundleModel"},
     "DagCode": {"2.10": "airflow.models.dagcode:DagCode"},
@@ -112,6 +152,11 @@ PLACES: dict[str, dict[str, str | None]] = {
     "DagRunInfo": {"2.10": "airflow.timetables.base:DagRunInfo"},
     "DataInterval": {"2.10": "airflow.timetables.base:DataInterval"},
     "infer_automated_data_interval": {"3.1": "airflow.models.dag:infer_automated_data_interval"},
+    "infer_interval_method": {"2.10": "airflow.models.dag:DAG.infer_automated_data_interval", "3.1": None},
+    "Timetable": {"2.10": "airflow.timetables.base:Timetable"},
+    "time_out_inputs": {
+        "3.3": "airflow.jobs.scheduler_job_runner:SchedulerJobRunner.check_awaiting_input_timeouts"
+    },
     "DagRunType": {"2.10": "airflow.utils.types:DagRunType"},
     "DagRunTriggeredByType": {"3.0": "airflow.utils.types:DagRunTriggeredByType"},
     "DepContext": {"2.10": "airflow.ti_deps.dep_context:DepContext"},

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -73,6 +74,31 @@ class ImportWatch:
         self.cancel()
         if self._after:
             self._after()
+
+
+class FileImportWatch:
+    """Calls `after(module)` once the code has run of any module whose file `is_wanted`."""
+
+    def __init__(self, is_wanted: Callable[[str], bool], *, after: Callable[[ModuleType], None]) -> None:
+        self._is_wanted, self._after, self._pid = is_wanted, after, os.getpid()
+        # Behind pytest's own finder, which must go on rewriting asserts.
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and spec.origin and self._is_wanted(spec.origin) and os.getpid() == self._pid:
+            spec.loader = _Loader(spec.loader, self._load)  # type: ignore[assignment]
+        return spec
+
+    def _load(self, loader: Any, module: ModuleType) -> None:
+        __tracebackhide__ = True
+        module.__loader__ = module.__spec__.loader = loader  # type: ignore[union-attr]
+        loader.exec_module(module)
+        self._after(module)
 
 
 class _Loader:

@@ -18,7 +18,7 @@ from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.parsing.placeholder_values import MARK
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
-_LOCAL = ("", "localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+LOCAL_HOSTS = ("", "localhost", "127.0.0.1", "::1", "::ffff:127.0.0.1", "0.0.0.0", "::")
 # These give up on a placeholder, which is no URL, where a real value would have them connect.
 _HTTP = {
     "httpx": ("Client.request",),
@@ -28,17 +28,27 @@ _HTTP = {
 # Database drivers written in C. `psycopg.connect` is bound at import, so it is listed as well.
 _DRIVERS = {
     "psycopg2": ("_connect",),
-    "psycopg": ("Connection.connect", "connect"),
+    "psycopg": ("Connection.connect", "AsyncConnection.connect", "connect"),
+    "mysql.connector.connection_cext": ("CMySQLConnection.__init__",),
     "MySQLdb.connections": ("Connection.__init__",),
     "pymssql": ("connect",),
     "pyodbc": ("connect",),
 }
+# A gRPC channel connects at its first call.
+_GRPC = {
+    "grpc._channel": tuple(
+        f"_{kind}MultiCallable.{method}"
+        for kind in ("UnaryUnary", "StreamUnary", "UnaryStream", "StreamStream")
+        for method in ("__call__", *(("with_call", "future") if kind.endswith("Unary") else ()))
+    )
+}
+_LIBRARIES = _HTTP | _DRIVERS | _GRPC
 _SETTING = re.compile(r"(\w+)\s*=\s*(?:'((?:\\.|[^'])*)'|\{([^}]*)\}|([^\s;]*))")
 _URI = re.compile(r"\w+://(?:.*@)?([^/:?@]+)(?::(\d+))?")
 
 
 class Attempt(NamedTuple):
-    # "connect", "resolve", or "other" for a datagram or a Unix socket, which has no host.
+    # "connect", "resolve", or "other" for a datagram or a Unix socket. The last has no host.
     kind: str
     host: str = ""
     port: str = ""
@@ -58,37 +68,53 @@ def watch_network(note: Callable[[Attempt], object]) -> Iterator[None]:
     def connect(real: Callable[..., Any], sock: socket.socket, address: Any) -> Any:
         __tracebackhide__ = True
         # Connecting a datagram socket sends nothing; it is a common way to learn one's own address.
-        if (
-            sock.family in _INTERNET
-            and sock.type == socket.SOCK_STREAM
-            and type(address) is tuple
-            and address[1:]
-        ):
-            tell("connect", address[0], address[1])
-        else:
-            note(Attempt("other"))
+        tell_address("connect" if sock.type == socket.SOCK_STREAM else "other", sock, address)
         return real(sock, address)
 
-    def send_datagram(real: Callable[..., Any], *args: Any) -> Any:
-        note(Attempt("other"))
-        return real(*args)
+    def send_datagram(real: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
+        __tracebackhide__ = True
+        tell_address("other", sock, args[-1])
+        return real(sock, *args)
+
+    def tell_address(kind: str, sock: socket.socket, address: Any) -> None:
+        __tracebackhide__ = True
+        if sock.family in _INTERNET and isinstance(address, tuple) and address[1:]:
+            tell(kind, address[0], address[1])
+        else:
+            note(Attempt("other"))
 
     def resolve(real: Callable[..., Any], host: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         port = args[0] if args else kwargs.get("port")
-        if host and host not in (*_LOCAL, socket.gethostname()) and not _is_numeric(host):
+        if host and host not in (*LOCAL_HOSTS, socket.gethostname()) and not _is_numeric(host):
             # Without a network the attempt ends here, and production would go on to connect.
             tell("connect" if port else "resolve", host, port)
         answer = real(host, *args, **kwargs)
         if isinstance(answer, list) and isinstance(host, str):
-            resolved.update((entry[4][0], host) for entry in answer)
+            # This machine's own name may resolve to 127.0.0.1, which stays local.
+            addresses = [
+                entry[4][0] for entry in answer if host in LOCAL_HOSTS or entry[4][0] not in LOCAL_HOSTS
+            ]
+            resolved.update(dict.fromkeys(addresses, host))
         return answer
 
     def connect_driver(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        host, port = driver_address(next((arg for arg in args if isinstance(arg, str)), ""), kwargs)
+        text = next((arg for arg in args if isinstance(arg, str)), "")
+        host, port = driver_address(text, kwargs, os.environ.get("PGHOST") or "localhost")
         note(Attempt("other") if host.startswith("/") else Attempt("connect", host, port))
         return real(*args, **kwargs)
+
+    def call_grpc(real: Callable[..., Any], method: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        target = method._target.decode()
+        host, _, port = re.sub(r"^(dns|ipv4|ipv6):/*", "", target).rpartition(":")
+        note(
+            Attempt("other")
+            if target.startswith("unix")
+            else Attempt("connect", host.strip("[]") or port, host and port)
+        )
+        return real(method, *args, **kwargs)
 
     def request(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -97,19 +123,20 @@ def watch_network(note: Callable[[Attempt], object]) -> Iterator[None]:
         return real(*args, **kwargs)
 
     def patch_library(name: str) -> None:
-        for path in (_HTTP | _DRIVERS)[name]:
+        spy: Any = request if name in _HTTP else call_grpc if name in _GRPC else connect_driver
+        for path in _LIBRARIES[name]:
             parent, _, attribute = path.rpartition(".")
             # A conftest may have put a stub in the library's place.
             with suppress(AttributeError):
                 owner = attrgetter(parent)(sys.modules[name]) if parent else sys.modules[name]
-                patches.enter_context(wrapped(owner, attribute, request if name in _HTTP else connect_driver))
+                patches.enter_context(wrapped(owner, attribute, spy))
 
     with ExitStack() as patches:
         for name, spy in (("connect", connect), ("connect_ex", connect), ("sendto", send_datagram)):
             patches.enter_context(wrapped(socket.socket, name, spy))
-        for name in ("getaddrinfo", "gethostbyname"):
+        for name in ("getaddrinfo", "gethostbyname", "gethostbyname_ex"):
             patches.enter_context(wrapped(socket, name, resolve))
-        for name in _HTTP | _DRIVERS:
+        for name in _LIBRARIES:
             if name in sys.modules:
                 patch_library(name)
             else:
@@ -121,7 +148,7 @@ def _is_numeric(host: Any) -> bool:
     return isinstance(host, str) and (":" in host or host.replace(".", "").isdigit())
 
 
-def driver_address(text: str, options: dict[str, Any]) -> tuple[str, str]:
+def driver_address(text: str, options: dict[str, Any], default_host: str = "localhost") -> tuple[str, str]:
     """The host and port in a connection string or in keyword arguments, and nothing else from them."""
     text = text or str(options.get("conninfo") or options.get("dsn") or "")
     if uri := _URI.match(text):
@@ -130,7 +157,10 @@ def driver_address(text: str, options: dict[str, Any]) -> tuple[str, str]:
         settings = {name.lower(): "".join(value) for name, *value in _SETTING.findall(text)}
     settings |= options
     host = next(filter(None, map(settings.get, ("host", "hostaddr", "server"))), None)
-    host = host or (text if re.fullmatch(r"[\w.-]+", text) else "localhost")
+    host = host or (text if re.fullmatch(r"[\w.-]+", text) else default_host)
+    # SQL Server's way to write an address.
+    if address := re.fullmatch(r"(?:tcp:)?([^,]+),(\d+)", str(host)):
+        return address[1], address[2]
     return str(host), str(settings.get("port") or "")
 
 

@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.alarm import real_seconds
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.errors import DagRunDriveError
 
@@ -21,7 +22,7 @@ _TIMEZONE_MODULES = (
     "airflow.sdk._shared.timezones.timezone",
 )
 NEVER_MET = "its condition is never met and it has no timeout"
-_NEVER_RUN = "it waits for a Dag run that it triggered, and nothing runs that one here"
+_NEVER_RUN = "it waits for a Dag run that it triggered, and only run_dag(follow=True) runs that one"
 _SLEEPERS = {
     "airflow.sensors.base": NEVER_MET,
     "airflow.sdk.bases.sensor": NEVER_MET,
@@ -54,11 +55,13 @@ class Clock:
         self._rounds: Counter[Hashable] = Counter()
         self.begin("", None)
 
-    def begin(self, task: str, execution_timeout: timedelta | None) -> None:
-        """Note which task is about to run."""
-        self._task = task
+    def begin(
+        self, task: str, execution_timeout: timedelta | None, run_limit: timedelta | None = None
+    ) -> None:
+        """Note which task is about to run. `run_limit` is the skipped time at which its run times out."""
+        self._task, self._run_limit = task, run_limit
         self._limit = None if execution_timeout is None else self.skipped + execution_timeout
-        self._started = time.monotonic()
+        self._started = real_seconds()
         self._rounds.pop("sleep", None)
 
     def skip_to(self, moment: datetime) -> None:
@@ -76,11 +79,17 @@ class Clock:
 
     def sleep(self, seconds: float, why_endless: str) -> None:
         __tracebackhide__ = True
-        if seconds <= _SHORT_SLEEP and time.monotonic() - self._started < _SHORT_SLEEPS_IN_ALL:
+        if seconds <= _SHORT_SLEEP and real_seconds() - self._started < _SHORT_SLEEPS_IN_ALL:
+            before = time.monotonic()
             time.sleep(seconds)
+            # Under a frozen clock no time has passed.
+            self.skipped += timedelta(seconds=max(0, seconds - (time.monotonic() - before)))
             return
         self.skipped += timedelta(seconds=seconds)
         self.count_round("sleep", why_endless)
+        # Of two limits that one long sleep passes, the earlier acts.
+        if self._run_limit is not None and self._run_limit < min(self.skipped, self._limit or self.skipped):
+            raise names.AirflowSkipException("The run has passed its dagrun_timeout.")
         if self._limit is not None and self.skipped > self._limit:
             raise names.AirflowTaskTimeout(f"Task {self._task!r} ran past its execution_timeout")
 

@@ -8,7 +8,7 @@ from pytest_windtunnel.compat import names
 from pytest_windtunnel.running import instances
 from pytest_windtunnel.running.clock import now
 from pytest_windtunnel.running.dag_maker import DagMaker
-from pytest_windtunnel.running.isolation import fresh_copy, isolated
+from pytest_windtunnel.running.isolation import fresh_copy, inside_task
 from pytest_windtunnel.running.runs import UNSET
 from pytest_windtunnel.running.workers import worker
 from pytest_windtunnel.sandbox import database
@@ -30,6 +30,8 @@ _TASK_ARGUMENTS = (
     "outlets",
     "email",
 )
+# Seconds, as in Airflow's own fixture. A test calls `execute` itself, so no wait is skipped.
+_SENSOR_TIMEOUT = 7
 _COLUMNS = ("hostname", "unixname", "pid", "external_executor_id", "last_heartbeat_at")
 
 
@@ -56,7 +58,7 @@ class RunnableInstance:
         """Return a rendered copy of the operator."""
         __tracebackhide__ = True
         task, session = fresh_copy(self._operator), database.session()
-        with isolated(task), worker().context_of(self._ti, task, session) as own:
+        with inside_task(task, f"Task {task.task_id!r}"), worker().context_of(self._ti, task, session) as own:
             own.update({k: v for k, v in (context or {}).items() if k not in ("ti", "task")})
             return worker().render(own["ti"], own)
 
@@ -100,6 +102,8 @@ class CreateTaskOfOperator(_Companion):
     def __call__(self, operator_class: Any, *, dag_id: str, session: Any = None, **kwargs: Any) -> Any:
         """Store a Dag of one operator, and return the operator."""
         __tracebackhide__ = True
+        if issubclass(operator_class, names.BaseSensorOperator):
+            kwargs.setdefault("timeout", _SENSOR_TIMEOUT)
         with self._maker(dag_id, session=session):
             return operator_class(**kwargs)
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from pytest_windtunnel.running import dags, instances, runs, scheduler
+from pytest_windtunnel.running import assets, dags, instances, runs, scheduler
 from pytest_windtunnel.running.dags import StoredDags
-from pytest_windtunnel.running.driver import execute_dag_run
+from pytest_windtunnel.running.driver import drive
 from pytest_windtunnel.running.outcomes import DagRunResult, task_key
 from pytest_windtunnel.running.runs import UNSET, UnsetType
+from pytest_windtunnel.running.stubs import Stubs, StubTable
 from pytest_windtunnel.running.triggerer import DEFAULT_TRIGGER_TIMEOUT
 from pytest_windtunnel.running.workers import prepare_dag_runs
 from pytest_windtunnel.sandbox import database
@@ -160,6 +161,7 @@ class DagMaker:
             made.bundle_name,
             made.bundle_version,
             made.session,
+            is_paused=bool(made.dag.is_paused_upon_creation),
             activate_assets=made.activate_assets,
         )
 
@@ -331,19 +333,27 @@ class DagMaker:
         self,
         dag_run: Any = None,
         *,
+        conf: Mapping[str, Any] | None = None,
+        stub: StubTable | None = None,
         dag_run_kwargs: dict[str, Any] | None = None,
         run_triggerer: bool = False,
         trigger_timeout: float = DEFAULT_TRIGGER_TIMEOUT,
     ) -> DagRunResult:
         """Run the whole Dag. Tasks' exceptions end up in the result."""
         __tracebackhide__ = True
-        return execute_dag_run(
-            self._run_for(dag_run, dag_run_kwargs),
-            self.dag,
-            session=self.session,
-            run_triggerer=run_triggerer,
-            trigger_timeout=trigger_timeout,
-        )
+        stubs = Stubs(stub)
+        stubs.require_matches([self.dag])
+        if conf is not None:
+            if dag_run is not None:
+                raise ValueError("Pass dag_run, or conf for a new one, not both.")
+            dag_run_kwargs = runs.merged(dag_run_kwargs, {"conf": conf})
+        if dag_run is None and (by_assets := assets.run_defaults(self.dag, dag_run_kwargs or {})):
+            events = assets.unconsumed_events(self.dag, self.session)
+            run = self.create_dagrun(**{"run_id": "test", **by_assets, **(dag_run_kwargs or {})})
+            assets.consume(run, events, self.session)
+        else:
+            run = self._run_for(dag_run, dag_run_kwargs)
+        return drive(run, self.dag, self.session, stubs, run_triggerer, trigger_timeout)
 
     def cleanup(self) -> None:
         """Delete this test's Dags and their runs now. The end of the test does so anyway."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, update
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import wrapped
@@ -17,6 +17,7 @@ from pytest_windtunnel.compat.version import AIRFLOW
 
 # The current test's Dags as their authors wrote them. The database keeps no code to run.
 authored: dict[str, Any] = {}
+FOLDER_BUNDLE = "dags-folder"
 
 
 def new(dag_id: str, **arguments: Any) -> Any:
@@ -28,6 +29,15 @@ def new(dag_id: str, **arguments: Any) -> Any:
 def is_dag(value: Any) -> bool:
     """Whether this is a Dag as its author wrote it, whose tasks can run."""
     return isinstance(value, names.DAG) and not isinstance(value, names.SerializedDAG)
+
+
+def checked(value: Any, caller: str) -> Any:
+    __tracebackhide__ = True
+    if not is_dag(value):
+        raise TypeError(
+            f"{caller} takes a Dag or its id, not {value!r}. A @dag function gives one when it is called."
+        )
+    return value
 
 
 def is_operator(value: Any) -> bool:
@@ -98,7 +108,7 @@ def model(dag_id: str, session: Any) -> Any:
 
 
 @contextmanager
-def _timetable_registered(dag: Any) -> Iterator[None]:
+def timetable_registered(dag: Any) -> Iterator[None]:
     """Airflow serializes only timetables that a plugin names; a test's own has no plugin."""
     kind = type(dag.timetable)
     if kind.__module__.startswith(("airflow.timetables.", "airflow.sdk.")):
@@ -132,6 +142,17 @@ def forget(dag_ids: Iterable[str], session: Any) -> None:
     session.expunge_all()
 
 
+def forget_all(session: Any) -> None:
+    """Delete every Dag, run and bundle."""
+    forget(
+        {*session.scalars(select(names.DagModel.dag_id)), *session.scalars(select(names.DagRun.dag_id))},
+        session,
+    )
+    if names.DagBundleModel:
+        session.execute(delete(names.DagBundleModel))
+        session.commit()
+
+
 class StoredDags:
     """The Dags that one test has stored. They are forgotten when the stack closes."""
 
@@ -141,19 +162,36 @@ class StoredDags:
         self._digests = 0
         stack.callback(authored.clear)
 
-    def digest(self) -> str:
+    def _digest(self) -> str:
         """Sixteen hex digits: new at each call, and the same whenever this test runs."""
         self._digests += 1
         return hashlib.sha256(f"{self._test_id}:{self._digests}".encode()).hexdigest()[:16]
 
     def new_dag_id(self) -> str:
         name = self._test_id.partition("[")[0].rpartition("::")[2]
-        return f"{re.sub(r'[^A-Za-z0-9_]', '_', name)[:80]}-{self.digest()[:8]}"
+        return f"{re.sub(r'[^A-Za-z0-9_]', '_', name)[:80]}-{self._digest()[:8]}"
 
-    def store(self, dag: Any, bundle: str, version: str | None, session: Any, **how: bool) -> Any:
-        """Write a Dag to the database and return its serialized row."""
+    def new_run_id(self, dag: Any) -> str:
+        return (
+            f"manual__pytest-windtunnel-{re.sub(r'[^A-Za-z0-9_-]', '_', dag.dag_id)[:200]}-{self._digest()}"
+        )
+
+    def store(
+        self,
+        dag: Any,
+        bundle: str,
+        version: str | None,
+        session: Any,
+        *,
+        is_paused: bool,
+        activate_assets: bool = True,
+    ) -> Any:
+        """Write a Dag to the database and return its serialized row. `is_paused` acts the first time."""
         __tracebackhide__ = True
-        self._stack.enter_context(_timetable_registered(dag))
-        row = _store(dag, bundle, version, session, **how)
+        self._stack.enter_context(timetable_registered(dag))
+        row = _store(dag, bundle, version, session, activate_assets=activate_assets)
+        if dag.dag_id not in authored:
+            session.execute(update(names.DagModel).filter_by(dag_id=dag.dag_id).values(is_paused=is_paused))
+            session.commit()
         authored[dag.dag_id] = dag
         return row

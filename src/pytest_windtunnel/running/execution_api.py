@@ -210,16 +210,6 @@ class _TaskRunnerModule(ModuleType):
 
 
 @contextmanager
-def serving() -> Iterator[None]:
-    """Within it, this thread is on the server's side."""
-    token = logs.serving.set(True)
-    try:
-        yield
-    finally:
-        logs.serving.reset(token)
-
-
-@contextmanager
 def _own_scoped_session() -> Iterator[None]:
     """Routes commit and close the thread's session, which is also the test's."""
     registry = settings.Session.registry
@@ -244,7 +234,7 @@ class _Transport(httpx.BaseTransport):
 def _respond(request: httpx.Request, route: Any, path: dict[str, str]) -> httpx.Response:
     response = Response(status_code=route.status_code or 200)
     try:
-        with serving(), _own_scoped_session(), create_session(scoped=False) as session:
+        with logs.on_servers_side(), _own_scoped_session(), create_session(scoped=False) as session:
             value = _call(route.endpoint, _Call(request, path, session, response))
             if isinstance(value, Response):
                 return httpx.Response(value.status_code, headers=value.headers.raw, content=bytes(value.body))

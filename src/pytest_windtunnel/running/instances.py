@@ -6,23 +6,27 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_windtunnel.errors import TaskResolutionError
-from pytest_windtunnel.running import dags, runs, scheduler, triggerer
-from pytest_windtunnel.running.isolation import fresh_copy, isolated
-from pytest_windtunnel.running.outcomes import Attempt
+from pytest_windtunnel.running import attempts, dags, runs, scheduler, triggerer
+from pytest_windtunnel.running.isolation import fresh_copy, isolated, pass_on_interruption
+from pytest_windtunnel.running.outcomes import Attempt, task_key
 from pytest_windtunnel.running.workers import prepare_dag_runs, worker
 from pytest_windtunnel.sandbox import database
 
 
-def attempt(ti: Any, task: Any, session: Any) -> Attempt:
+def attempt(ti: Any, task: Any, session: Any, adjust: Callable[[Any], None] | None = None) -> Attempt:
+    """`adjust` may change the rendered operator before it executes."""
     __tracebackhide__ = True
     prepare_dag_runs()
-    scheduled_task = ti.task
+    scheduled_task, key = ti.task, task_key(ti.task_id, ti.map_index)
     try:
-        with isolated(task):
-            return worker().execute(ti, fresh_copy(task), session)
+        with isolated(task, f"Task {key!r}"):
+            made = attempts.observed(lambda: worker().execute(ti, fresh_copy(task), session), adjust)
     finally:
         if not scheduler.authoring_dag_schedules():
             ti.task = scheduled_task
+    pass_on_interruption(made.error)
+    attempts.warn_of(made.callback_errors, f"task {key!r}")
+    return made
 
 
 def run_once(
@@ -50,6 +54,7 @@ def run_once(
     made = attempt(ti, task, session)
     if run_triggerer and ti.state == "deferred":
         cause = triggerer.fire(ti, task, session, trigger_timeout)
+        triggerer.call_back_if_ended(ti, task, session)
         if ti.state == "scheduled":
             made = attempt(ti, task, session)
         if cause is not None and made.error is not None:

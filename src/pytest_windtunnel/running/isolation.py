@@ -6,6 +6,7 @@ import bdb
 import copy
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,8 +14,11 @@ from typing import Any
 import pytest
 from _pytest.outcomes import OutcomeException
 
+from pytest_windtunnel.compat.alarm import alarm_kept
 from pytest_windtunnel.errors import DagRunDriveError
 from pytest_windtunnel.running import dags, logs, patches
+from pytest_windtunnel.running.memory import memory_restored
+from pytest_windtunnel.running.network_guard import network_guarded
 
 # Airflow takes these for the task's failure, but they are addressed to pytest.
 _NOT_THE_TASKS = (
@@ -27,18 +31,44 @@ _NOT_THE_TASKS = (
 
 
 @contextmanager
-def isolated(task: Any) -> Iterator[None]:
-    environment = dict(os.environ)
+def isolated(task: Any, subject: str) -> Iterator[None]:
+    """For an attempt, a trigger or a callback. `subject` names it at the start of a sentence."""
+    __tracebackhide__ = True
+    with inside_task(task, subject), memory_restored(task):
+        yield
+
+
+@contextmanager
+def inside_task(task: Any, subject: str) -> Iterator[None]:
+    """All of `isolated` but the undoing of changes to objects, for a test that goes on to read them."""
+    __tracebackhide__ = True
+    with (
+        _process_restored(),
+        alarm_kept(),
+        patches.borrowed(task),
+        logs.masked(),
+        logs.task_level_followed(),
+        network_guarded(subject, task),
+    ):
+        yield
+
+
+@contextmanager
+def _process_restored() -> Iterator[None]:
+    environment, directory, import_path = dict(os.environ), os.getcwd(), list(sys.path)
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        with patches.borrowed(task), logs.masked(), logs.task_level_followed():
-            yield
+        yield
     finally:
         if on_terminate is not None and signal.getsignal(signal.SIGTERM) is not on_terminate:
             signal.signal(signal.SIGTERM, on_terminate)
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
-        os.environ.update({k: v for k, v in environment.items() if os.environ.get(k) != v})
+        os.environ.update(
+            {name: value for name, value in environment.items() if os.environ.get(name) != value}
+        )
+        sys.path[:] = import_path
+        os.chdir(directory)
 
 
 def pass_on_interruption(error: BaseException | None) -> None:
@@ -56,25 +86,25 @@ def fresh_copy(task: Any) -> Any:
     else:
         fields = vars(task)
     for name in fields.keys() & set(task.template_fields):
-        fields[name] = _unshared(fields[name], set())
+        fields[name] = unshared(fields[name])
     return task
 
 
-def _unshared(value: Any, within: set[int]) -> Any:
+def unshared(value: Any, within: frozenset[int] = frozenset()) -> Any:
     if id(value) in within:
         return value
     within = within | {id(value)}
     if type(value) in (list, tuple):
-        return type(value)(_unshared(item, within) for item in value)
+        return type(value)(unshared(item, within) for item in value)
     if type(value) is dict:
-        return {key: _unshared(item, within) for key, item in value.items()}
+        return {key: unshared(item, within) for key, item in value.items()}
     if type(value).__module__.startswith("kubernetes."):  # Its operators render these by type.
         return copy.deepcopy(value)
     names = _template_fields(value)
     if names and not dags.is_operator(value):
         value = copy.copy(value)
         for name in vars(value).keys() & set(names):
-            vars(value)[name] = _unshared(vars(value)[name], within)
+            vars(value)[name] = unshared(vars(value)[name], within)
     return value
 
 

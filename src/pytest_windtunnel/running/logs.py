@@ -79,6 +79,16 @@ _NEVER_SECRET = {"timestamp", "level", "logger", "loc", "exc_info", "dag_id", "t
 serving = ContextVar("serving", default=False)
 
 
+@contextmanager
+def on_servers_side() -> Iterator[None]:
+    """Within it, this thread is on the server's side."""
+    token = serving.set(True)
+    try:
+        yield
+    finally:
+        serving.reset(token)
+
+
 class _CurrentStdout:
     def __getattr__(self, name: str) -> Any:
         return getattr(sys.stdout, name)

@@ -9,7 +9,7 @@ from airflow.sdk.exceptions import ErrorType
 from airflow.sdk.execution_time import comms
 
 from pytest_windtunnel.errors import DagRunDriveError
-from pytest_windtunnel.running import logs
+from pytest_windtunnel.running import logs, wire
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
 from pytest_windtunnel.sandbox import secret_lookups
 
@@ -41,8 +41,10 @@ class MemoryComms:
             return None
         self._inputs.sent.append(msg)
         scripted = self._test_double and self._test_double.send(msg=msg)
+        received = wire.as_received(msg)
         if answer := getattr(self, f"_{kind}", None):
-            return answer(msg)
+            with logs.on_servers_side():
+                return answer(received)
         if type(scripted).__module__ == comms.__name__:
             return scripted
         if kind in _NOTHING_YET:
@@ -90,7 +92,7 @@ class MemoryComms:
         return comms.XComSequenceSliceResult(root=values[msg.start : msg.stop : msg.step])
 
     def _SetXCom(self, msg: Any) -> None:
-        self._inputs.xcoms[self._key(msg)] = copy.deepcopy(msg.value)
+        self._inputs.xcoms[self._key(msg)] = msg.value
 
     def _DeleteXCom(self, msg: Any) -> None:
         self._inputs.xcoms.pop(self._key(msg), None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 RETURN_KEY = "return_value"
+_GOOD_ENDS = ("success", "skipped")
 
 
 @dataclass
@@ -18,6 +19,9 @@ class Attempt:
     ti: Any  # What the task saw as `ti`; its `task` is the rendered operator.
     context: Any = None
     msg: Any = None
+    rendered: dict[str, Any] = field(default_factory=dict)
+    choice: Any = None  # Of a branch.
+    callback_errors: list[BaseException] = field(default_factory=list)
 
 
 def task_key(task_id: str, map_index: int = -1) -> str:
@@ -41,6 +45,13 @@ class TaskResult:
     xcom: Any
     error: BaseException | None
     ti: Any = field(compare=False)
+    # The templated fields as the last attempt got them, and all that it pushed, by key.
+    rendered: dict[str, Any] = field(default_factory=dict, compare=False)
+    xcoms: dict[str, Any] = field(default_factory=dict, compare=False)
+    tries: int = 0
+
+    def __bool__(self) -> bool:
+        return self.state in _GOOD_ENDS
 
     @property
     def key(self) -> str:
@@ -64,13 +75,22 @@ class DagRunResult:
 
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, dag_run: Any, tasks: tuple[TaskResult, ...], executed: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        dag_run: Any,
+        tasks: tuple[TaskResult, ...],
+        executed: tuple[str, ...],
+        callback_errors: list[BaseException],
+    ) -> None:
         self.dag_run = dag_run
         self.dag_id: str = dag_run.dag_id
         self.run_id: str = dag_run.run_id
         self.state = dag_run.state
         self.tasks = tasks
         self.executed = executed
+        self.callback_errors = callback_errors
+        # The runs that `follow` added: by Dag id, and `id[1]` for a Dag's second.
+        self.runs: dict[str, DagRunResult] = {}
         self._by_key = {task.key: task for task in tasks}
 
     @property
@@ -106,6 +126,10 @@ class DagRunResult:
                 values.setdefault(task.task_id, []).append(task.xcom)
         return values
 
+    def __bool__(self) -> bool:
+        """True only if this run and each that was followed succeeded."""
+        return self.success and all(self.runs.values())
+
     def __getitem__(self, key: str | tuple[str, int]) -> TaskResult:
         __tracebackhide__ = True
         if key_of(key) in self._by_key:
@@ -132,7 +156,8 @@ class DagRunResult:
         # Failures first: pytest cuts a long repr short.
         tasks = sorted(self.tasks, key=lambda task: task.error is None)
         listed = "; ".join(f"{task.key}: {describe(task)}" for task in tasks)
-        return f"<DagRunResult {state_name(self.state)}: {listed}>"
+        failures = "".join(f"{key}: {run!r}; " for key, run in self.runs.items() if not run)
+        return f"<DagRunResult {state_name(self.state)}: {failures}{listed}>"
 
 
 @dataclass(frozen=True, repr=False)
@@ -147,6 +172,11 @@ class TaskRunResult:
     sent: tuple[Any, ...]
     ti: Any = field(compare=False)
     context: Any = field(compare=False)
+    rendered: dict[str, Any] = field(compare=False)
+    callback_errors: list[BaseException] = field(compare=False)
+
+    def __bool__(self) -> bool:
+        return self.state in _GOOD_ENDS
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.state, self.msg, self.error))

@@ -1,59 +1,136 @@
 """Making `mock.patch("team.orders.Client")` reach a Dag that Airflow loaded.
 
-Airflow runs `team/orders.py` under a generated name, so the patch lands on a second copy of
-the module. While a task runs, the first copy borrows what differs in the second.
+Airflow runs `team/orders.py` under a generated name, so the patch lands on a second copy of the module. While a
+task runs, the first copy borrows what has changed in the second since its import.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType
 from typing import Any
 from unittest import mock
+from weakref import WeakKeyDictionary
 
+from pytest_windtunnel.compat.onimport import FileImportWatch
 from pytest_windtunnel.compat.patching import replaced
+from pytest_windtunnel.parsing.user_code import UserCode
+from pytest_windtunnel.running.memory import GENERATED, are_identical, real_path, users_file
+from pytest_windtunnel.sandbox.home import Sandbox
 
-_GENERATED = "unusual_prefix_"
-_MISSING = object()
-_real_path = functools.cache(os.path.realpath)
+# As far as `patch("orders.s3.meta.client")` reaches.
+_DEPTH = 3
+_PYTHONS_OWN = {"__builtins__", "__spec__", "__warningregistry__", "__slotnames__", "__annotations__"}
+# For each module of the user's, and each class that it defines: what its names held after the import.
+_as_imported: WeakKeyDictionary[Any, dict[str, list[Any]]] = WeakKeyDictionary()
+
+
+@functools.cache
+def note_imports(sandbox: Sandbox) -> None:
+    """Until the sandbox closes. Must begin before any patch. Of an earlier one, only mocks are found."""
+    for name in filter(users_file, list(sys.modules)):
+        _note(sys.modules[name])
+    sandbox.on_close(FileImportWatch(UserCode(()).__contains__, after=_note).cancel)
+
+
+def _note(module: ModuleType) -> None:
+    if type(module) is ModuleType and "@py_builtins" not in vars(module):  # A test module holds no Dag file.
+        for owner in (module, *_own_classes(module).values()):
+            _as_imported[owner] = {name: _outline(value) for name, value in _names(owner).items()}
+
+
+def _names(owner: Any) -> dict[str, Any]:
+    return {name: value for name, value in list(vars(owner).items()) if name not in _PYTHONS_OWN}
+
+
+def _own_classes(module: ModuleType) -> dict[str, type]:
+    classes = {name: value for name, value in _names(module).items() if issubclass(type(value), type)}
+    return {name: value for name, value in classes.items() if value.__module__ == module.__name__}
+
+
+def _outline(value: Any, depth: int = _DEPTH) -> list[Any]:
+    """The value and the objects within it, which `patch.dict` and `patch.object` change in place."""
+    kind = type(value)
+    # Dags and operators belong to the copy that is running.
+    if not depth or issubclass(kind, type | ModuleType | logging.Logger) or hasattr(kind, "dag_id"):
+        return [value]
+    if issubclass(kind, dict):
+        members = [*dict.keys(value), *dict.values(value)]
+    elif kind in (list, tuple, set):
+        members = list(value)
+    else:
+        members = list(object.__getattribute__(value, "__dict__").values()) if kind.__dictoffset__ else []
+    return [value, *(inner for member in members for inner in _outline(member, depth - 1))]
 
 
 @contextmanager
 def borrowed(task: Any) -> Iterator[None]:
+    copies = _copies_of(task.dag.fileloc)
+    running = {id(vars(copy)): vars(copy) for copy in copies if copy.__name__.startswith(GENERATED)}
+    running |= {id(own): own for own in _globals_used_by(task) if _is_from(own, task.dag.fileloc)}
+    lenders = [copy for copy in copies if id(vars(copy)) not in running]
     with ExitStack() as stack:
-        copies = _copies_of(task.dag.fileloc)
-        running = [names for names in copies if _is_generated(names)]
-        for names in _globals_used_by(task):
-            if _is_from(names, task.dag.fileloc) and not any(names is n for n in running):
-                running.append(names)
-        lenders = [n for n in copies if not any(n is other for other in running)]
-        # Compare first, then change: a second lender must not undo the first one's patch.
-        loans = [loan for own in running for lender in lenders for loan in _loans(own, lender)]
-        for owner, name, value in sorted(loans, key=lambda loan: _is_mock(loan[2])):
-            stack.enter_context(_lent(owner, name, value))
+        for own in running.values():
+            for lender in lenders:
+                _borrow(own, lender, stack)
         yield
 
 
-def _copies_of(path: str) -> list[dict[str, Any]]:
+def _borrow(own: dict[str, Any], lender: ModuleType, stack: ExitStack) -> None:
+    def translated(value: Any) -> Any:
+        """A member of the lender's enum is not equal to the same member of the running copy's."""
+        if issubclass(type(value), enum.Enum) and type(value).__module__ == lender.__name__:
+            return getattr(own.get(type(value).__name__), value.name, value)
+        return value
+
+    # Operators that were made from the first copy's class must see a patched method too.
+    for class_name, theirs in _own_classes(lender).items():
+        if issubclass(type(ours := own.get(class_name)), type):
+            for name, value in _patched(theirs).items():
+                stack.enter_context(replaced(ours, name, translated(value)))
+    for name, value in _patched(lender).items():
+        if name in own:
+            stack.callback(own.__setitem__, name, own[name])
+        else:
+            stack.callback(own.pop, name, None)
+        own[name] = translated(value)
+
+
+def _patched(owner: Any) -> dict[str, Any]:
+    before = _as_imported.get(owner)
+    return {
+        name: value
+        for name, value in _names(owner).items()
+        if _is_mock(value)
+        or (before is not None and not are_identical(before.get(name, []), _outline(value)))
+    }
+
+
+def _is_mock(value: Any) -> bool:
+    # An autospecced function is a real function that keeps its mock in `mock`.
+    inner = getattr(value, "mock", None) if type(value) is FunctionType else value
+    return issubclass(type(inner), mock.NonCallableMock)
+
+
+def _copies_of(path: str) -> list[ModuleType]:
     stem = os.path.splitext(os.path.basename(path))[0]
     endings: tuple[str, ...] = (stem, stem.replace("-", "_").replace(".", "_"))
     if stem == "__init__":
         endings += (os.path.basename(os.path.dirname(path)),)
     modules = [sys.modules.get(name) for name in list(sys.modules) if name.endswith(endings)]
-    return [vars(m) for m in modules if inspect.ismodule(m) and _is_from(vars(m), path)]
+    return [module for module in modules if inspect.ismodule(module) and _is_from(vars(module), path)]
 
 
-def _is_from(names: Mapping[str, Any], path: str) -> bool:
-    file = names.get("__file__")
-    return isinstance(file, str) and _real_path(file) == _real_path(path)
-
-
-def _is_generated(names: Mapping[str, Any]) -> bool:
-    return str(names.get("__name__")).startswith(_GENERATED)
+def _is_from(module_globals: Mapping[str, Any], path: str) -> bool:
+    file = module_globals.get("__file__")
+    return isinstance(file, str) and real_path(file) == real_path(path)
 
 
 def _globals_used_by(task: Any) -> Iterator[dict[str, Any]]:
@@ -64,70 +141,3 @@ def _globals_used_by(task: Any) -> Iterator[dict[str, Any]]:
     for code in (getattr(task, "python_callable", None), *arguments.values(), *vars(kind).values()):
         if inspect.isfunction(code):
             yield getattr(inspect.unwrap(code), "__globals__", {})
-
-
-def _loans(own: dict[str, Any], lender: dict[str, Any]) -> Iterator[tuple[Any, str, Any]]:
-    # A module that the test imported may itself be the patched one: give it mocks only.
-    only_mocks = not _is_generated(own)
-    module = lender["__name__"]
-    for name, theirs in list(lender.items()):
-        ours = own.get(name, _MISSING)
-        if name.startswith("__") or not _differs(ours, theirs, module, only_mocks=False):
-            if _is_twin(ours, theirs, module) and inspect.isclass(theirs):
-                yield from _class_loans(ours, theirs, module, only_mocks)
-        elif _is_mock(theirs) or not only_mocks:
-            yield own, name, theirs
-
-
-def _class_loans(ours: Any, theirs: Any, module: str, only_mocks: bool) -> Iterator[Any]:
-    """Operators already made from the first copy's class must see a patched method too."""
-    for name, value in vars(theirs).items():
-        patched = _is_mock(value) or (
-            not name.startswith("_") and isinstance(value, str | int | float | tuple)
-        )
-        foreign = inspect.isfunction(value) and value.__module__ != module
-        if (patched or foreign) and _differs(vars(ours).get(name, _MISSING), value, module, only_mocks):
-            yield ours, name, value
-
-
-def _differs(ours: Any, theirs: Any, module: str, only_mocks: bool) -> bool:
-    if ours is theirs or _is_mock(ours):
-        return False
-    if _is_mock(theirs) or only_mocks:
-        return _is_mock(theirs)
-    if isinstance(theirs, str | bytes | int | float) and type(ours) is type(theirs):
-        return bool(ours != theirs)
-    return not _is_twin(ours, theirs, module)
-
-
-def _is_twin(ours: Any, theirs: Any, module: str) -> bool:
-    """The same definition, executed once by each copy."""
-    if inspect.isfunction(ours) and inspect.isfunction(theirs):
-        return ours.__code__ == theirs.__code__
-    if inspect.isclass(ours) and inspect.isclass(theirs):
-        return theirs.__module__ == module and ours.__qualname__ == theirs.__qualname__
-    # Dags, operators and decorated tasks belong to the copy that is running.
-    return type(ours) is type(theirs) and hasattr(type(theirs), "dag_id")
-
-
-def _is_mock(value: Any) -> bool:
-    # An autospecced function is a real function that keeps its mock in `mock`.
-    inner = getattr(value, "mock", None) if inspect.isfunction(value) else value
-    return issubclass(type(inner), mock.NonCallableMock)
-
-
-@contextmanager
-def _lent(owner: Any, name: str, value: Any) -> Iterator[None]:
-    if not isinstance(owner, dict):
-        with replaced(owner, name, value):
-            yield
-        return
-    before = owner.get(name, _MISSING)
-    owner[name] = value
-    try:
-        yield
-    finally:
-        if before is _MISSING:
-            del owner[name]
-        else:
-            owner[name] = before

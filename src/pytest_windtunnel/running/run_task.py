@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from pytest_windtunnel.running import dags, task_inputs
+from pytest_windtunnel.running import attempts, dags, task_inputs
 from pytest_windtunnel.running.clock import skipping_waits
 from pytest_windtunnel.running.dags import StoredDags
-from pytest_windtunnel.running.isolation import isolated, pass_on_interruption
+from pytest_windtunnel.running.isolation import inside_task, pass_on_interruption
+from pytest_windtunnel.running.memory import memory_restored
 from pytest_windtunnel.running.outcomes import RETURN_KEY, TaskRunResult
 from pytest_windtunnel.running.runs import UNSET
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
@@ -23,15 +24,18 @@ class SingleTaskRunner:
     """Gives each task its inputs, and keeps one test's XComs from call to call."""
 
     def __init__(self, stored_dags: StoredDags, sandbox: Sandbox) -> None:
-        worker()
         self.xcoms: dict[XComKey, Any] = {}
         self._dag_id = stored_dags.new_dag_id()
         self._sandbox = sandbox
 
     @contextmanager
-    def prepared(self, task: Any, arguments: dict[str, Any]) -> Iterator[tuple[Any, TaskInputs]]:
+    def prepared(
+        self, task: Any, arguments: dict[str, Any], fixture: str
+    ) -> Iterator[tuple[Any, TaskInputs]]:
         __tracebackhide__ = True
-        task = task_inputs.bound_copy(task, arguments.get("dag_id") or self._dag_id)
+        task_inputs.check_names(arguments, fixture)
+        original = task_inputs.operator_in(task)
+        task = task_inputs.bound_copy(original, arguments.get("dag_id") or self._dag_id)
         inputs = task_inputs.inputs_for(task, **arguments)
         self._sandbox.lookups.note_all("variable", inputs.variables)
         self._sandbox.lookups.note_all("connection", inputs.connections)
@@ -41,7 +45,9 @@ class SingleTaskRunner:
         given = inputs.xcoms
         inputs.xcoms = kept | given
         with ExitStack() as stack:
-            stack.enter_context(isolated(task))
+            stack.enter_context(inside_task(task, f"Task {task.task_id!r}"))
+            if fixture == "run_task":  # The others hand the operator to the test.
+                stack.enter_context(memory_restored(original))
             # The call's own values come first, even before the environment's.
             for name in inputs.variables:
                 os.environ.pop(f"AIRFLOW_VAR_{name.upper()}", None)
@@ -87,23 +93,26 @@ class RunTask:
     def __call__(self, task: Any, *, run_callbacks: bool = False, **arguments: Any) -> TaskRunResult:
         """Make one attempt. The task's exception ends up in the result."""
         __tracebackhide__ = True
-        with self._runner.prepared(task, arguments) as (ti, inputs):
+        with self._runner.prepared(task, arguments, "run_task") as (ti, inputs):
             task_id = ti.task_id
             for key in [key for key in inputs.xcoms if _is_own(key, inputs, task_id)]:
                 del inputs.xcoms[key]  # As at the start of any try.
             with skipping_waits() as clock:
                 clock.begin(task_id, ti.task.execution_timeout)
-                attempt = worker().execute_alone(ti, callbacks=run_callbacks)
+                attempt = attempts.observed(lambda: worker().execute_alone(ti, callbacks=run_callbacks))
             pass_on_interruption(attempt.error)
+        attempts.warn_of(attempt.callback_errors, f"task {task_id!r}")
         result = TaskRunResult(
             state=attempt.state,
             msg=attempt.msg,
             error=attempt.error,
-            xcom=_pushed(inputs, task_id).get(RETURN_KEY),
+            xcom=_pushed(inputs, task_id).get(RETURN_KEY, attempt.choice),
             xcoms=_visible(inputs, task_id),
             sent=tuple(inputs.sent),
             ti=attempt.ti,
             context=attempt.context,
+            rendered=attempt.rendered,
+            callback_errors=attempt.callback_errors,
         )
         self._latest = result, inputs
         return result
@@ -197,7 +206,8 @@ class TaskContextHandle:
 
 
 class TaskContext:
-    def __init__(self, runner: SingleTaskRunner) -> None:
+    def __init__(self, runner: SingleTaskRunner, fixture: str = "task_context") -> None:
+        self._fixture = fixture
         self._runner = runner
 
     @contextmanager
@@ -213,7 +223,7 @@ class TaskContext:
         __tracebackhide__ = True
         if not render and dags.is_mapped(task_inputs.operator_in(task)):
             raise ValueError("A mapped task becomes an operator by rendering: drop render=False.")
-        with self._runner.prepared(task, arguments) as (ti, inputs):
+        with self._runner.prepared(task, arguments, self._fixture) as (ti, inputs):
             context = ti.get_template_context()
             context.update(context_overrides or {})
             if render:
@@ -230,7 +240,7 @@ class TaskContext:
 
 class RenderTask:
     def __init__(self, runner: SingleTaskRunner) -> None:
-        self._enter = TaskContext(runner)
+        self._enter = TaskContext(runner, "render_task")
 
     def __call__(
         self, task: Any, *, context_overrides: Mapping[str, Any] | None = None, **arguments: Any

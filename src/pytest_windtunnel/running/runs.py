@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 import functools
 import warnings
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Any
 
@@ -71,14 +73,15 @@ def arguments_of(info: Any) -> dict[str, Any]:
 
 
 def infer_interval(dag: Any, logical_date: datetime, *, manual: bool) -> Any:
-    if not manual:
-        try:
-            if AIRFLOW >= (3, 1):
-                return names.infer_automated_data_interval(dag.timetable, logical_date)
-            return dag.infer_automated_data_interval(logical_date)
-        except ValueError:
-            pass  # It knows four kinds of timetable; all of them can infer a manual interval.
-    return dag.timetable.infer_manual_data_interval(run_after=logical_date)
+    """For the author's Dag too."""
+    timetable = names.coerce_to_core_timetable(dag.timetable) if AIRFLOW >= (3, 2) else dag.timetable
+    # Automated inference knows four kinds of timetable; all of them can infer a manual interval.
+    with suppress(ValueError):
+        if not manual and AIRFLOW >= (3, 1):
+            return names.infer_automated_data_interval(timetable, logical_date)
+        if not manual:
+            return names.infer_interval_method(dag, logical_date)
+    return timetable.infer_manual_data_interval(run_after=logical_date)
 
 
 def generate_id(dag: Any, kind: Any, moment: datetime, covered: Any) -> str:
@@ -152,6 +155,12 @@ def instances(run: Any, session: Any) -> list[Any]:
     return list(session.scalars(query).unique())
 
 
+def xcom_rows(run: Any, session: Any) -> list[Any]:
+    model = names.XComModel
+    query = select(model.task_id, model.map_index, model.key, model.value)
+    return list(session.execute(query.filter_by(dag_id=run.dag_id, run_id=run.run_id)))
+
+
 def refresh_held(ti: Any, session: Any) -> None:
     """A task can skip or fail its siblings, and the session would go on showing their old states."""
     for held in list(session):
@@ -213,6 +222,13 @@ def current_run(dag: Any, run_id: str, given: dict[str, Any]) -> dict[str, Any]:
         run.setdefault("run_after", moment)
     _add_interval(dag, run, as_manual="logical_date" not in _stated(given))
     return run
+
+
+def merged(dag_run_kwargs: Mapping[str, Any] | None, direct: dict[str, Any]) -> dict[str, Any]:
+    __tracebackhide__ = True
+    if twice := sorted(direct.keys() & (dag_run_kwargs or {}).keys()):
+        raise ValueError(f"{', '.join(twice)}: given both directly and in dag_run_kwargs.")
+    return {**(dag_run_kwargs or {}), **direct}
 
 
 def _stated(given: dict[str, Any]) -> dict[str, Any]:

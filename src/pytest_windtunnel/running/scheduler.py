@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from datetime import datetime
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from sqlalchemy import inspect, select
@@ -56,13 +57,27 @@ def time_out(run: Any, tis: list[Any], session: Any) -> Ending:
 
 
 def wakes_at(ti: Any, session: Any) -> datetime | None:
-    """When an instance that waits for its next try or poke is due."""
+    """When an instance that waits for its next try, its next poke or a person is due."""
     if ti.state == names.TaskInstanceState.UP_FOR_RETRY:
         return ti.next_retry_datetime()
     if ti.state == names.TaskInstanceState.UP_FOR_RESCHEDULE:
         query = names.TaskReschedule.stmt_for_task_instance(ti, descending=True)
         return session.scalar(query.with_only_columns(names.TaskReschedule.reschedule_date).limit(1))
+    if ti.state == "awaiting_input":
+        return ti.trigger_timeout
     return None
+
+
+def time_out_inputs(session: Any) -> None:
+    """A task that waits for a person takes its defaults, or fails, once its `response_timeout` has passed."""
+    names.time_out_inputs(SimpleNamespace(log=log), session=session)
+    session.commit()
+
+
+def restart(ti: Any, session: Any) -> None:
+    """Give a worker an instance that the scheduler has finished or deferred by itself."""
+    columns = dict.fromkeys(("trigger_id", "trigger_timeout", "next_method", "next_kwargs"))
+    update(ti, session, state=names.TaskInstanceState.SCHEDULED, try_number=max(ti.try_number, 1), **columns)
 
 
 def unmet_dependencies(ti: Any, session: Any) -> list[str]:
@@ -96,15 +111,6 @@ def update(ti: Any, session: Any, **values: Any) -> None:
     session.commit()
     for name, value in values.items():
         set_committed_value(ti, name, value)
-
-
-def call_back(callbacks: Any, context: Any) -> None:
-    """As in Airflow, a callback's failure is logged and changes no state."""
-    for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
-        try:
-            callback(context)
-        except Exception:
-            log.exception("Callback %r failed", callback)
 
 
 def authoring_dag_schedules() -> bool:

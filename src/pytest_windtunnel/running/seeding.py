@@ -10,35 +10,64 @@ from typing import Any
 from sqlalchemy import delete, select
 
 from pytest_windtunnel.compat import names
-from pytest_windtunnel.sandbox import database
+from pytest_windtunnel.sandbox import database, secret_lookups
 from pytest_windtunnel.sandbox.secret_lookups import LookupLog
 
 _TEXT_FIELDS = ("conn_type", "host", "login", "password", "schema", "description", "extra")
 _LONGEST_ID = 250
 
 
-def checked_variables(values: Mapping[str, str]) -> dict[str, str]:
+def checked_variables(values: Mapping[str, Any]) -> dict[str, str]:
+    """Text stays as it is, and any other value becomes JSON."""
     __tracebackhide__ = True
-    for key in _checked_ids(values, "Variable"):
-        if not isinstance(values[key], str):
-            kind = type(values[key]).__name__
-            raise TypeError(f"Variable {key!r} must be a string, not {kind}: use json.dumps().")
-    return dict(values)
+    return {
+        key: values[key] if isinstance(values[key], str) else _as_json(values[key], f"Variable {key!r}")
+        for key in _checked_ids(values, "Variable")
+    }
 
 
-def checked_connections(values: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+def checked_connections(values: Any) -> dict[str, dict[str, Any]]:
+    """From a dict by id, or from one `Connection` or a list of them."""
     __tracebackhide__ = True
+    listed = values if isinstance(values, list | tuple) else [values]
+    if all(hasattr(connection, "conn_id") for connection in listed):
+        values = {connection.conn_id: connection for connection in listed}
     checked = {}
     for conn_id in _checked_ids(values, "Connection"):
-        fields = values[conn_id]
-        if not isinstance(fields, Mapping):
-            raise TypeError(f"Connection {conn_id!r} must be a dict of fields, such as host.")
         checked[conn_id] = {"conn_type": "generic"}
-        for name, value in fields.items():
+        for name, value in _fields_of(conn_id, values[conn_id]).items():
+            if name == "extra" and isinstance(value, Mapping):
+                value = _as_json(dict(value), f"Connection {conn_id!r}: extra")
             _check_field(conn_id, name, value)
             if value is not None:
                 checked[conn_id][name] = value
     return checked
+
+
+def _as_json(value: Any, subject: str) -> str:
+    __tracebackhide__ = True
+    try:
+        return json.dumps(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{subject} must be text or a value that JSON can hold.") from None
+
+
+def _fields_of(conn_id: str, given: Any) -> Mapping[str, Any]:
+    __tracebackhide__ = True
+    if isinstance(given, str):
+        try:
+            if not given.lstrip().startswith("{") and "//" not in given:
+                raise ValueError
+            given = secret_lookups.parse_connection(conn_id, given)
+        except Exception:  # Airflow's own message may quote the password.
+            raise ValueError(f"Connection {conn_id!r} is neither a valid URI nor JSON.") from None
+    if hasattr(given, "conn_id"):
+        return {name: getattr(given, name, None) or None for name in (*_TEXT_FIELDS, "port")}
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"Connection {conn_id!r} must be a URI, a Connection or a dict of fields, such as host."
+        )
+    return given
 
 
 def _checked_ids(values: Any, kind: str) -> Iterable[str]:
@@ -64,7 +93,7 @@ def _check_field(conn_id: str, name: str, value: Any) -> None:
             f"Connection {conn_id!r}: {name} must be {kind.__name__}, not {type(value).__name__}."
         )
     if name == "extra" and value is not None and not _is_json_object(str(value)):
-        raise ValueError(f"Connection {conn_id!r}: extra must be the text of a JSON object.")
+        raise ValueError(f"Connection {conn_id!r}: extra must be a dict, or the text of a JSON object.")
 
 
 def _is_json_object(text: str) -> bool:
@@ -91,7 +120,7 @@ class AirflowVariables:
     def __init__(self, lookups: LookupLog) -> None:
         self._lookups = lookups
 
-    def __call__(self, variables: Mapping[str, str]) -> None:
+    def __call__(self, variables: Mapping[str, Any]) -> None:
         """Commit these Variables for the length of the test."""
         __tracebackhide__ = True
         checked = checked_variables(variables)
@@ -104,7 +133,7 @@ class AirflowConnections:
     def __init__(self, lookups: LookupLog) -> None:
         self._lookups = lookups
 
-    def __call__(self, connections: Mapping[str, Mapping[str, Any]]) -> None:
+    def __call__(self, connections: Any) -> None:
         """Commit these Connections for the length of the test."""
         __tracebackhide__ = True
         checked = checked_connections(connections)

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args
 
 import psutil
 import structlog
@@ -15,7 +15,8 @@ from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time.comms import ErrorResponse
 from airflow.sdk.execution_time.supervisor import InProcessTestSupervisor, set_supervisor_comms
 
-from pytest_windtunnel.running import execution_api
+from pytest_windtunnel.compat import names
+from pytest_windtunnel.running import execution_api, logs, wire
 
 # The supervisor's own log quotes each message, secrets included.
 _silent = structlog.wrap_logger(structlog.ReturnLogger(), processors=[lambda *_: ""])
@@ -33,11 +34,31 @@ class Supervisor(InProcessTestSupervisor):
             client=execution_api.client(),
         )
         self._thread = threading.local()
+        self._process: str | None = None
+        # Each message that did not get through and why, by its id.
+        self.refused: dict[int, tuple[Any, Exception]] = {}
+
+    def act_for(self, process: str | None) -> None:
+        """From now on take only the messages that the supervisor of the "dag_processor" or "triggerer" does."""
+        self._process = process
 
     def send(self, msg: Any) -> Any:
         __tracebackhide__ = True
+        if self._process and type(msg) not in get_args(get_args(getattr(names, f"to_{self._process}"))[0]):
+            raise RuntimeError(
+                f"This code runs in the {self._process.replace('_', ' ')}, which does not answer "
+                f"{type(msg).__name__}: in production the call never returns."
+            )
         try:
-            with execution_api.serving():
+            return self._answer(wire.as_received(msg))
+        except Exception as error:
+            self.refused[id(msg)] = msg, error
+            raise
+
+    def _answer(self, msg: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            with logs.on_servers_side():
                 self._handle_request(msg, _silent, 0)
         except ServerResponseError as error:
             detail = {

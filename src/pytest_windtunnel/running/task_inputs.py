@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from pytest_windtunnel.running import dags, runs
+from pytest_windtunnel.running import assets, dags, runs
 from pytest_windtunnel.running.clock import aware, now
 from pytest_windtunnel.running.isolation import fresh_copy
 from pytest_windtunnel.running.outcomes import RETURN_KEY
@@ -80,6 +80,13 @@ def _bind(task: Any, dag_id: str) -> None:
     dags.new(dag_id, schedule=None, start_date=DEFAULT_DATE).add_task(task)
 
 
+def check_names(arguments: Mapping[str, Any], fixture: str) -> None:
+    __tracebackhide__ = True
+    known = inputs_for.__kwdefaults__ or {}
+    if unknown := sorted(arguments.keys() - known.keys()):
+        raise TypeError(f"{fixture}() has no argument {unknown[0]!r}; it takes {', '.join(known)}.")
+
+
 def inputs_for(
     task: Any,
     *,
@@ -89,11 +96,11 @@ def inputs_for(
     params: Mapping[str, Any] | None = None,
     conf: Mapping[str, Any] | None = None,
     xcoms: Mapping[Any, Any] | None = None,
-    variables: Mapping[str, str] | None = None,
-    connections: Mapping[str, Mapping[str, Any]] | None = None,
+    variables: Mapping[str, Any] | None = None,
+    connections: Mapping[str, Any] | None = None,
     map_index: int = -1,
     try_number: int = 1,
-    run_type: Any = "manual",
+    run_type: Any = None,
     start_date: datetime | None = None,
     max_tries: int | None = None,
     ti_id: Any = None,
@@ -102,12 +109,14 @@ def inputs_for(
     if dags.is_mapped(task) and map_index < 0:
         raise ValueError(f"Task {task.task_id!r} is mapped: pass map_index to choose an instance.")
     started = now()
+    run = {"run_type": run_type or "manual", "logical_date": started}
+    run |= assets.run_defaults(task.dag, {"run_type": run_type})
     inputs = TaskInputs(
         dag_id=dag_id or task.dag_id,
         run_id=run_id,
-        logical_date=aware(logical_date or started),
+        logical_date=aware(logical_date or run["logical_date"]),
         start_date=aware(start_date or started),
-        run_type=runs.run_type(run_type).value,
+        run_type=runs.run_type(run["run_type"]).value,
         conf={**(conf or {}), **(params or {})},
         map_index=map_index,
         try_number=try_number,

@@ -6,11 +6,13 @@ The caller puts the database back afterwards.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+from airflow.models import taskinstance
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance, set_current_context
 from airflow.models.taskmap import TaskMap
@@ -19,9 +21,10 @@ from airflow.utils import task_instance_session
 from airflow.utils.state import DagRunState, TaskInstanceState
 from sqlalchemy import insert, select
 
+from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.errors import WindtunnelError
-from pytest_windtunnel.running import dags, scheduler, seeding
+from pytest_windtunnel.running import dags, runs, scheduler, seeding
 from pytest_windtunnel.running.clock import aware, now
 from pytest_windtunnel.running.outcomes import RETURN_KEY, Attempt
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
@@ -50,7 +53,11 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
     ti.task = task
     error = None
     # A test's failure must not mail the people on call.
-    with wrapped(TaskInstance, "email_alert", lambda *args, **kwargs: None), own_task_session():
+    with (
+        wrapped(TaskInstance, "email_alert", lambda *args, **kwargs: None),
+        own_task_session(),
+        names.parsing_context(dag_id=ti.dag_id, task_id=ti.task_id),
+    ):
         try:
             ti._run_raw_task(session=session)
         except BaseException as raised:  # Airflow has recorded the failure; the caller sorts it.
@@ -63,8 +70,8 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
 
 
 @contextmanager
-def context_of(ti: Any, task: Any, session: Any) -> Iterator[Any]:
-    """The instance's template context, with no change of state."""
+def context_of(ti: Any, task: Any, session: Any, process: str | None = None) -> Iterator[Any]:
+    """The instance's template context, with no change of state. Each `process` can do the same here."""
     with own_task_session():
         yield lasting_context(ti, task, session)
 
@@ -81,12 +88,35 @@ def render(ti: Any, context: Any) -> Any:
     return ti.task
 
 
-def return_values(run: Any, session: Any) -> dict[tuple[str, int], Any]:
-    """Each instance's return value, as a downstream task would get it."""
-    owner = {"dag_id": run.dag_id, "run_id": run.run_id, "key": RETURN_KEY}
-    query = select(XCom.task_id, XCom.map_index, XCom.value).filter_by(**owner)
-    rows = session.execute(query).all()
-    return {(row.task_id, row.map_index): XCom.deserialize_value(row) for row in rows}
+def as_received(event: Any) -> Any:
+    """The triggerer writes an event to the database itself."""
+    return event
+
+
+@contextmanager
+def noting_callback_errors(note: Callable[[BaseException], None]) -> Iterator[None]:
+    def noting(callbacks: Any) -> list[Any]:
+        def call(callback: Any, context: Any) -> None:
+            try:
+                callback(context)
+            except Exception as error:
+                note(error)
+                raise
+
+        listed = callbacks if isinstance(callbacks, list) else [callbacks]
+        return [functools.partial(call, callback) for callback in listed if callback]
+
+    def on_finish(real: Callable[..., None], *, callbacks: Any, context: Any) -> None:
+        real(callbacks=noting(callbacks), context=context)
+
+    def on_execute(real: Callable[..., None], ti: Any, context: Any, task: Any) -> None:
+        real(ti, context, SimpleNamespace(on_execute_callback=noting(task.on_execute_callback)))
+
+    with (
+        wrapped(taskinstance, "_run_finished_callback", on_finish),
+        wrapped(TaskInstance, "_run_execute_callback", on_execute),
+    ):
+        yield
 
 
 def mocked_comms() -> Any:
@@ -119,7 +149,7 @@ def instance_with(task: Any, inputs: TaskInputs) -> Iterator[Any]:
         run_id=inputs.run_id,
         execution_date=date,
         start_date=inputs.start_date,
-        data_interval=task.dag.timetable.infer_manual_data_interval(run_after=date),
+        data_interval=runs.infer_interval(task.dag, date, manual=inputs.run_type == "manual"),
         external_trigger=inputs.run_type == "manual",
         run_type=inputs.run_type,
         conf=inputs.conf,

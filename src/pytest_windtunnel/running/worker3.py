@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import datetime, timezone
 from types import SimpleNamespace
 from typing import Any
@@ -28,19 +29,22 @@ from airflow.sdk.execution_time.supervisor import (
 from airflow.sdk.execution_time.xcom import XCom
 from pydantic import TypeAdapter
 from sqlalchemy import select
+from sqlalchemy.engine import Engine
+from sqlalchemy.orm import scoped_session, sessionmaker
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
-from pytest_windtunnel.running import scheduler
+from pytest_windtunnel.running import logs, runs, scheduler, wire
 from pytest_windtunnel.running.clock import aware
 from pytest_windtunnel.running.memory_comms import MemoryComms
-from pytest_windtunnel.running.outcomes import RETURN_KEY, Attempt
+from pytest_windtunnel.running.outcomes import Attempt
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
 
 NEEDS_DATABASE = False
 
 current_context = task_runner.set_current_context
+as_received = wire.as_received
 
 
 _SEND_EMAIL = "_send_error_email_notification" if AIRFLOW >= (3, 2) else "_send_task_error_email"
@@ -64,7 +68,7 @@ def _run(ti: Any, *, callbacks: bool = True) -> Attempt:
         task_runner._register_deserialization_allowed_classes(ti.task.dag, log)
     context = ti.get_template_context()
     # The runner compiles the same validator anew for every templated field.
-    with _relayed(ti), replaced(task_runner, "TypeAdapter", _adapter):
+    with _without_orm(), _relayed(ti), replaced(task_runner, "TypeAdapter", _adapter):
         try:
             state, msg, error = task_runner.run(ti, context, log)
         except Exception as crash:
@@ -73,7 +77,7 @@ def _run(ti: Any, *, callbacks: bool = True) -> Attempt:
         context["exception"] = error
     if callbacks:
         # A test's failure must not mail the people on call.
-        with wrapped(task_runner, _SEND_EMAIL, lambda *args, **kwargs: None):
+        with _without_orm(), wrapped(task_runner, _SEND_EMAIL, lambda *args, **kwargs: None):
             task_runner.finalize(ti, state, context, log, error)
     return Attempt(state, error, ti, context, msg)
 
@@ -157,23 +161,32 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
         )
         supervisor.ti = _runtime_instance(task, from_server, **columns)
         attempt = _run(supervisor.ti)
+        if refusal := supervisor.refused.get(id(attempt.msg)):
+            # The runner only logs that it could not report the task's end, and the try is lost.
+            attempt.state, attempt.msg, attempt.error = _report_crash(supervisor.ti, refusal[1])
         supervisor.update_task_state_if_needed()
     ti.refresh_from_db(session=session)
     return attempt
 
 
 @contextmanager
-def context_of(ti: Any, task: Any, session: Any) -> Iterator[Any]:
-    """The instance's template context, with lookups answered, and no change of state."""
+def context_of(ti: Any, task: Any, session: Any, process: str | None = None) -> Iterator[Any]:
+    """The instance's template context, with lookups answered, and no change of state.
+
+    The block can do only what the `process` can, which is "dag_processor" or "triggerer".
+    """
     run = session.scalar(select(names.DagRun).filter_by(dag_id=ti.dag_id, run_id=ti.run_id))
+    session.refresh(run, ["consumed_asset_events"])  # The model takes only what is loaded.
     fields = names.ServerDagRun.model_validate(run, from_attributes=True).model_dump()
     from_server = sdk_models.TIRunContext(dag_run=fields, max_tries=ti.max_tries)
     runtime = _runtime_instance(task, from_server, **_columns(ti))
     runtime.state, runtime.end_date = ti.state, ti.end_date
     runtime.start_date = ti.start_date or runtime.start_date
     session.commit()
-    with _supervising(runtime.id):
-        yield runtime.get_template_context()
+    with _supervising(runtime.id) as supervisor, _without_orm() if process else nullcontext():
+        context = runtime.get_template_context()
+        supervisor.act_for(process)
+        yield context
 
 
 def lasting_context(ti: Any, task: Any, session: Any) -> Any:
@@ -185,12 +198,54 @@ def lasting_context(ti: Any, task: Any, session: Any) -> Any:
     return context
 
 
-def return_values(run: Any, session: Any) -> dict[tuple[str, int], Any]:
-    """Each instance's return value, as a downstream task would get it."""
-    model = names.XComModel
-    owner = {"dag_id": run.dag_id, "run_id": run.run_id, "key": RETURN_KEY}
-    query = select(model.task_id, model.map_index, model.value).filter_by(**owner)
-    return {(row.task_id, row.map_index): decode(row.value) for row in session.execute(query)}
+@contextmanager
+def noting_callback_errors(note: Callable[[BaseException], None]) -> Iterator[None]:
+    class NotingLog:
+        """Takes the place of the logger that the runner tells of each exception that it catches."""
+
+        def __init__(self, log: Any) -> None:
+            self._log = log
+
+        def exception(self, *args: Any, **kwargs: Any) -> None:
+            if error := sys.exc_info()[1]:
+                note(error)
+            self._log.exception(*args, **kwargs)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._log, name)
+
+    def run_callbacks(real: Callable[..., None], task: Any, kind: str, context: Any, log: Any) -> None:
+        real(task, kind, context, NotingLog(log))
+
+    with wrapped(task_runner, "_run_task_state_change_callbacks", run_callbacks):
+        yield
+
+
+@contextmanager
+def _without_orm() -> Iterator[None]:
+    """`block_orm_access` cannot be undone, and the API server's routes run in this process too."""
+    settings = names.settings
+    # The sandbox has moved an Airflow that was imported early by giving its old objects the new ones' contents.
+    factories = [vars(settings.Session), vars(settings.NonScopedSession)]
+
+    def make_session(real: Callable[..., Any], factory: Any, **options: Any) -> Any:
+        __tracebackhide__ = True
+        if not logs.serving.get() and any(vars(factory) is own for own in factories):
+            names.BlockedDBSession()
+        return real(factory, **options)
+
+    def connect(real: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not logs.serving.get() and engine.url.database == settings.engine.url.database:
+            names.BlockedDBSession()
+        return real(engine, *args, **kwargs)
+
+    with (
+        wrapped(scoped_session, "__call__", make_session),
+        wrapped(sessionmaker, "__call__", make_session),
+        wrapped(Engine, "raw_connection", connect),
+    ):
+        yield
 
 
 @contextmanager
@@ -204,10 +259,9 @@ def instance(task: Any, inputs: TaskInputs) -> Any:
     """A `RuntimeTaskInstance` as the supervisor would start it."""
     start = end = None
     if inputs.logical_date is not None:
-        timetable = task.dag.timetable
-        if AIRFLOW >= (3, 2):
-            timetable = names.coerce_to_core_timetable(timetable)
-        start, end = timetable.infer_manual_data_interval(run_after=aware(inputs.logical_date))
+        start, end = runs.infer_interval(
+            task.dag, aware(inputs.logical_date), manual=inputs.run_type == "manual"
+        )
     required = [name for name, field in names.RuntimeDagRun.model_fields.items() if field.is_required()]
     run: dict[str, Any] = dict.fromkeys(required) | {
         "dag_id": inputs.dag_id,

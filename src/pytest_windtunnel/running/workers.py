@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,10 +35,11 @@ def worker() -> Any:
 
 
 @functools.cache
-def prepare_logs() -> None:
+def prepare_tasks() -> None:
     with _loading():
         logs.follow_stdout()
         names.load("secrets_masker", "sdk_secrets_masker", "timezone", "SerializedDagModel", "DagCode")
+        worker()
 
 
 @functools.cache
@@ -54,3 +56,5 @@ def prepare_dag_runs() -> None:
     with _loading():
         names.load("DepContext", "Trigger", "TaskReschedule", "DagBundleModel", "AssetActive", "Pool")
         worker().prepare_dag_runs()
+        if "freezegun" in sys.modules:  # Pydantic cannot define a model while it fakes `datetime`.
+            names.load("to_dag_processor", "to_triggerer", "time_out_inputs", "EmptyOperator", "DagBag")

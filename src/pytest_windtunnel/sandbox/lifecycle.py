@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # How a controller tells its local workers, whose conftests load before xdist's own channel is open.
 _HANDOVER = "PYTEST_WINDTUNNEL_RUN"
+# For `run_trigger` and its kin, which a test calls without a fixture.
+running_test: pytest.Item | None = None
 
 
 class Lifecycle:

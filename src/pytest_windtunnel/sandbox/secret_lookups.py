@@ -70,9 +70,7 @@ def answering_from(
         found = stored(self, conn_id, *args, **kwargs) if has_rows() else None
         if found is not None or conn_id not in connections:
             return found
-        if connections[conn_id].lstrip().startswith("{"):
-            return names.ConnectionModel.from_json(connections[conn_id], conn_id=conn_id)
-        return names.ConnectionModel(conn_id=conn_id, uri=connections[conn_id])
+        return parse_connection(conn_id, connections[conn_id])
 
     with ExitStack() as stack:
         stack.enter_context(wrapped(names.MetastoreBackend, "get_variable", get_variable))
@@ -133,3 +131,10 @@ def variable(key: str) -> str | None:
 def connection(conn_id: str) -> dict[str, Any] | None:
     found = names.MetastoreBackend().get_connection(conn_id)
     return found and {name: getattr(found, name) for name in CONNECTION_FIELDS}
+
+
+def parse_connection(conn_id: str, text: str) -> Any:
+    """From a URI or JSON, as in `AIRFLOW_CONN_*`."""
+    if text.lstrip().startswith("{"):
+        return names.ConnectionModel.from_json(text, conn_id=conn_id)
+    return names.ConnectionModel(conn_id=conn_id, uri=text)

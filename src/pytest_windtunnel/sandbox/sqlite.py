@@ -16,6 +16,11 @@ from filelock import FileLock
 from pytest_windtunnel.sandbox import schema
 
 _TABLES = "SELECT printf('\"%w\"', name) FROM sqlite_master WHERE type = 'table'"
+_JSON_AS_TEXT = """
+    PRAGMA writable_schema = ON;
+    UPDATE sqlite_master SET sql = replace(sql, 'value JSON', 'value TEXT') WHERE name = 'xcom';
+    PRAGMA writable_schema = RESET;
+"""
 
 
 class Sqlite:
@@ -34,7 +39,7 @@ class Sqlite:
 
     def _copy_template(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        ingredients = "\n".join([sqlite3.sqlite_version, *schema.ingredients()])
+        ingredients = "\n".join([sqlite3.sqlite_version, _JSON_AS_TEXT, *schema.ingredients()])
         template = folder / f"{_digest(ingredients.encode())[:24]}.db"
         with FileLock(template.with_suffix(".lock")):
             if not _is_sound(template):
@@ -87,6 +92,8 @@ def _build(template: Path, scratch: Path) -> None:
         built = Path(folder, "airflow.db")
         schema.create_tables(f"sqlite:///{built}", scratch)
         with closing(sqlite3.connect(built)) as connection:
+            # SQLite takes JSON for a numeric type, and would turn an XCom of 2.0 into 2.
+            connection.executescript(_JSON_AS_TEXT)
             connection.execute("PRAGMA journal_mode=DELETE")  # Leaves everything in the one file.
         content = built.read_bytes()
     # The checksum comes last, so a half-written template counts as damaged.

@@ -1,0 +1,102 @@
+"""Runs that assets start, and the events that they get. Airflow 2 calls an asset a dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import delete, or_, select
+
+from pytest_windtunnel.compat import names, timetables
+from pytest_windtunnel.compat.version import AIRFLOW
+
+_ASSET = "asset" if AIRFLOW >= (3, 0) else "dataset"
+RUN_TYPE = f"{_ASSET}_triggered"
+AssetEvents = Mapping[Any, Any]
+
+
+def run_defaults(dag: Any, given: Mapping[str, Any], *, has_events: bool = False) -> dict[str, Any]:
+    """What makes a run one that assets started, if the Dag has no others or the test asks for one. Else nothing."""
+    has_no_others = timetables.waits_for_assets(dag) and not timetables.runs_by_time(dag)
+    if (given.get("run_type") or (RUN_TYPE if has_events or has_no_others else None)) != RUN_TYPE:
+        return {}
+    is_dated = AIRFLOW < (3, 0) or "execution_date" in given
+    return {"run_type": RUN_TYPE} | ({} if is_dated else {"logical_date": None})
+
+
+def new_events(dag: Any, given: AssetEvents, session: Any) -> list[Any]:
+    """From `{asset: extra}`, or a list of extras for several events. An asset may be given by its name or URI."""
+    __tracebackhide__ = True
+    awaited = list(timetables.awaited_assets(dag))
+    known = {asset[key] for asset in awaited for key in ("name", "uri") if key in asset}
+    events = []
+    for asset, extras in given.items():
+        uri = asset if isinstance(asset, str) else getattr(asset, "uri", None)
+        name = getattr(asset, "name", uri)
+        # Through an alias, any asset may start it.
+        if not uri or not (known & {name, uri} or any("alias" in asset for asset in awaited)):
+            waits = f"it waits for {', '.join(sorted(known))}" if known else "no asset starts it"
+            raise ValueError(
+                f"asset_events: Dag {dag.dag_id!r} does not wait for {name or asset!r}; {waits}."
+            )
+        row = _asset_row(name, uri, session)
+        for extra in extras if isinstance(extras, list) else [extras]:
+            if not isinstance(extra, Mapping | None):
+                raise TypeError(
+                    f"asset_events: the extra of {name!r} must be a dict, not {type(extra).__name__}."
+                )
+            events.append(names.AssetEvent(**{f"{_ASSET}_id": row.id}, extra=dict(extra or {})))
+    session.add_all(events)
+    session.commit()
+    return events
+
+
+def _asset_row(name: Any, uri: str, session: Any) -> Any:
+    model = names.AssetModel
+    columns = {"name": name, "uri": uri} if AIRFLOW >= (3, 0) else {"uri": uri}
+    row = session.scalar(select(model).where(or_(*(getattr(model, key) == columns[key] for key in columns))))
+    if row is None:
+        session.add(row := model(**columns))
+        session.flush()
+    return row
+
+
+def unconsumed_events(dag: Any, session: Any) -> list[Any]:
+    """Those that the test's earlier runs sent for the Dag's assets, also from before the Dag was stored."""
+    awaited = list(timetables.awaited_assets(dag))
+    event = names.AssetEvent
+    fresh = select(event).where(~event.created_dagruns.any(dag_id=dag.dag_id)).order_by(event.id)
+
+    def is_awaited(row: Any) -> bool:
+        asset = getattr(row, _ASSET)
+        offered = [{"name": getattr(asset, "name", None), "uri": asset.uri}]
+        return is_for(awaited, offered + [{"alias": alias.name} for alias in row.source_aliases])
+
+    return list(filter(is_awaited, session.scalars(fresh).unique()))
+
+
+def is_for(awaited: list[dict[str, Any]], offered: list[dict[str, Any]]) -> bool:
+    """Both are lists as `timetables.assets` gives them."""
+    return any(
+        wanted[key] == asset.get(key)
+        for wanted in awaited
+        for asset in offered
+        for key in wanted.keys() & {"name", "uri", "alias"}
+    )
+
+
+def consume(run: Any, events: list[Any], session: Any) -> None:
+    for event in events:
+        getattr(run, f"consumed_{_ASSET}_events").append(event)
+        session.flush()  # One at a time, or their order would be left to chance.
+    session.execute(delete(names.AssetDagRunQueue).filter_by(target_dag_id=run.dag_id))
+    session.commit()
+
+
+def dags_due(session: Any) -> list[str]:
+    """The Dags whose condition the queued events meet, as the scheduler finds them."""
+    if session.scalar(select(names.AssetDagRunQueue.target_dag_id).limit(1)) is None:
+        return []
+    _, due = names.DagModel.dags_needing_dagruns(session)
+    session.commit()
+    return sorted(due)
