@@ -78,7 +78,8 @@ def subset(session, airflow):
     ("python", "airflow"), [(python, airflow) for airflow, python in MATRIX.items()], ids=list(MATRIX)
 )
 def matrix(session, airflow):
-    """The whole suite on each Airflow."""
+    """The whole suite on each Airflow. With a Postgres URL set, that includes a comparison with a real scheduler."""
+    session.env["WINDTUNNEL_TEST_SCHEDULER"] = "1"
     run_tests(session, airflow)
 
 

@@ -141,9 +141,9 @@ TESTS = """
         assert "Parsing" not in caplog.text
 
     def test_the_file_is_imported_with_what_the_test_has_set(run_dag, airflow_variables):
+        airflow_variables({"region": "eu"})
         from orders import Export
 
-        airflow_variables({"region": "eu"})
         assert run_dag("orders", stub={Export: None}).xcoms == {"region": "eu"}
 
     def test_a_generated_id_is_found(run_dag):

@@ -109,12 +109,13 @@ def test_assets_start_the_dags_whose_condition_they_meet(run_dag):
 
 
 def test_a_run_starts_from_given_events_or_from_those_not_yet_consumed(run_dag):
-    assert run_dag(consumer(), asset_events={ORDERS: {"rows": 1}}).xcoms == {"read": [{"rows": 1}]}
+    orders = ORDERS.uri if (3, 0) <= AIRFLOW < (3, 2) else ORDERS  # There an asset cannot be hashed.
+    assert run_dag(consumer(), asset_events={orders: {"rows": 1}}).xcoms == {"read": [{"rows": 1}]}
     assert run_dag(consumer(), asset_events={ORDERS.uri: [{"a": 1}, None]}).xcoms == {"read": [{"a": 1}, {}]}
     run_dag(producer())
     assert [run_dag(consumer()).xcoms["read"] for _ in range(2)] == [[{"rows": 3}], []]
     with pytest.raises(ValueError, match=r"does not wait for .*refunds.*it waits for s3://bucket/orders"):
-        run_dag(consumer(), asset_events={REFUNDS: {}})
+        run_dag(consumer(), asset_events={REFUNDS.uri: {}})
 
 
 def test_a_run_that_assets_start_has_a_date_on_airflow_3_only_if_given_one(dag_maker, run_dag, run_task):

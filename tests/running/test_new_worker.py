@@ -135,6 +135,13 @@ def test_xcoms_pass_the_encoders_and_postgres(run_dag, run_task):
 
 
 @since(3, 0)
+def test_a_vast_float_comes_back_as_an_integer_that_cannot_be_pulled(run_dag):
+    with new_dag() as dag:
+        task(task_id="pull")(lambda value: None)(step("push", lambda: 1e22))
+    assert run_dag(dag) == {"push": succeeded(10**22), "pull": failed()}
+
+
+@since(3, 0)
 def test_an_event_passes_the_encoder(run_dag, monkeypatch):
     async def run(self):
         yield TriggerEvent({"pair": (1, 2), "object": object()}[self.script])

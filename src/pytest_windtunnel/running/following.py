@@ -147,11 +147,11 @@ def take_turns(operator: Any) -> None:
 
     One that triggered the run defers. A sensor starts once the run has ended, and pokes so that it can time out.
     """
-    if link := link_of(operator):
+    link = link_of(operator)
+    if link == WAITS or (link == TRIGGERS and operator.wait_for_completion):
         # Airflow 2's TriggerDagRunOperator keeps the argument under another name.
-        vars(operator).update(
-            dict.fromkeys(vars(operator).keys() & {"deferrable", "_defer"}, link == TRIGGERS)
-        )
+        for name in vars(operator).keys() & {"deferrable", "_defer"}:
+            vars(operator)[name] = link == TRIGGERS
 
 
 def _literal_target(task: Any) -> str | None:

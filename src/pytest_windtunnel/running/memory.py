@@ -14,7 +14,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from pytest_windtunnel.compat import names, operators
@@ -28,13 +28,15 @@ _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 _CONTAINERS = (dict, list, set, deque)
 _CACHE = type(functools.cache(len))
 _user_code = UserCode(())
+_library_modules: set[str] = set()
 real_path = functools.cache(os.path.realpath)
 
 
 @contextmanager
 def memory_restored(task: Any) -> Iterator[None]:
     dag = task.dag if task.has_dag() else None
-    files = {name: file for name in list(sys.modules) if (file := users_file(name))}
+    loaded = set(sys.modules)
+    files = _users_files(loaded)
     is_dag_code = _dag_code(dag, files)
     snapshot = _Snapshot(is_dag_code)
     # Another Dag file's module cannot be reached, and a task leads to its own.
@@ -48,7 +50,6 @@ def memory_restored(task: Any) -> Iterator[None]:
     snapshot.take([operators.given(task), operators.class_of(task), *operators.expand_inputs(task)])
     # What the test passed in is now known to be its own, such as a fake client. The rest the operator made.
     snapshot.take(snapshot.take_attributes(task), is_operators=not operators.is_mapped(task))
-    loaded = set(sys.modules)
     try:
         yield
     finally:
@@ -73,6 +74,17 @@ def users_file(module: str) -> str:
     except (AttributeError, KeyError):
         return ""
     return file if type(file) is str and file in _user_code else ""
+
+
+def _users_files(modules: set[str]) -> dict[str, str]:
+    """By module name. Airflow alone has two thousand modules, so each of a library is looked at once."""
+    files = {name: users_file(name) for name in modules - _library_modules}
+    _library_modules.update(name for name, file in files.items() if not file and _has_file(name))
+    return {name: file for name, file in files.items() if file}
+
+
+def _has_file(module: str) -> bool:
+    return type(sys.modules.get(module)) is ModuleType and "__file__" in vars(sys.modules[module])
 
 
 def _dag_code(dag: Any, files: dict[str, str]) -> Callable[[str], bool]:

@@ -44,7 +44,7 @@ class MemoryComms:
         received = wire.as_received(msg)
         if answer := getattr(self, f"_{kind}", None):
             with logs.on_servers_side():
-                return answer(received)
+                return wire.as_answered(answer(received))
         if type(scripted).__module__ == comms.__name__:
             return scripted
         if kind in _NOTHING_YET:

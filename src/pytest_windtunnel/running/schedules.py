@@ -50,7 +50,8 @@ class NextRuns:
             if module.__name__ in ("airflow.timetables.interval", "airflow.timetables.trigger"):
                 # These can start at a given moment, which spares a walk from the Dag's start. Only the dates of a
                 # fixed step with catchup are counted from there.
-                stack.enter_context(replaced(module, "utcnow", lambda: moment))
+                for owner in (module, names.timezone):
+                    stack.enter_context(replaced(owner, "utcnow", lambda: moment))
                 catchup = restriction.catchup and type(timetable).__name__.startswith("Delta")
             else:
                 catchup = True  # Any other would go by the real clock.

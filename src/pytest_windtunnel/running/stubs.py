@@ -79,6 +79,7 @@ def _answer(value: Any) -> Answer:
             raise value.with_traceback(None)
         if isinstance(value, type) and issubclass(value, BaseException):
             raise value
+        context["task"] = context["ti"].task  # On Airflow 3.0 it is not the rendered one.
         return value(context) if callable(value) else value
 
     return answer

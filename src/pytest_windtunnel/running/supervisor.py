@@ -50,7 +50,7 @@ class Supervisor(InProcessTestSupervisor):
                 f"{type(msg).__name__}: in production the call never returns."
             )
         try:
-            return self._answer(wire.as_received(msg))
+            return wire.as_answered(self._answer(wire.as_received(msg)))
         except Exception as error:
             self.refused[id(msg)] = msg, error
             raise
@@ -72,6 +72,16 @@ class Supervisor(InProcessTestSupervisor):
         if failure is not None:
             raise AirflowRuntimeError(failure)
         return response
+
+    def _handle_request(self, msg: Any, log: Any, req_id: int) -> None:
+        # Only the triggerer's supervisor knows these two.
+        if type(msg).__name__ == "GetHITLDetailResponse":
+            self.send_msg(self.client.hitl.get_detail_response(msg.ti_id), req_id)
+        elif type(msg).__name__ == "UpdateHITLDetail":
+            fields = msg.model_dump(include={"ti_id", "chosen_options", "params_input"})
+            self.send_msg(self.client.hitl.update_response(**fields), req_id)
+        else:
+            super()._handle_request(msg, log, req_id)
 
     async def asend(self, msg: Any) -> Any:
         return self.send(msg)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -18,6 +19,13 @@ def as_received(message: Any) -> Any:
     if isinstance(message, names.TriggerEvent) and "payload" in body:
         return message.model_copy(update={"payload": body["payload"]})
     return message
+
+
+def as_answered(reply: Any) -> Any:
+    """The supervisor's reply. A stored XCom may be more than the encoder can send back."""
+    if type(reply).__name__.startswith("XCom"):
+        msgspec.msgpack.encode(reply.model_dump(), enc_hook=_encodable)
+    return reply
 
 
 def _encodable(value: Any) -> Any:
@@ -37,6 +45,8 @@ def _as_stored(value: Any) -> Any:
 def _as_jsonb(value: Any) -> Any:
     if isinstance(value, str) and "\0" in value:
         raise ValueError("An XCom cannot hold the character NUL: Postgres refuses it.")
+    if isinstance(value, float) and "e+" in repr(value):
+        return int(Decimal(repr(value)))  # Postgres writes all its digits, and no point.
     if isinstance(value, list):
         return [_as_jsonb(item) for item in value]
     if isinstance(value, dict):

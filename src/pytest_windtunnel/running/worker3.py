@@ -176,7 +176,7 @@ def context_of(ti: Any, task: Any, session: Any, process: str | None = None) -> 
     The block can do only what the `process` can, which is "dag_processor" or "triggerer".
     """
     run = session.scalar(select(names.DagRun).filter_by(dag_id=ti.dag_id, run_id=ti.run_id))
-    session.refresh(run, ["consumed_asset_events"])  # The model takes only what is loaded.
+    run.consumed_asset_events  # noqa: B018  # The model takes only what is loaded.
     fields = names.ServerDagRun.model_validate(run, from_attributes=True).model_dump()
     from_server = sdk_models.TIRunContext(dag_run=fields, max_tries=ti.max_tries)
     runtime = _runtime_instance(task, from_server, **_columns(ti))
