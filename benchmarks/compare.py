@@ -17,6 +17,10 @@ SIX = (
     "-k",
     "integrity or roundtrip or schedule_sanity or pool_references or variable_access or top_level_io",
 )
+BY_ID = """
+def test_feed(run_dag):
+    assert run_dag("feed_0", stub={"*": None})
+"""
 
 
 @dataclass
@@ -31,6 +35,8 @@ class Workload:
     edits: bool = False
     # Against our own environment with the plugin blocked, in place of the peer.
     against_nothing: bool = False
+    # One test of a Dag by its id, against the same test in our own environment and a folder of one file.
+    by_id: bool = False
 
 
 WORKLOADS = [
@@ -44,6 +50,13 @@ WORKLOADS = [
     Workload("Cached, 500 files, one changed", 500, (*SMOKE, "--airflow-cache"), edits=True),
     Workload("dag_maker, one test", "test_one_dag.py", (), ()),
     Workload("dag_maker, forty tests", "test_forty_dags.py", (), ()),
+    Workload(
+        "One test by id, 500 files against one",
+        500,
+        ("--dag-folder=dags",),
+        ("--dag-folder=one",),
+        by_id=True,
+    ),
     Workload("No feature used, against plain pytest", "", (), ("-pno:pytest_windtunnel",), 31, False, True),
 ]
 
@@ -67,6 +80,11 @@ def make_project(folder: Path, kind: int | str, python: str) -> None:
 
 def compare(workload: Workload, ours: str, peer: str, folder: Path) -> str:
     make_project(folder, workload.project, ours)
+    if workload.by_id:
+        write_folder(folder / "one", 1)
+        shutil.copy(folder / "dags" / "unit_0" / "feed_0.py", folder / "one" / "unit_0")
+        (folder / "test_by_id.py").write_text(BY_ID)
+        peer = ours
     env = {
         name: value
         for name, value in os.environ.items()
@@ -77,7 +95,7 @@ def compare(workload: Workload, ours: str, peer: str, folder: Path) -> str:
         # The peer does not put the Dag folder on sys.path.
         (
             [ours if workload.against_nothing else peer, "-m", "pytest", "-q", *workload.theirs],
-            {**env, "PYTHONPATH": str(folder / "dags")},
+            env if workload.by_id else {**env, "PYTHONPATH": str(folder / "dags")},
         ),
     ]
 

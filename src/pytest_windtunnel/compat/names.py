@@ -164,7 +164,9 @@ PLACES: dict[str, dict[str, str | None]] = {
     "State": {"2.10": "airflow.utils.state:State"},
     "TaskInstanceState": {"2.10": "airflow.utils.state:TaskInstanceState"},
     "timezone": {"2.10": "airflow.utils.timezone", "3.1": "airflow._shared.timezones.timezone"},
-    # Logs. From 3.1 the task SDK has a copy of its own of each.
+    # Logs and metrics. From 3.1 the task SDK has a copy of its own of each.
+    "metrics_registry": {"3.3": "airflow._shared.observability.metrics.stats:_get_registry"},
+    "sdk_metrics_registry": {"3.3": "airflow.sdk._shared.observability.metrics.stats:_get_registry"},
     "secrets_masker": {
         "2.10": "airflow.utils.log.secrets_masker:_secrets_masker",
         "3.0": "airflow.sdk.execution_time.secrets_masker:_secrets_masker",

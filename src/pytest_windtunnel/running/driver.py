@@ -208,9 +208,9 @@ class _DrivenRun:
             return self.end(scheduler.time_out(self.run, self.tis, self.session))
         before = self.states()
         released, ending = scheduler.advance(self.run, self.session)
+        self.reload()
         if self.run.state != "running":
             return self.end(ending)
-        self.reload()
         released_keys = {_key(ti) for ti in released}
         due = [ti for ti in self.tis if ti.state == "scheduled" or _key(ti) in released_keys]
         due = [ti for ti in due if not self.is_held(ti)]
@@ -302,7 +302,6 @@ class _DrivenRun:
         """True if other runs, which may wait for this one, need another pass."""
         __tracebackhide__ = True
         self.has_ended = True
-        self.reload()
         succeeded = self.run.state == "success"
         callbacks = self.dag.on_success_callback if succeeded else self.dag.on_failure_callback
         if ending and callbacks and self.tis:
@@ -339,7 +338,7 @@ class _DrivenRun:
         for row in runs.xcom_rows(self.run, self.session):
             pushed[_key(row)][row.key] = worker().decode(row.value)
         tasks = tuple(self.task_result(ti, pushed[_key(ti)]) for ti in self.tis)
-        fresh = {_key(ti): ti for ti in self.run.task_instances}
+        fresh = {_key(ti): ti for ti in self.tis}
         for ti in self.given_tis:
             if _key(ti) in fresh:
                 scheduler.copy_columns(fresh[_key(ti)], ti)

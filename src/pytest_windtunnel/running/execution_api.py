@@ -222,15 +222,6 @@ def _own_scoped_session() -> Iterator[None]:
         registry.set(tests_own)
 
 
-class _Transport(httpx.BaseTransport):
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        found = _find_route(request.method, request.url.path)
-        if found is None:
-            return httpx.Response(404, json={"detail": "Not Found"})
-        # In a copy, or the log fields that a route binds would stay on the task's lines.
-        return copy_context().run(_respond, request, *found)
-
-
 def _respond(request: httpx.Request, route: Any, path: dict[str, str]) -> httpx.Response:
     response = Response(status_code=route.status_code or 200)
     try:
@@ -258,15 +249,23 @@ def _encode(route: Any, value: Any) -> bytes:
 
 
 class _Client(Client):
-    def request(self, *args: Any, **kwargs: Any) -> Any:
-        # Past the SDK's retries: nothing here gets better by waiting.
-        return httpx.Client.request(self, *args, **kwargs)
+    def request(self, method: str, url: str, **options: Any) -> httpx.Response:
+        """Past the SDK's retries, since nothing here gets better by waiting, and httpx's cookies and redirects."""
+        parts = {name: options.get(name) for name in ("content", "json", "params", "headers")}
+        request = httpx.Request(method, f"http://in-process.invalid./{url.lstrip('/')}", **parts)
+        if found := _find_route(request.method, request.url.path):
+            # In a copy, or the log fields that a route binds would stay on the task's lines.
+            response = copy_context().run(_respond, request, *found)
+        else:
+            response = httpx.Response(404, json={"detail": "Not Found"})
+        response.request = request
+        for hook in self.event_hooks["response"]:
+            hook(response)
+        return response
 
 
 @functools.cache
 def client() -> Any:
     _load_routes()
     task_runner.__class__ = _TaskRunnerModule
-    made = _Client(base_url=None, token="", dry_run=True, transport=_Transport())
-    made.base_url = "http://in-process.invalid./"
-    return made
+    return _Client(base_url=None, token="", dry_run=True)

@@ -28,6 +28,8 @@ _NOT_THE_TASKS = (
     pytest.exit.Exception,
     DagRunDriveError,
 )
+# Copying `os.environ` itself would decode every variable.
+_encoded_environment: dict[bytes, bytes] = vars(os.environb)["_data"]
 
 
 @contextmanager
@@ -55,18 +57,16 @@ def inside_task(task: Any, subject: str) -> Iterator[None]:
 
 @contextmanager
 def _process_restored() -> Iterator[None]:
-    environment, directory, import_path = dict(os.environ), os.getcwd(), list(sys.path)
+    environment, directory, import_path = dict(_encoded_environment), os.getcwd(), list(sys.path)
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         yield
     finally:
         if on_terminate is not None and signal.getsignal(signal.SIGTERM) is not on_terminate:
             signal.signal(signal.SIGTERM, on_terminate)
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(
-            {name: value for name, value in environment.items() if os.environ.get(name) != value}
-        )
+        for name in _encoded_environment.keys() - environment.keys():
+            del os.environb[name]
+        os.environb.update(environment.items() - _encoded_environment.items())
         sys.path[:] = import_path
         os.chdir(directory)
 

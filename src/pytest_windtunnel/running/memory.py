@@ -114,6 +114,9 @@ class _Snapshot:
 
     def __init__(self, is_dag_code: Callable[[str], bool]) -> None:
         self._is_dag_code = is_dag_code
+        self._is_dag_module = functools.cache(
+            lambda name: name.startswith(GENERATED) or is_dag_code(users_file(name))
+        )
         # The objects are kept so that their ids are not given to others.
         self._seen: dict[int, Any] = {
             id(shared): shared for shared in (vars(builtins), sys.modules, sys.path)
@@ -171,8 +174,7 @@ class _Snapshot:
         return found
 
     def _defines(self, definition: Any) -> bool:
-        module = str(definition.__module__)
-        return module.startswith(GENERATED) or self._is_dag_code(users_file(module))
+        return self._is_dag_module(str(definition.__module__))
 
     def restore(self) -> None:
         for container, members in self._containers:

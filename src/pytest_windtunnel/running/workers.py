@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import yaml
 from sqlalchemy.orm import configure_mappers
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.onimport import lasting_objects
+from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.running import logs
 
@@ -40,6 +42,10 @@ def prepare_tasks() -> None:
         logs.follow_stdout()
         names.load("secrets_masker", "sdk_secrets_masker", "timezone", "SerializedDagModel", "DagCode")
         worker()
+        # The first metric would read these with PyYAML's slow loader.
+        with replaced(yaml, "SafeLoader", getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            for read in filter(None, (names.metrics_registry, names.sdk_metrics_registry)):
+                read()
 
 
 @functools.cache
