@@ -21,8 +21,14 @@ def real_seconds() -> float:
 def alarm_kept() -> Iterator[None]:
     """An alarm that is set in the block takes the place of the present one only while it is due sooner."""
     left, _ = signal.getitimer(signal.ITIMER_REAL)
-    if not left or threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread():
         yield
+        return
+    if not left:
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)  # The block's alarm would have ended with its process.
         return
     deadline, handler = real_seconds() + left, signal.getsignal(signal.SIGALRM)
 

@@ -88,8 +88,10 @@ class _Driver:
         """Do what can be done next, in an order in which waiting comes last. False when nothing is left."""
         __tracebackhide__ = True
         started, active = now(), [run for run in self.runs if not run.has_ended]
-        progress = [run.step() for run in active]
-        if any(progress) or self.adopt_runs():
+        has_moved = False
+        for run in active:
+            has_moved |= run.step()
+        if has_moved or self.adopt_runs():
             return True
         active = [run for run in active if not run.has_ended]
         if self.fire_a_trigger(active) or self.skip_a_wait(active, started) or self.start_a_sensor(active):

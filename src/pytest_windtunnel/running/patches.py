@@ -13,13 +13,14 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from types import FunctionType, ModuleType
+from contextlib import ExitStack, contextmanager, suppress
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 from unittest import mock
 from weakref import WeakKeyDictionary
 
 from pytest_windtunnel.compat.onimport import FileImportWatch
+from pytest_windtunnel.compat.operators import definer
 from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.parsing.user_code import UserCode
 from pytest_windtunnel.running.memory import GENERATED, are_identical, real_path, users_file
@@ -27,6 +28,7 @@ from pytest_windtunnel.sandbox.home import Sandbox
 
 # As far as `patch("orders.s3.meta.client")` reaches.
 _DEPTH = 3
+_SLOTS = (GetSetDescriptorType, MemberDescriptorType)
 _PYTHONS_OWN = {"__builtins__", "__spec__", "__warningregistry__", "__slotnames__", "__annotations__"}
 # For each module of the user's, and each class that it defines: what its names held after the import.
 _as_imported: WeakKeyDictionary[Any, dict[str, list[Any]]] = WeakKeyDictionary()
@@ -66,7 +68,11 @@ def _outline(value: Any, depth: int = _DEPTH) -> list[Any]:
     elif kind in (list, tuple, set):
         members = list(value)
     else:
-        members = list(object.__getattribute__(value, "__dict__").values()) if kind.__dictoffset__ else []
+        members = []
+        # A lazy proxy has a property there, which would do the work that it puts off.
+        if (owner := definer(kind, "__dict__")) and type(slot := vars(owner)["__dict__"]) in _SLOTS:
+            with suppress(Exception):
+                members = list(slot.__get__(value).values())
     return [value, *(inner for member in members for inner in _outline(member, depth - 1))]
 
 
