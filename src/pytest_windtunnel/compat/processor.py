@@ -13,12 +13,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat import names, storage
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
 
 _SECTION = "dag_processor" if AIRFLOW >= (3, 0) else "scheduler"
-_BUNDLE = "dags-folder"
+BUNDLE = "dags-folder"
 
 
 def parsing_processes() -> int:
@@ -165,7 +165,7 @@ def empty_bag(folder: Path, root: Path | None = None) -> Any:
     if root and AIRFLOW >= (3, 0):
         options |= {"bundle_path": root, "load_op_links": False}
     if root and AIRFLOW >= (3, 2):
-        options["bundle_name"] = _BUNDLE
+        options["bundle_name"] = BUNDLE
     return names.DagBag(dag_folder=str(folder), collect_dags=False, **options)
 
 
@@ -227,9 +227,14 @@ def set_stats(bag: Any, files: list[tuple[str, float, list[Any]]]) -> None:
         bag.dagbag_stats.append(names.FileLoadStat(*padded[: len(names.FileLoadStat._fields)]))
 
 
+def as_dict(dag: Any) -> dict[str, Any]:
+    """`to_dict` checks the schema; `serialize_dag` alone would not."""
+    return names.DagSerialization.to_dict(dag)
+
+
 def serialize(dag: Any) -> str:
-    """JSON text, as the database holds it. `to_dict` checks the schema; `serialize_dag` alone would not."""
-    return json.dumps(names.DagSerialization.to_dict(dag), sort_keys=True)
+    """JSON text, as the database would get it."""
+    return json.dumps(storage.as_sent(as_dict(dag)), sort_keys=True)
 
 
 def deserialize(text: str) -> Any:
