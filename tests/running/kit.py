@@ -21,6 +21,7 @@ if AIRFLOW >= (3, 0):
     from airflow.sdk import (
         DAG,
         Asset,
+        AssetAlias,
         BaseOperator,
         BaseSensorOperator,
         Connection,
@@ -32,6 +33,7 @@ if AIRFLOW >= (3, 0):
 else:
     from airflow import DAG
     from airflow.datasets import Dataset as Asset
+    from airflow.datasets import DatasetAlias as AssetAlias
     from airflow.decorators import task, task_group
     from airflow.models import BaseOperator, Connection, Variable
     from airflow.operators.bash import BashOperator
@@ -56,6 +58,7 @@ __all__ = [
     "AIRFLOW",
     "DAG",
     "Asset",
+    "AssetAlias",
     "BaseHook",
     "BaseOperator",
     "BaseSensorOperator",

@@ -4,6 +4,7 @@ import pytest
 from running.kit import (
     AIRFLOW,
     Asset,
+    AssetAlias,
     BashOperator,
     Deferring,
     ExternalTaskSensor,
@@ -106,6 +107,15 @@ def test_assets_start_the_dags_whose_condition_they_meet(run_dag):
         "both": [{"rows": 3}] * 2,
     }
     assert run_dag(producer(), follow=True, stub={"write": OSError}).runs == {}
+
+
+def test_an_asset_that_is_sent_through_an_alias_starts_its_dag(run_dag):
+    alias = AssetAlias("latest")
+    with new_dag("producer") as dag:
+        step(
+            "write", lambda outlet_events=None: outlet_events[alias].add(ORDERS, {"rows": 2}), outlets=[alias]
+        )
+    assert run_dag(dag, follow=[consumer()]).runs["consumer"].xcoms == {"read": [{"rows": 2}]}
 
 
 def test_a_run_starts_from_given_events_or_from_those_not_yet_consumed(run_dag):

@@ -137,7 +137,6 @@ PLACES: dict[str, dict[str, str | None]] = {
         "3.0": "airflow.models.asset:AssetDagRunQueue",
     },
     "AssetEvent": {"2.10": "airflow.models.dataset:DatasetEvent", "3.0": "airflow.models.asset:AssetEvent"},
-    "AssetModel": {"2.10": "airflow.models.dataset:DatasetModel", "3.0": "airflow.models.asset:AssetModel"},
     "ConnectionModel": {"2.10": "airflow.models.connection:Connection"},
     "DagBundleModel": {"3.0": "airflow.models.dagbundle:DagBundleModel"},
     "DagCode": {"2.10": "airflow.models.dagcode:DagCode"},

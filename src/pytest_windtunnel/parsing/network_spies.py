@@ -48,10 +48,12 @@ _URI = re.compile(r"\w+://(?:.*@)?([^/:?@]+)(?::(\d+))?")
 
 
 class Attempt(NamedTuple):
-    # "connect", "resolve", or "other" for a datagram or a Unix socket. The last has no host.
+    # "connect", "resolve", or "other" for a datagram or a Unix socket, which has no host.
     kind: str
     host: str = ""
     port: str = ""
+    # The host and port of a datagram.
+    receiver: tuple[str, str] | None = None
 
 
 @contextmanager
@@ -63,7 +65,8 @@ def watch_network(note: Callable[[Attempt], object]) -> Iterator[None]:
     def tell(kind: str, host: object, port: object) -> None:
         __tracebackhide__ = True
         name = host.decode(errors="replace") if isinstance(host, bytes) else str(host)
-        note(Attempt(kind, resolved.get(name, name), str(port or "")))
+        address = resolved.get(name, name), str(port or "")
+        note(Attempt(kind, receiver=address) if kind == "other" else Attempt(kind, *address))
 
     def connect(real: Callable[..., Any], sock: socket.socket, address: Any) -> Any:
         __tracebackhide__ = True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sqlalchemy import delete, or_, select
@@ -13,6 +13,26 @@ from pytest_windtunnel.compat.version import AIRFLOW
 _ASSET = "asset" if AIRFLOW >= (3, 0) else "dataset"
 RUN_TYPE = f"{_ASSET}_triggered"
 AssetEvents = Mapping[Any, Any]
+# What some assets are known by: pairs of "name", "uri" or "alias" and its text.
+Labels = set[tuple[str, str]]
+
+
+def labels(assets: Iterable[Any]) -> Labels:
+    found: Labels = set()
+    for asset in assets:
+        if timetables.is_alias(asset):
+            found.add(("alias", asset.name))
+        else:
+            found |= {(kind, str(text)) for kind in ("name", "uri") if (text := getattr(asset, kind, None))}
+    return found
+
+
+def awaited(dag: Any) -> Labels:
+    return labels(timetables.assets(timetables.asset_conditions(dag)))
+
+
+def has_alias(some: Labels) -> bool:
+    return any(kind == "alias" for kind, _ in some)
 
 
 def run_defaults(dag: Any, given: Mapping[str, Any], *, has_events: bool = False) -> dict[str, Any]:
@@ -27,14 +47,14 @@ def run_defaults(dag: Any, given: Mapping[str, Any], *, has_events: bool = False
 def new_events(dag: Any, given: AssetEvents, session: Any) -> list[Any]:
     """From `{asset: extra}`, or a list of extras for several events. An asset may be given by its name or URI."""
     __tracebackhide__ = True
-    awaited = list(timetables.awaited_assets(dag))
-    known = {asset[key] for asset in awaited for key in ("name", "uri") if key in asset}
+    wanted = awaited(dag)
+    known = {text for kind, text in wanted if kind != "alias"}
     events = []
     for asset, extras in given.items():
         uri = asset if isinstance(asset, str) else getattr(asset, "uri", None)
         name = getattr(asset, "name", uri)
         # Through an alias, any asset may start it.
-        if not uri or not (known & {name, uri} or any("alias" in asset for asset in awaited)):
+        if not uri or not (known & {name, uri} or has_alias(wanted)):
             waits = f"it waits for {', '.join(sorted(known))}" if known else "no asset starts it"
             raise ValueError(
                 f"asset_events: Dag {dag.dag_id!r} does not wait for {name or asset!r}; {waits}."
@@ -63,26 +83,14 @@ def _asset_row(name: Any, uri: str, session: Any) -> Any:
 
 def unconsumed_events(dag: Any, session: Any) -> list[Any]:
     """Those that the test's earlier runs sent for the Dag's assets, also from before the Dag was stored."""
-    awaited = list(timetables.awaited_assets(dag))
-    event = names.AssetEvent
+    wanted, event = awaited(dag), names.AssetEvent
     fresh = select(event).where(~event.created_dagruns.any(dag_id=dag.dag_id)).order_by(event.id)
 
     def is_awaited(row: Any) -> bool:
-        asset = getattr(row, _ASSET)
-        offered = [{"name": getattr(asset, "name", None), "uri": asset.uri}]
-        return is_for(awaited, offered + [{"alias": alias.name} for alias in row.source_aliases])
+        aliases = {("alias", alias.name) for alias in row.source_aliases}
+        return bool(wanted & (labels([getattr(row, _ASSET)]) | aliases))
 
     return list(filter(is_awaited, session.scalars(fresh).unique()))
-
-
-def is_for(awaited: list[dict[str, Any]], offered: list[dict[str, Any]]) -> bool:
-    """Both are lists as `timetables.assets` gives them."""
-    return any(
-        wanted[key] == asset.get(key)
-        for wanted in awaited
-        for asset in offered
-        for key in wanted.keys() & {"name", "uri", "alias"}
-    )
 
 
 def consume(run: Any, events: list[Any], session: Any) -> None:

@@ -70,14 +70,14 @@ class OtherDags:
             self.include(dag)
 
     def _consumers_of(self, dag: Any) -> list[Any]:
-        outlets = [asset for task in dag.tasks for asset in timetables.assets(task.outlets)]
+        outlets = assets.labels(asset for task in dag.tasks for asset in timetables.assets(task.outlets))
         if outlets and self._consumers is None:
             found = {dag.dag_id: dag for dag in self._folder().started_by_assets()} if self._folder else {}
             self._consumers = list((found | dags.authored).values())
         # Through an alias a task may update any asset.
-        is_open = any("alias" in outlet for outlet in outlets)
-        awaited = [(other, list(timetables.awaited_assets(other))) for other in self._consumers or ()]
-        return [other for other, wanted in awaited if wanted and (is_open or assets.is_for(wanted, outlets))]
+        is_open = assets.has_alias(outlets)
+        awaited = [(other, assets.awaited(other)) for other in self._consumers or ()]
+        return [other for other, wanted in awaited if wanted and (is_open or wanted & outlets)]
 
     def prepare_target(self, ti: Any, task: Any) -> str | None:
         """Before the task's attempt: store the Dag that it names, and queue the runs that it waits for."""

@@ -41,6 +41,7 @@ def network_guarded(subject: str, task: Any = None) -> Iterator[None]:
     def judge(attempt: Attempt) -> None:
         __tracebackhide__ = True
         nonlocal has_reached_out
+        attempt = Attempt("connect", *attempt.receiver) if attempt.receiver else attempt
         if _is_local(attempt):
             return
         if not _matches(attempt, patterns):
