@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import yaml
 from sqlalchemy.orm import configure_mappers
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.onimport import lasting_objects
+from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.running import logs
 
@@ -34,10 +37,15 @@ def worker() -> Any:
 
 
 @functools.cache
-def prepare_logs() -> None:
+def prepare_tasks() -> None:
     with _loading():
         logs.follow_stdout()
         names.load("secrets_masker", "sdk_secrets_masker", "timezone", "SerializedDagModel", "DagCode")
+        worker()
+        # The first metric would read these with PyYAML's slow loader.
+        with replaced(yaml, "SafeLoader", getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            for read in filter(None, (names.metrics_registry, names.sdk_metrics_registry)):
+                read()
 
 
 @functools.cache
@@ -54,3 +62,5 @@ def prepare_dag_runs() -> None:
     with _loading():
         names.load("DepContext", "Trigger", "TaskReschedule", "DagBundleModel", "AssetActive", "Pool")
         worker().prepare_dag_runs()
+        if "freezegun" in sys.modules:  # Pydantic cannot define a model while it fakes `datetime`.
+            names.load("to_dag_processor", "to_triggerer", "time_out_inputs", "EmptyOperator", "DagBag")
