@@ -32,6 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     chosen = settings.read_settings(early_config, early_config.known_args_namespace)
+    setup.before_sandbox(early_config, chosen)
     lifecycle.begin(early_config, chosen, partial(_on_open, early_config))
     setup.before_conftests(early_config, chosen)
 

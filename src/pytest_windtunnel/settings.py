@@ -221,6 +221,8 @@ class Settings:
 
     cache: bool = _option(
         "airflow_cache --airflow-cache", "bool", "Reuse the parse of each file whose inputs have not changed.")
+    watch: bool = _option(
+        "--airflow-watch", "bool", "Run the smoke catalog, and again on each save, until Ctrl-C.")
     fanout: bool = _option(
         "airflow_dag_bag_fanout --airflow-dag-bag-fanout", "bool",
         "Parse more files at once than Airflow's parsing_processes.")
@@ -333,10 +335,12 @@ def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
                 f"airflow_smoke_skip_files: {name} is not a file. A path starts at pytest's root, {config.rootpath}."
             )
     verbose = getattr(flags, "verbose", 0) > 0
-    extra = {}
+    extra: dict[str, Any] = {}
     if configured := config.getini("airflow_dags_folder"):
         extra = {"configured_dag_folder": _convert(OPTIONS["dag_folder"], configured, config.rootpath)}
-    return Settings(root=config.rootpath, given=frozenset(values), verbose=verbose, **values, **extra)
+    # A watch holds its records in memory. One that began on cached records would have no library loaded.
+    implied = {"smoke": True, "cache": False} if values.get("watch") else {}
+    return Settings(root=config.rootpath, given=frozenset(values), verbose=verbose, **values | implied, **extra)
 
 
 def _convert(option: Option, raw: Any, base: Path) -> Any:

@@ -11,6 +11,14 @@ from pytest_windtunnel.items import timeouts, xdist
 from pytest_windtunnel.settings import Settings
 
 _RIVAL = "pytest_airflow_in_a_box"
+_RESTART = "windtunnel-restart"
+
+
+def before_sandbox(config: pytest.Config, settings: Settings) -> None:
+    if settings.watch:
+        from pytest_windtunnel.items.restart import RestartPlugin
+
+        config.pluginmanager.register(RestartPlugin(), _RESTART)
 
 
 def before_conftests(config: pytest.Config, settings: Settings) -> None:
@@ -31,6 +39,8 @@ def register(config: pytest.Config, settings: Settings) -> None:
         raise pytest.UsageError(f"{flag} needs the catalog: add --airflow-smoke")
     if not (settings.smoke or settings.dag_folder or settings.collect_folder) or config.option.help:
         return
+    if settings.watch:
+        _register_watch(config, settings)
     from pytest_windtunnel.items.folder import FolderPlugin
     from pytest_windtunnel.items.summary import SummaryPlugin
 
@@ -44,7 +54,7 @@ def register(config: pytest.Config, settings: Settings) -> None:
 
         config.pluginmanager.register(LedgerPlugin(config, settings))
         config.pluginmanager.register(ReportsPlugin(settings))
-    if settings.collect_folder:
+    if settings.collect_folder and not settings.watch:
         from pytest_windtunnel.items.per_file import PerFilePlugin
 
         config.pluginmanager.register(PerFilePlugin(config, settings.collect_folder))
@@ -52,6 +62,17 @@ def register(config: pytest.Config, settings: Settings) -> None:
         from pytest_windtunnel.items.smoke import SmokePlugin
 
         config.pluginmanager.register(SmokePlugin(config))
+
+
+def _register_watch(config: pytest.Config, settings: Settings) -> None:
+    from pytest_windtunnel.items import watch
+
+    watch.refuse_misuse(config, settings)
+    if not (restart := config.pluginmanager.get_plugin(_RESTART)):
+        raise pytest.UsageError(
+            "--airflow-watch must load before the conftest files: add -p pytest_windtunnel.plugin"
+        )
+    config.pluginmanager.register(watch.WatchPlugin(config, restart))
 
 
 def refuse_rival(plugins: pytest.PytestPluginManager) -> None:

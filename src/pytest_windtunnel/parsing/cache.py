@@ -18,7 +18,7 @@ from pytest_windtunnel.parsing.jobs import Job, StartState
 from pytest_windtunnel.parsing.pool import Pool
 from pytest_windtunnel.parsing.records import FileRecord, Listing, ServerStart
 from pytest_windtunnel.parsing.user_code import UserCode
-from pytest_windtunnel.settings import OPTIONS
+from pytest_windtunnel.settings import OPTIONS, Settings
 
 T = TypeVar("T")
 _SIZE_LIMIT = 256 << 20
@@ -72,18 +72,22 @@ class ParseCache:
 
     def get(self, job: Job) -> FileRecord | None:
         found = self.store.get(repr(job), self._key, FileRecord) if self._key else None
-        return found[0] if found and not self._is_slow(found[0]) else None
+        return found[0] if found and not is_slow(found[0], self._pool.state.settings) else None
 
     def put(self, job: Job, record: FileRecord) -> None:
-        has_died = any(
-            failure.kind in ("timeout", "crash", "exit", "MemoryError") for failure in record.failures
-        )
-        if self._key and record.inputs is not None and not (record.secrets or record.notes or has_died):
+        if self._key and record.inputs is not None and may_recur(record) and not record.secrets:
             self.store.put(repr(job), self._key, replace(record, inputs=None), record.inputs)
 
-    def _is_slow(self, record: FileRecord) -> bool:
-        """Slowness may be the machine's, and must be measured again."""
-        return 0 < record.timeout * self._pool.state.settings.slowpoke_ratio < record.seconds
+
+def may_recur(record: FileRecord) -> bool:
+    """False if the machine may have had a hand in it."""
+    deaths = ("timeout", "crash", "exit", "MemoryError")
+    return not (record.notes or any(failure.kind in deaths for failure in record.failures))
+
+
+def is_slow(record: FileRecord, settings: Settings) -> bool:
+    """Slowness may be the machine's, and must be measured again."""
+    return 0 < record.timeout * settings.slowpoke_ratio < record.seconds
 
 
 def _run_key(state: StartState, conftest_inputs: Mapping[str, str]) -> str:

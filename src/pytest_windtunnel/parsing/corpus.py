@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
@@ -21,6 +21,7 @@ from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.cache import ParseCache
 from pytest_windtunnel.parsing.input_tracing import InputTrace, digest
 from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState, sample_rank
+from pytest_windtunnel.parsing.memory import ParseMemory, Snapshot
 from pytest_windtunnel.parsing.pool import Pool
 from pytest_windtunnel.parsing.records import (
     CorpusDag,
@@ -60,7 +61,8 @@ _PROVIDER = pytest.StashKey["CorpusProvider"]()
 def before_conftests(config: pytest.Config, settings: Settings) -> None:
     tracing = ExitStack()
     config.add_cleanup(tracing.close)
-    trace = InputTrace(UserCode(()), os.environ, only_user=True) if settings.cache else None
+    is_traced = settings.cache or settings.watch
+    trace = InputTrace(UserCode(()), os.environ, only_user=True) if is_traced else None
     config.stash[_BEFORE_CONFTESTS] = _BeforeConftests(frozenset(sys.modules), trace, tracing)
     if trace:
         tracing.enter_context(trace.watching())
@@ -85,7 +87,8 @@ class CorpusProvider:
         self._config = config
         self._job = Job("", str(bundle_root(self.folder)))
         self._sample_size = self.settings.sample_size
-        self._cache: ParseCache | None = None
+        self._cache: ParseCache | ParseMemory | None = None
+        self._memory: ParseMemory | None = None
         self._built: DagCorpus | WindtunnelError | None = None
 
     @cached_property
@@ -97,9 +100,13 @@ class CorpusProvider:
         # Coverage counts only the lines that run.
         is_measuring = "coverage" in sys.modules and sys.modules["coverage"].Coverage.current()
         trace = None if is_measuring or not hasattr(config, "cache") else early.trace
-        pool = Pool(replace(self._start_state(), caching=bool(trace), pytest_modules=early.modules))
+        watch = self.settings.watch
+        state = replace(self._start_state(), caching=bool(trace) or watch, pytest_modules=early.modules)
+        pool = Pool(state, keeps_servers=watch)
         self.sandbox.on_close(pool.close)
-        if trace:
+        if watch:
+            self._cache = self._memory = ParseMemory(pool)
+        elif trace:
             self._cache = ParseCache(config.cache.mkdir("windtunnel"), pool, trace.inputs)
             # A full cache is pruned after the run that filled it, when nobody is reading.
             config.add_cleanup(self._cache.store.prune)
@@ -132,6 +139,28 @@ class CorpusProvider:
         if isinstance(self._built, WindtunnelError):
             raise self._built.with_traceback(None)
         return self._built
+
+    def parse_anew(self) -> None:
+        """For a watch: the corpus of the files as they are now. An error is kept for the items."""
+        self._built = None
+        self.on_placeholders.clear()
+        if self._memory:
+            self._memory.begin_round(Snapshot(self.pool.state.environ))
+        with suppress(WindtunnelError):
+            self.corpus()
+
+    def inputs(self) -> Iterable[Mapping[str, str]]:
+        """For a watch: what the corpus rests on."""
+        return self._memory.inputs() if self._memory else ()
+
+    def conftest_inputs(self) -> set[str]:
+        """The names of the conftest files and local plugins, and of what they have imported and read."""
+        trace = self._config.stash[_BEFORE_CONFTESTS].trace
+        # Several conftest files may share one module name.
+        plugins = [getattr(plugin, "__file__", "") for plugin in self._config.pluginmanager.get_plugins()]
+        files = {*self.pool.user_code.modules(list(sys.modules)).values(), *plugins}
+        own = (file for file in files if isinstance(file, str) and file in self.pool.user_code)
+        return {*(trace.inputs if trace else ()), *(f"file:{file}" for file in own)}
 
     def nonempty_corpus(self) -> DagCorpus:
         """Never green on nothing. A folder of broken files is left to the caller, which can say more."""

@@ -75,6 +75,12 @@ class Channel:
     def close(self) -> None:
         self._connection.close()
 
+    def hang_up(self) -> None:
+        """The other end notices, even while a fork of this process holds this one."""
+        with contextlib.suppress(OSError), self._socket() as line:
+            line.shutdown(socket.SHUT_RDWR)
+        self.close()
+
     def _socket(self) -> socket.socket:
         # The class in C: a plugin such as pytest-socket may have replaced the one in the module.
         line: Any = socket.SocketType(fileno=os.dup(self.fd))
@@ -105,7 +111,8 @@ class _ForkServer:
         self._preloaded = preload.Preloaded()
         self._plugin_errors: dict[str, str] = {}
         self._statuses: dict[int, int] = {}
-        self._rehearsed: tuple[object, object] = (None, None)
+        # For each kind of work, the state of the ABCs when it was rehearsed.
+        self._rehearsed: dict[object, object] = {}
 
     def start(self) -> ServerStart:
         from pytest_windtunnel.parsing.clock_spies import watch_clock
@@ -150,6 +157,15 @@ class _ForkServer:
     def still_missing(self, libraries: set[str]) -> tuple[set[str]]:
         return (preload.still_missing(libraries),)
 
+    def preloaded_inputs(self) -> tuple[dict[str, str] | None]:
+        return (self._preloaded.inputs,)
+
+    def forget_folders(self) -> None:
+        """The import system remembers which folders of `sys.path` are missing, and what the others hold."""
+        for folder in list(sys.path_importer_cache):
+            if os.path.join(folder, "") in self._user_code:
+                del sys.path_importer_cache[folder]
+
     def compile_helpers(self, paths: list[str]) -> None:
         for path in paths:
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
@@ -162,7 +178,7 @@ class _ForkServer:
 
         # Registering with any ABC empties the caches of all, and each child would walk every class to refill them.
         work, token = (job.checks, job.serialize), abc.get_cache_token()
-        if work != self._rehearsed[0] or (token != self._rehearsed[1] and files >= _SEVERAL):
+        if work not in self._rehearsed or (token != self._rehearsed[work] and files >= _SEVERAL):
             spec = importlib.util.find_spec("pytest_windtunnel.compat.sample_dag")
             sample = (spec and spec.origin) or ""
             job = Job(sample, os.path.dirname(sample), job.checks, job.serialize)
@@ -176,7 +192,7 @@ class _ForkServer:
                 )
             for name in [name for name in sys.modules if name.startswith("unusual_prefix_")]:
                 del sys.modules[name]
-            self._rehearsed = work, abc.get_cache_token()
+            self._rehearsed[work] = abc.get_cache_token()
         # A collection in a child would otherwise copy every page that holds an object.
         gc.freeze()
         if files >= _MANY:

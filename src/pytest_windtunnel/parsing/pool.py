@@ -29,6 +29,8 @@ from pytest_windtunnel.parsing.user_code import UserCode
 
 # After a fork the server faults on every page that it writes, so it pays to fork several times in a row.
 _BATCH = 8
+# The branches that a watch keeps. Each holds its libraries in memory.
+_MOST_KEPT = 24
 
 
 class ServerLost(WindtunnelError):
@@ -72,7 +74,7 @@ class _ServerHandle:
 
     def close(self) -> None:
         """The server ends when its channel does."""
-        self.channel.close()
+        self.channel.hang_up()
         while self._idle_children:
             self._idle_children.pop().close()
 
@@ -83,8 +85,14 @@ class Pool:
     If it is lost, a new interpreter takes its place, since another fork of pytest would no longer be clean.
     """
 
-    def __init__(self, state: StartState, *, in_new_interpreter: bool = False) -> None:
+    def __init__(
+        self, state: StartState, *, in_new_interpreter: bool = False, keeps_servers: bool = False
+    ) -> None:
+        """With `keeps_servers`, branches and other pools last from one parse to the next."""
         self.state = state
+        self._keeps_servers = keeps_servers
+        self._others: dict[str, Pool] = {}
+        self._is_lent = False
         self.user_code = UserCode(state.folders)
         # Why the parse had to fall back to one file at a time.
         self.notes: list[str] = []
@@ -95,7 +103,32 @@ class Pool:
 
     def with_environment(self, environ: dict[str, str]) -> Pool:
         """Another pool, in a new interpreter."""
-        return Pool(replace(self.state, environ=self.state.environ | environ), in_new_interpreter=True)
+        state = replace(self.state, environ=self.state.environ | environ)
+        if not self._keeps_servers:
+            return Pool(state, in_new_interpreter=True)
+        if (key := repr(environ)) not in self._others:
+            self._others[key] = Pool(state, in_new_interpreter=True, keeps_servers=True)
+            self._others[key]._is_lent = True
+        return self._others[key]
+
+    def refresh(self, is_current: Callable[[dict[str, str] | None], bool]) -> None:
+        """After the project has changed: give up the servers that have died, or whose libraries read a changed file."""
+        self.notes.clear()
+        for other in self._others.values():
+            other.refresh(is_current)
+        if not (self._reaper and self._started):
+            return
+        # An idle server has nothing to say, unless its channel has closed.
+        if self._server.channel.has_message():
+            self._shut()
+            return
+        for node in self._root.branches_below():
+            if node.server.channel.has_message() or not is_current(node.inputs):
+                node.close()
+        for node in (self._root, *self._root.branches_below()):
+            with contextlib.suppress(ServerLost):
+                node.server.tell("forget_folders")
+            node.plan.least_users = 1
 
     def start(self) -> None:
         """Have the server import Airflow, without waiting."""
@@ -151,7 +184,8 @@ class Pool:
         todo = dict.fromkeys(paths)
         while todo:
             usual_width = self.started.parsing_processes
-            batch = _Batch(self, self._server, make_job, width or usual_width)
+            root = self._root if self._keeps_servers else _Node(self._server)
+            batch = _Batch(self, root, make_job, width or usual_width, self._keeps_servers)
             try:
                 with self._closing_on_error(), contextlib.closing(batch):
                     # After a fallback, only the file in flight can be to blame for another loss.
@@ -170,10 +204,16 @@ class Pool:
                 seconds = None
 
     def close(self) -> None:
+        """A pool that is kept closes with the one that made it."""
+        if not self._is_lent:
+            for pool in (*self._others.values(), self):
+                pool._shut()
+
+    def _shut(self) -> None:
         if self._reaper:
             self._reaper.close()
             self._reaper = None
-            self._server.close()
+            self._root.close()
             self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
             self._output = self._log.read().decode(errors="replace")
             self._log.close()
@@ -181,6 +221,7 @@ class Pool:
     def _open(self, *, in_new_interpreter: bool) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._server = server = _ServerHandle()
+        self._root = _Node(server)
         self._is_a_fork, self._is_starting = not in_new_interpreter, False
         self._started = None
 
@@ -204,7 +245,7 @@ class Pool:
         try:
             yield
         except BaseException:
-            self.close()
+            self._shut()
             raise
 
     @property
@@ -242,12 +283,30 @@ class _Node:
     """One server of the tree, and its work."""
 
     server: _ServerHandle
-    plan: preload.PreloadPlan
+    plan: preload.PreloadPlan = field(default_factory=lambda: preload.PreloadPlan({}, {}, set()))
     parent: _Node | None = None
+    # Of a branch: what it added to its parent, and what the imports of all its libraries read.
+    libraries: list[str] = field(default_factory=list)
+    result: preload.BranchResult = field(default_factory=preload.BranchResult)
+    inputs: dict[str, str] | None = None
+    # In the order in which they were made, which is the order in which files chose among them.
+    branches: list[_Node] = field(default_factory=list)
+    used_at: float = field(default_factory=time.monotonic)
     queue: deque[_Tries] = field(default_factory=deque)
     # Its children and branches that are at work.
     busy: int = 0
     is_rehearsed: bool = False
+
+    def branches_below(self) -> list[_Node]:
+        """Each comes after its own branches."""
+        return [node for branch in self.branches for node in (*branch.branches_below(), branch)]
+
+    def close(self) -> None:
+        for branch in list(self.branches):
+            branch.close()
+        self.server.close()
+        if self.parent:
+            self.parent.branches.remove(self)
 
 
 @dataclass(eq=False)
@@ -265,10 +324,13 @@ class _Branching:
 class _Batch:
     """Parses a list of files. The tree of servers is walked depth first, so that few are alive at once."""
 
-    def __init__(self, pool: Pool, server: _ServerHandle, make_job: Callable[[str], Job], width: int) -> None:
+    def __init__(
+        self, pool: Pool, root: _Node, make_job: Callable[[str], Job], width: int, keeps_branches: bool
+    ) -> None:
         self._pool, self._make_job, self._width = pool, make_job, width
-        self._root = _Node(server, preload.PreloadPlan({}, {}, set()))
-        self._nodes = [self._root]
+        self._root, self._keeps_branches = root, keeps_branches
+        # Those that have work.
+        self._nodes: list[_Node] = []
         self._branchings: list[_Branching] = []
         self._children: dict[ChildHandle, tuple[_Node, _Tries]] = {}
 
@@ -295,25 +357,42 @@ class _Batch:
     def close(self) -> None:
         for child in self._children:
             child.close()
-        for node in self._nodes[1:]:
-            node.server.close()
+        for node in self._root.branches_below():
+            if node.inputs is None:
+                node.close()
         for new in self._branchings:
             new.server.close()
 
     def _plan(self, paths: list[str]) -> None:
         reader = preload.ImportReader(self._pool.import_folders(self._first_job.root))
-        files = {path: reader.imports_of(path) if paths[1:] else {} for path in paths}
+        files = {path: reader.imports_of(path) if paths[1:] or self._keeps_branches else {} for path in paths}
         self._root.server.tell(
             "compile_helpers", [path for path, users in reader.helpers.items() if users > 1]
         )
-        self._root.plan.files = _missing_from(self._root.server, files)
+        self._enter(self._root, files)
+
+    def _enter(self, node: _Node, files: dict[str, preload.Imports]) -> None:
+        self._nodes.append(node)
+        node.is_rehearsed, node.used_at = False, time.monotonic()
+        node.plan.files = _missing_from(node.server, files)
+        for branch in node.branches:
+            if taken := node.plan.take_for(branch.libraries, branch.result):
+                node.busy += 1
+                self._enter(branch, taken)
+
+    def _leave(self, node: _Node, parent: _Node) -> None:
+        parent.busy -= 1
+        self._nodes.remove(node)
+        if node.inputs is None:
+            node.close()
+        elif len(kept := self._root.branches_below()) > _MOST_KEPT:
+            idle = [branch for branch in kept if not branch.branches and branch not in self._nodes]
+            min(idle, key=lambda branch: branch.used_at).close()
 
     def _fill(self) -> None:
         for node in self._nodes[:0:-1]:
             if not (node.busy or node.queue or node.plan.files) and node.parent:
-                node.server.close()
-                node.parent.busy -= 1
-                self._nodes.remove(node)
+                self._leave(node, node.parent)
         while len(self._children) + len(self._branchings) < self._width:
             # A branch that may yet turn out light holds files that belong with the others.
             held = {new.parent for new in self._branchings if new.stopwatch.seconds < preload.HEAVY_SECONDS}
@@ -379,7 +458,12 @@ class _Batch:
         plan = new.parent.plan
         if files := plan.settle(new.libraries, new.files, result):
             own_plan = preload.PreloadPlan(_missing_from(new.server, files), plan.light, plan.refused)
-            self._nodes.append(_Node(new.server, own_plan, new.parent))
+            own_plan.least_users = plan.least_users
+            node = _Node(new.server, own_plan, new.parent, new.libraries, result)
+            # Only a branch whose inputs are known is kept.
+            node.inputs = new.server.ask("preloaded_inputs") if self._keeps_branches else None
+            new.parent.branches.append(node)
+            self._nodes.append(node)
             return
         new.parent.busy -= 1
         new.server.close()

@@ -151,6 +151,8 @@ class PreloadPlan:
 
     def __init__(self, files: dict[str, Imports], light: Mapping[str, float], refused: set[str]) -> None:
         self.files = files
+        # A branch that lasts pays even for one file, which may be parsed many times.
+        self.least_users = 2
         self.light = dict(light)
         # Shared by the whole tree: the libraries that each file must import for itself.
         self.refused = refused
@@ -166,7 +168,9 @@ class PreloadPlan:
                 if name not in self.refused:
                     users.setdefault(name, []).append(path)
         unknown = {
-            name: float(len(paths)) for name, paths in users.items() if name not in self.light and paths[1:]
+            name: float(len(paths))
+            for name, paths in users.items()
+            if name not in self.light and len(paths) >= self.least_users
         }
         savings = {name: (len(paths) - 1) * self.light.get(name, 0) for name, paths in users.items()}
         if candidates := unknown or {
@@ -179,6 +183,14 @@ class PreloadPlan:
     def take(self, paths: Iterable[str]) -> dict[str, Imports]:
         self._choice = None
         return {path: self.files.pop(path) for path in list(paths)}
+
+    def take_for(self, libraries: list[str], result: BranchResult) -> dict[str, Imports]:
+        """The files that can go on in a branch that exists already."""
+        return self.take(
+            path
+            for path, imports in self.files.items()
+            if all(name in imports and not imports[name] & result.touched for name in libraries)
+        )
 
     def settle(
         self, libraries: list[str], files: dict[str, Imports], result: BranchResult

@@ -33,6 +33,11 @@ class Copies:
         self._home = home
         self._asked_for: Mapping[str, Path | None] = {}
         self._originals: dict[str, Path | None] = {}
+        self._made: set[str] = set()
+
+    @property
+    def originals(self) -> list[Path]:
+        return [original for original in self._originals.values() if original]
 
     def make(self, originals: Mapping[str, Path | None]) -> None:
         """A folder with no original is empty. With the same originals as before, nothing is done."""
@@ -40,10 +45,23 @@ class Copies:
             return
         self._asked_for = originals
         self._replace(originals)
-        if dags := originals.get("dags"):
-            self._replace(
-                _reached_from_below(dags.resolve().parent, [self._home / name for name in originals])
-            )
+        self._add_neighbours()
+
+    def refresh(self) -> None:
+        """Follow the edits to the originals, removals too."""
+        before, self._made = self._made, set()
+        for name in self._originals:
+            self._copy(name)
+        for path in before - self._made:
+            shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                os.unlink(path)
+        self._add_neighbours()
+
+    def _add_neighbours(self) -> None:
+        if dags := self._asked_for.get("dags"):
+            copies = [self._home / name for name in self._asked_for]
+            self._replace(_reached_from_below(dags.resolve().parent, copies))
 
     def _replace(self, originals: Mapping[str, Path | None]) -> None:
         for name, original in originals.items():
@@ -64,7 +82,7 @@ class Copies:
             if (original := self._originals[name]) and original.is_file():
                 _copy_file(original, str(self._home / name))
             elif original:
-                _mirror(os.path.realpath(original), str(self._home / name), ())
+                _mirror(os.path.realpath(original), str(self._home / name), (), self._made)
             if not os.path.lexists(self._home / name):
                 (self._home / name).mkdir()
         except OSError as error:
@@ -91,7 +109,7 @@ def _reached_from_below(project: Path, copies: list[Path]) -> dict[str, Path]:
     return {name: project / name for name in sorted(names) if os.path.exists(project / name)}
 
 
-def _mirror(original: str, copy: str, parents: tuple[str, ...]) -> None:
+def _mirror(original: str, copy: str, parents: tuple[str, ...], made: set[str]) -> None:
     """Links among the originals are followed. A link that a test put in the copy is never written through."""
     leads_back = any(os.path.join(parent, "").startswith(os.path.join(original, "")) for parent in parents)
     if leads_back or os.path.islink(copy) or not os.access(original, os.R_OK | os.X_OK):
@@ -101,13 +119,13 @@ def _mirror(original: str, copy: str, parents: tuple[str, ...]) -> None:
         return
     os.makedirs(copy, exist_ok=True)
     for entry in entries:
-        target = os.path.join(copy, entry.name)
+        made.add(target := os.path.join(copy, entry.name))
         # Unlike the entry's own methods, these are false for a link that leads in a circle.
         if os.path.isfile(entry):
             with suppress(PermissionError, FileNotFoundError):  # No Dag file could read it either.
                 _copy_file(entry, target)
         elif os.path.isdir(entry) and entry.name not in _TOOL_FOLDERS and not _is_run_directory(entry):
-            _mirror(os.path.realpath(entry), target, (*parents, original))
+            _mirror(os.path.realpath(entry), target, (*parents, original), made)
 
 
 def _is_run_directory(entry: os.DirEntry[str]) -> bool:

@@ -1,0 +1,77 @@
+"""Wait for files to change. This is the only module that knows the watching library."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterable
+
+import pytest
+
+# An editor's save is several events. They count as one until this many milliseconds pass without another.
+_QUIET = 20
+_TICK = 100
+
+
+def changes_in(folders: Iterable[str]) -> Generator[set[str]]:
+    """The paths that changed directly in the folders, or an empty set when nothing has for a moment.
+
+    The library's thread lives from the first step until the generator is closed. Do not fork meanwhile.
+    """
+    import watchfiles
+
+    # Its own filter judges the whole path, and would hide a project that lies below a folder such as .tox.
+    is_wanted = watchfiles.DefaultFilter()
+    folders = sorted(folders)
+    while True:
+        folders = list(filter(os.path.isdir, folders))
+        try:
+            for changes in watchfiles.watch(
+                *folders,
+                watch_filter=lambda change, path: is_wanted(change, os.path.basename(path)),
+                step=_QUIET,
+                rust_timeout=_TICK,
+                yield_on_timeout=True,
+                recursive=False,
+                ignore_permission_denied=True,
+            ):
+                yield {path for _, path in changes}
+        except (OSError, RuntimeError) as error:
+            # A folder may be removed just as it is added.
+            if all(map(os.path.isdir, folders)):
+                raise pytest.UsageError(
+                    f"--airflow-watch cannot watch the project: {error}. "
+                    "WATCHFILES_FORCE_POLLING=1 needs nothing of the system."
+                ) from None
+
+
+def folders_of(inputs: Iterable[str]) -> set[str]:
+    """The folders in which a change to one of the inputs would show."""
+    paths = set()
+    for name in inputs:
+        kind, _, path = name.partition(":")
+        if os.path.isabs(path):
+            paths.add(os.path.dirname(path))
+            paths.update([path] if kind == "names" else [])
+            paths.update([os.path.dirname(os.path.realpath(path))] if os.path.islink(path) else [])
+    return set(map(_nearest_folder, paths))
+
+
+def folders_below(tops: Iterable[str]) -> set[str]:
+    """Links are followed. Hidden folders and those of tools are left out."""
+    found = set()
+    for top in tops:
+        for path, folders, files in os.walk(top, followlinks=True):
+            if (real := os.path.realpath(path)) in found or "pyvenv.cfg" in files:
+                folders.clear()
+                continue
+            found.add(real)
+            folders[:] = [
+                name for name in folders if not name.startswith((".", "__pycache__", "node_modules"))
+            ]
+    return found
+
+
+def _nearest_folder(path: str) -> str:
+    while not os.path.isdir(path):
+        path = os.path.dirname(path)
+    return os.path.realpath(path)

@@ -1,0 +1,229 @@
+"""`--airflow-watch`: run the catalog again whenever something that it read has changed."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import signal
+import sys
+from collections import Counter
+from collections.abc import Generator, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_windtunnel.errors import WindtunnelError
+from pytest_windtunnel.items import baseline, scope, terminal
+from pytest_windtunnel.items.changes import changes_in, folders_below, folders_of
+from pytest_windtunnel.items.restart import AFRESH, RestartPlugin, interrupt_once
+from pytest_windtunnel.items.smoke import CatalogItem
+from pytest_windtunnel.parsing.corpus import provider_of
+from pytest_windtunnel.parsing.memory import Snapshot
+from pytest_windtunnel.parsing.reaper import fork
+from pytest_windtunnel.settings import Settings
+
+_PYTEST_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
+_PROJECT_PARTS = ("plugins", "config", "include")
+# An input that changes during more rounds in a row than this is taken to be written by the parse itself.
+_MOST_FOLLOW_UPS = 3
+
+
+def refuse_misuse(config: pytest.Config, settings: Settings) -> None:
+    problems = {
+        "needs a Dag folder: add --dag-folder or set airflow_dags_folder": not settings.dag_folder,
+        f"needs a Dag folder, and {settings.dag_folder} does not exist": not Path(settings.dag_folder or "").exists(),
+        "cannot run under xdist: add -n0": getattr(config.option, "tx", None),
+        "would accept each new finding unseen: drop --airflow-smoke-accept": settings.accept,
+        "would rewrite the snapshots on each save: drop --airflow-smoke-update": settings.update_snapshots,
+        "needs the watchfiles package: pip install watchfiles": not importlib.util.find_spec("watchfiles"),
+    }  # fmt: skip
+    for problem, applies in problems.items():
+        if applies:
+            raise pytest.UsageError(f"--airflow-watch {problem}")
+
+
+class WatchPlugin:
+    """Takes over pytest's loop. In each round this process parses, and a fork of it runs the items and reports.
+
+    The fork takes with it whatever the items and the reporting plugins have gathered, so each round starts clean.
+    """
+
+    def __init__(self, config: pytest.Config, restart: RestartPlugin) -> None:
+        self._config, self._restart = config, restart
+        self._provider = provider_of(config)
+        self._settings, self._sandbox = self._provider.settings, self._provider.sandbox
+        # What pytest and the fork server read as they started. A change to any of it needs a new pytest.
+        self._start: dict[str, str] = {}
+        self._is_start_known = False
+        # For each input, the rounds in a row during which it changed.
+        self._streaks: Counter[str] = Counter()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        """Folders are still walked, since a conftest there may add house rules."""
+        return True if collection_path.is_file() else None
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        yield
+        items[:] = [item for item in items if isinstance(item, CatalogItem)]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        if self._config.option.collectonly or session.testsfailed:
+            return
+        plugins = self._config.pluginmanager
+        try:
+            if not session.items:
+                raise pytest.UsageError("--airflow-watch runs the smoke catalog, and none of it is selected")
+            signal.signal(signal.SIGINT, interrupt_once)
+            self._note_start()
+            self._round(session)
+            while self._wait():
+                self._begin_report(session)
+                self._round(session)
+        finally:
+            # Each round has reported for itself.
+            for plugin in filter(_gathers_reports, plugins.get_plugins()):
+                plugins.unregister(plugin)
+        self._restart.inputs = [name for name in self._start if name.partition(":")[2].startswith(os.sep)]
+        pytest.exit("starting afresh", returncode=AFRESH)
+
+    def _note_start(self) -> None:
+        self._start = self._snapshot().of([*self._provider.conftest_inputs(), *self._setting_inputs()])
+        with contextlib.suppress(WindtunnelError):
+            if (traced := self._provider.pool.started.inputs) is not None:
+                now = self._snapshot()
+                # A plugin may write what it has read. Starting afresh for that would never end.
+                written = {name for name in now.changed(traced) if not name.endswith(".py")}
+                self._start |= traced | now.of(written)
+                self._is_start_known = all(":<home>" in name for name in written)
+
+    def _setting_inputs(self) -> Iterable[str]:
+        config, settings = self._config, self._settings
+        project = (self._sandbox.layout.dags or settings.root).parent
+        test_folders = [settings.root, *settings.root.glob("test*"), *scope.positional_paths(config)]
+        files = [
+            config.inipath,
+            *(settings.root / name for name in _PYTEST_FILES),
+            *(folder / "conftest.py" for folder in test_folders),
+            baseline.path_of(settings),
+            self._sandbox.layout.airflow_cfg,
+            *(project / name for name in ("airflow.cfg", *_PROJECT_PARTS)),
+            *settings.variables_files,
+            *settings.connections_files,
+            *settings.pools_files,
+            *settings.astro_files,
+        ]
+        yield from (f"file:{file}" for file in files if file)
+        for folder in self._provider.pool.state.path:
+            if packages := list(Path(folder).glob("*.dist-info")):
+                yield f"names:{folder}"
+                # A new build of the same version keeps its name.
+                yield from (f"stat:{package}" for package in packages)
+
+    def _round(self, session: pytest.Session) -> None:
+        self._provider.parse_anew()
+        self._flush()
+        pid = fork(partial(self._run_items, session))
+        try:
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        except KeyboardInterrupt:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            raise
+        if status:
+            self._say(f"The checks did not finish: their process ended with status {status}.", red=True)
+
+    def _run_items(self, session: pytest.Session) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for item, following in zip(session.items, [*session.items[1:], None], strict=True):
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            if session.shouldfail or session.shouldstop:
+                break
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED if session.testsfailed else pytest.ExitCode.OK
+        plugins = self._config.pluginmanager
+        # The others may tear down what the next round needs. They finish once, at the end.
+        others = [plugin for plugin in plugins.get_plugins() if not _gathers_reports(plugin)]
+        finish = plugins.subset_hook_caller("pytest_sessionfinish", others)
+        finish(session=session, exitstatus=session.exitstatus)
+        self._flush()
+
+    def _wait(self) -> bool:
+        """Until a change calls for another round, which is True, or for a new pytest."""
+        read = list(self._provider.inputs())
+        names = {name for inputs in (self._start, *read) for name in inputs}
+        # Any file of these may matter to a parse whose inputs are unknown, or to a check of the whole folder.
+        tops = [
+            *self._provider.pool.state.folders,
+            *self._sandbox.copies.originals,
+            self._settings.snapshot_dir,
+        ]
+        project = folders_below(str(top) for top in tops if top)
+        with contextlib.closing(changes_in(project | folders_of(names))) as changes:
+            # From here on no save is missed. One during the round shows in the fingerprints.
+            next(changes)
+            now = self._snapshot()
+            seen = now.of(names)
+            changed = now.changed(self._start) or self._changed_meanwhile(now, read)
+            if not changed:
+                self._say("Watching for changes. Ctrl-C ends.")
+            while not changed:
+                paths = next(changes)
+                if self._restart.is_abandoned:
+                    raise KeyboardInterrupt
+                if paths:
+                    now = self._snapshot()
+                    changed = now.changed(seen) or {
+                        f"file:{path}" for path in paths if os.path.dirname(path) in project
+                    }
+        if (settings := now.changed(self._start)) or not self._is_start_known:
+            self._say(f"\n{self._describe(settings or changed)} changed. Starting afresh.", bold=True)
+            return False
+        self._say(f"\n{self._describe(changed)} changed.", bold=True)
+        return True
+
+    def _changed_meanwhile(self, now: Snapshot, read: Iterable[Any]) -> set[str]:
+        changed = {name for inputs in read for name in now.changed(inputs)}
+        self._streaks = Counter(
+            {name: self._streaks[name] + 1 for name in changed if not name.endswith(".py")}
+        )
+        if restless := {name for name in changed if self._streaks[name] == _MOST_FOLLOW_UPS + 1}:
+            self._say(f"{self._describe(restless)} changed during each round. The next save checks again.")
+        return {name for name in changed if self._streaks[name] <= _MOST_FOLLOW_UPS}
+
+    def _snapshot(self) -> Snapshot:
+        # A Dag file may read the sandbox's copy of a file.
+        self._sandbox.copies.refresh()
+        return Snapshot(self._provider.pool.state.environ)
+
+    def _describe(self, inputs: Iterable[str]) -> str:
+        """A file's name, where there is one, since that of its folder says less."""
+        names = sorted(inputs, key=lambda name: (not name.startswith("file:"), "<home>" in name, name))
+        first = terminal.relative(names[0].partition(":")[2], self._settings) or "The date"
+        more = sum(name.startswith(f"file:{os.sep}") for name in names[1:])
+        return f"{first} and {terminal.count(more, 'other file')}" if more else first
+
+    def _begin_report(self, session: pytest.Session) -> None:
+        # It restarts the clock of the last line.
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            self._config.option.no_header = True
+            reporter.pytest_sessionstart(session)
+
+    def _say(self, line: str, **markup: bool) -> None:
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.line(terminal.for_terminal(line), **markup)
+        self._flush()
+
+    def _flush(self) -> None:
+        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
+            reporter.flush()
+        sys.stdout.flush()
+
+
+def _gathers_reports(plugin: object) -> bool:
+    return hasattr(plugin, "pytest_runtest_logreport") and hasattr(plugin, "pytest_sessionfinish")
