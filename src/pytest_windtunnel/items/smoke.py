@@ -17,6 +17,7 @@ from pytest_windtunnel.checks.house_rules import house_rules
 from pytest_windtunnel.errors import SmokeColocationWarning, WindtunnelError
 from pytest_windtunnel.items import scope
 from pytest_windtunnel.items.verdict import FindingsItem
+from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.corpus import NoDagsError, provider_of
 from pytest_windtunnel.parsing.records import DagCorpus
 from pytest_windtunnel.sandbox.database import stored_pools
@@ -186,4 +187,5 @@ def _summary(corpus: DagCorpus) -> dict[str, Any]:
         "tasks": sum(len(dag.tasks) for dag in corpus.dags.values()),
         "seconds": folder.seconds,
         "reused": folder.reused,
+        "misses": codec.dumps(folder.misses),
     }

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
+from collections import Counter
 from typing import Any
 
 import pytest
 
 from pytest_windtunnel.items.rows import Tally, counts
-from pytest_windtunnel.items.terminal import count, for_terminal, relative
+from pytest_windtunnel.items.terminal import count, for_terminal, place, relative
+from pytest_windtunnel.parsing import codec
+from pytest_windtunnel.parsing.records import Miss
 from pytest_windtunnel.settings import Settings
 
 _FILES_NAMED = 10
@@ -46,6 +50,8 @@ class SummaryPlugin:
             )
             reused = f" ({summary['reused']:,} reused from the cache)" if self._settings.cache else ""
             terminalreporter.line(f"Dag folder: {sizes} in {summary['seconds']:.1f} s{reused}")
+            for line in self._miss_lines(summary["misses"]):
+                terminalreporter.line(for_terminal(line))
         notes = [f"Not checked: {name}: {reason}" for name, reason in self._settings.skip_files.items()]
         notes += self._placeholder_lines() if self._placeholders else []
         if self._placeholders or self._has_no_dags:
@@ -59,6 +65,20 @@ class SummaryPlugin:
             terminalreporter.line(for_terminal(line), yellow=True)
         if self._tally.checks and not self._has_no_dags:
             terminalreporter.line(f"Findings: {counts(self._tally.rows)}", bold=True)
+
+    def _miss_lines(self, encoded: str) -> list[str]:
+        misses = [codec.decode(Miss, miss) for miss in json.loads(encoded)]
+        reasons = Counter(sorted(miss.reason for miss in misses)).most_common()
+        lines = (
+            [f"Not reused: {', '.join(f'{reason} ({files:,})' for reason, files in reasons)}"]
+            if misses
+            else []
+        )
+        for miss in sorted(misses, key=lambda miss: miss.path) if self._settings.verbose else ():
+            subject = f": {miss.subject}" if miss.subject else ""
+            at = f" (at {place(miss.location, self._settings)})" if miss.location else ""
+            lines.append(relative(f"    {miss.path} - {miss.reason}{subject}{at}", self._settings))
+        return lines
 
     def _placeholder_lines(self) -> list[str]:
         files = {relative(path, self._settings): keys for path, keys in sorted(self._placeholders.items())}

@@ -6,17 +6,17 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from pytest_windtunnel.parsing import codec
-from pytest_windtunnel.parsing.input_tracing import Fingerprints, Unknowable, digest
+from pytest_windtunnel.parsing.fingerprints import DATA, Fingerprints, Unknowable, digest
 from pytest_windtunnel.parsing.jobs import Job, StartState
 from pytest_windtunnel.parsing.pool import Pool
-from pytest_windtunnel.parsing.records import FileRecord, Listing, ServerStart
+from pytest_windtunnel.parsing.records import FileRecord, Listing, Location, Miss, ServerStart
 from pytest_windtunnel.parsing.user_code import UserCode
 from pytest_windtunnel.settings import OPTIONS
 
@@ -39,30 +39,52 @@ _NOT_FOR_CHILDREN = (
         "skip_files",
     ),
 )
+_CHANGED = {
+    "day": "the day changed",
+    "env": "a variable changed",
+    "environ": "the environment changed",
+    "data": "a data file changed that native code may read",
+    "names": "a folder changed",
+    "members": "a folder changed",
+    "module": "a module came or went",
+}
+_NO_ENTRY = Miss("no entry")
+# What must be true of the run for an entry to count: a digest for each part, by the part's name.
+Key = dict[str, str]
 
 
 class ParseCache:
     """Entries hold the key of the run that wrote them and the inputs that their parse read. Both must be unchanged."""
 
-    def __init__(self, folder: Path, pool: Pool, conftest_inputs: Mapping[str, str]) -> None:
-        self.store = Store(folder, Fingerprints(pool.state.environ))
+    def __init__(
+        self, folder: Path, pool: Pool, conftest_inputs: Mapping[str, str], reports: Sequence[str | None] = ()
+    ) -> None:
+        """`reports` are files that the run writes, which are no data of the project's."""
+        state, settings = pool.state, pool.state.settings
+        project = [str(settings.root), *map(os.path.dirname, state.folders[:1]), *state.folders]
+        outputs = (folder.parents[1], state.environ["AIRFLOW_HOME"], state.scratch, settings.report, *reports)
+        self.store = Store(
+            folder, Fingerprints(state.environ, project, [str(path) for path in outputs if path])
+        )
         self._pool = pool
-        self._run_key = _run_key(pool.state, conftest_inputs)
+        self._run_key = _run_key(state, conftest_inputs)
+        # Native code that a conftest has loaded is there for every file to use.
+        self._shared = {DATA: ""} if DATA in conftest_inputs else {}
+        self._misses: dict[str, Miss] = {}
 
     @cached_property
-    def _key(self) -> str | None:
+    def _key(self) -> Key | None:
         """The run's key, and what local settings and plugins read. None if they did something opaque."""
-        if found := self.store.get("start", self._run_key, ServerStart):
+        if not isinstance(found := self.store.get("start", self._run_key, ServerStart), Miss):
             inputs = found[1]
         elif (traced := self._pool.started.inputs) is not None:
-            inputs = traced
-            self.store.put("start", self._run_key, ServerStart(), inputs)
+            inputs = self.store.put("start", self._run_key, ServerStart(), traced)
         else:
             return None
-        return digest(repr((self._run_key, sorted(inputs.items()))))
+        return self._run_key | {"plugins or local settings": digest(repr(sorted(inputs.items())))}
 
     def list_folder(self, folder: Path) -> Listing:
-        if self._key and (found := self.store.get(f"list {folder}", self._key, Listing)):
+        if self._key and not isinstance(found := self.store.get(f"list {folder}", self._key, Listing), Miss):
             return found[0]
         listing = self._pool.list_folder(folder)
         inputs, listing = listing.inputs, replace(listing, inputs=None)
@@ -71,38 +93,68 @@ class ParseCache:
         return listing
 
     def get(self, job: Job) -> FileRecord | None:
-        found = self.store.get(repr(job), self._key, FileRecord) if self._key else None
-        return found[0] if found and not self._is_slow(found[0]) else None
+        if not self._key:
+            self._misses[job.path] = Miss("a plugin or the local settings cannot be traced")
+        elif isinstance(found := self.store.get(repr(job), self._key, FileRecord), Miss):
+            self._misses[job.path] = found
+        elif self._is_slow(found[0]):
+            self._misses[job.path] = Miss("was slow")
+        else:
+            return found[0]
+        # Like every fingerprint, it must be taken before the parse.
+        self.store.current(DATA)
+        return None
 
     def put(self, job: Job, record: FileRecord) -> None:
-        has_died = any(
-            failure.kind in ("timeout", "crash", "exit", "MemoryError") for failure in record.failures
-        )
-        if self._key and record.inputs is not None and not (record.secrets or record.notes or has_died):
-            self.store.put(repr(job), self._key, replace(record, inputs=None), record.inputs)
+        if not self._key:
+            return
+        if reason := _reason_not_to_keep(record):
+            self._misses[job.path] = reason
+        elif DATA in (inputs := self._shared | (record.inputs or {})) and not self.store.current(DATA):
+            self._misses[job.path] = Miss("uses native code, and the project has too many files to compare")
+        else:
+            bare = replace(record, inputs=None, read_at={})
+            self.store.put(repr(job), self._key, bare, inputs, record.read_at)
+
+    def miss(self, job: Job) -> Miss:
+        """Why a job that has since been `put` had to be parsed."""
+        return replace(self._misses.get(job.path, _NO_ENTRY), path=job.path)
 
     def _is_slow(self, record: FileRecord) -> bool:
         """Slowness may be the machine's, and must be measured again."""
         return 0 < record.timeout * self._pool.state.settings.slowpoke_ratio < record.seconds
 
 
-def _run_key(state: StartState, conftest_inputs: Mapping[str, str]) -> str:
+def _reason_not_to_keep(record: FileRecord) -> Miss | None:
+    if record.notes or any(f.kind in ("timeout", "crash", "exit", "MemoryError") for f in record.failures):
+        return Miss("crashed or timed out")
+    if record.secrets:
+        return Miss("holds a secret in a Dag", ", ".join(sorted(set(record.secrets.values()))))
+    if record.inputs is None:
+        return record.unrepeatable or Miss("a library or an earlier try cannot be traced")
+    return None
+
+
+def _run_key(state: StartState, conftest_inputs: Mapping[str, str]) -> Key:
     """Everything that all parses of a run share. A change to any of it starts the cache afresh."""
-    prints = Fingerprints(state.environ)
+    prints, settings = Fingerprints(state.environ), state.settings
     loaded = UserCode(state.folders).modules(list(sys.modules))
-    parts = (
-        (sys.version, sys.executable, state.cwd, state.settings.root, state.settings.configured_dag_folder),
-        [path.replace(prints.home, "<home>") for path in state.path],
-        [_distributions(path) for path in state.path],
-        sorted((name, value) for name, value in prints.environ.items() if name.startswith(_UNTRACED)),
-        Path(prints.home, "airflow.cfg").read_bytes(),
-        [getattr(state.settings, name) for name in OPTIONS if not name.startswith(_NOT_FOR_CHILDREN)],
-        (sorted(state.seeds.variables.items()), sorted(state.seeds.connections.items())),
+    untraced = sorted((name, value) for name, value in prints.environ.items() if name.startswith(_UNTRACED))
+    parts = {
+        "Python": (sys.version, sys.executable, [pair for pair in untraced if "AIRFLOW" not in pair[0]]),
+        "the project's place": (state.cwd, settings.root, settings.configured_dag_folder),
+        "the import path": [path.replace(prints.home, "<home>") for path in state.path],
+        "installed packages": [_distributions(path) for path in state.path],
+        "Airflow's settings": (untraced, Path(prints.home, "airflow.cfg").read_bytes()),
+        "an option": [getattr(settings, name) for name in OPTIONS if not name.startswith(_NOT_FOR_CHILDREN)],
+        "seeds": (sorted(state.seeds.variables.items()), sorted(state.seeds.connections.items())),
         # conftest files, local pytest plugins, and whatever they have imported and read.
-        sorted((file, prints.of(f"file:{file}")) for file in {*loaded.values(), *state.conftests}),
-        sorted(conftest_inputs.items()),
-    )
-    return digest(repr(parts))
+        "a conftest or its input": (
+            sorted((file, prints.of(f"file:{file}")) for file in {*loaded.values(), *state.conftests}),
+            sorted(conftest_inputs.items()),
+        ),
+    }
+    return {name: digest(repr(part)) for name, part in parts.items()}
 
 
 def _distributions(folder: str) -> list[tuple[str, str]]:
@@ -124,36 +176,52 @@ class Store:
     def __init__(self, folder: Path, prints: Fingerprints) -> None:
         self._folder, self._prints = folder, prints
         self._has_grown = False
-        self._now: dict[str, str] = {}
+        self._now: dict[str, str | None] = {}
         # As they stand in JSON. A Dag may hold the sandbox's path, which is new on every run.
         self._home, self._token = (json.dumps(text)[1:-1] for text in (prints.home, _HOME))
 
-    def get(self, name: str, key: str, kind: type[T]) -> tuple[T, dict[str, str]] | None:
-        """`name` says which entry, and `key` what must be true of the run for it to count."""
+    def get(self, name: str, key: Key, kind: type[T]) -> tuple[T, dict[str, str]] | Miss:
+        """The value and its inputs. `name` says which entry, and `key` what must be true of the run."""
         path = self._folder / digest(name)
         try:
             checksum, _, body = path.read_text(encoding="ascii").partition("\n")
-            if checksum != digest(name + key + body):
-                return None
-            inputs_text, _, value = body.partition("\n")
-            inputs = json.loads(inputs_text)
-            if any(self._current(name) != was for name, was in inputs.items()):
-                return None
+            if checksum != digest(name + body):
+                return _NO_ENTRY
+            key_text, inputs_text, places_text, value = body.split("\n")
+            old_key, inputs = json.loads(key_text), json.loads(inputs_text)
+            if part := next((part for part in key if key[part] != old_key.get(part)), None):
+                return Miss(f"{part} changed")
+            if changed := next((name for name, was in inputs.items() if self.current(name) != was), None):
+                sort, _, subject = changed.partition(":")
+                place = json.loads(places_text).get(changed)
+                return Miss(
+                    _CHANGED.get(sort, "a file changed"), subject, Location(*place) if place else None
+                )
             found = codec.loads(kind, value.replace(self._token, self._home))
-        except (OSError, ValueError, KeyError, Unknowable):
-            return None
+        except (OSError, ValueError, KeyError):
+            return _NO_ENTRY
         with contextlib.suppress(OSError):
             os.utime(path)
         return found, inputs
 
-    def put(self, name: str, key: str, value: object, inputs: Mapping[str, str]) -> None:
-        body = f"{json.dumps(inputs)}\n{codec.dumps(value).replace(self._home, self._token)}"
+    def put(
+        self,
+        name: str,
+        key: Key,
+        value: object,
+        inputs: Mapping[str, str],
+        read_at: Mapping[str, tuple[str, int]] | None = None,
+    ) -> dict[str, str]:
+        """Returns the inputs as they are stored."""
+        # Data files that cannot be compared never count as unchanged.
+        stored = {**inputs, **({DATA: self.current(DATA) or os.urandom(8).hex()} if DATA in inputs else {})}
+        text = codec.dumps(value).replace(self._home, self._token)
+        body = "\n".join([json.dumps(key), json.dumps(stored), json.dumps(read_at or {}), text])
         self._has_grown = True
         # A full or read-only disk costs the next run some time, and this one nothing.
         with contextlib.suppress(OSError):
-            codec.write_atomically(
-                self._folder / digest(name), f"{digest(name + key + body)}\n{body}".encode()
-            )
+            codec.write_atomically(self._folder / digest(name), f"{digest(name + body)}\n{body}".encode())
+        return stored
 
     def prune(self, limit: int = _SIZE_LIMIT) -> None:
         """Drops the entries that were used longest ago."""
@@ -166,7 +234,10 @@ class Store:
                 if limit < 0:
                     os.unlink(path)
 
-    def _current(self, name: str) -> str:
+    def current(self, name: str) -> str | None:
+        """The input's fingerprint in this run, if it has one."""
         if name not in self._now:
-            self._now[name] = self._prints.of(name)
+            self._now[name] = None
+            with contextlib.suppress(Unknowable):
+                self._now[name] = self._prints.of(name)
         return self._now[name]

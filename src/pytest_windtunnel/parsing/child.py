@@ -25,7 +25,7 @@ from pytest_windtunnel.parsing.input_tracing import InputTrace, joined
 from pytest_windtunnel.parsing.jobs import Job, StartState
 from pytest_windtunnel.parsing.parsed_file import ParsedFile, ParseTimeout
 from pytest_windtunnel.parsing.preload import Preloaded
-from pytest_windtunnel.parsing.records import FileRecord
+from pytest_windtunnel.parsing.records import FileRecord, Location, Miss
 from pytest_windtunnel.parsing.reset_process import save_coverage
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import Locator, UserCode, read_source, shared_tree
@@ -70,9 +70,7 @@ def run(state: StartState, user_code: UserCode, preloaded: Preloaded, channel: i
             replaced(warnings, "showwarning", lambda *args, **kwargs: None),
             trace.watching() if trace else contextlib.nullcontext(),
         ):
-            record, is_repeatable = parse(job, state, user_code, preloaded, say, trace)
-        if trace and is_repeatable:
-            record = replace(record, inputs=joined(preloaded.inputs, trace.checkable))
+            record = parse(job, state, user_code, preloaded, say, trace)
     except BaseException as error:
         record = FileRecord(job.path, failures=(Locator(job.path, user_code).failure(error),))
     for output in (sys.__stdout__, sys.__stderr__):
@@ -90,8 +88,7 @@ def parse(
     preloaded: Preloaded,
     say: Say,
     trace: InputTrace | None = None,
-) -> tuple[FileRecord, bool]:
-    """The record, and whether another parse of the same inputs is sure to give it again."""
+) -> FileRecord:
     ahead = processor.imported_ahead(shared_tree(read_source(job.path))) if job.path.endswith(".py") else []
     for module in ahead:
         with contextlib.suppress(Exception):
@@ -113,9 +110,49 @@ def parse(
             say("disturbed", True)
         say("inspecting", max(file.timeout, processor.processor_timeout()))
         record = file.record()
-        if trace and file.is_dated:
-            trace.note_today()
-        return record, not (file.attempts or file.unsteady)
+        return _with_inputs(record, file, trace, preloaded) if trace else record
+
+
+def _with_inputs(record: FileRecord, file: ParsedFile, trace: InputTrace, preloaded: Preloaded) -> FileRecord:
+    """With what the parse read, or else with the reason why the same inputs may give another record."""
+    if file.is_dated or file.unsteady:
+        trace.note_today()
+    trace.note_native_reads(record.sources, preloaded.inputs or {})
+    inputs, read_at = joined(preloaded.inputs, trace.checkable), dict(trace.read_at)
+    reasons = [
+        trace.unrepeatable,
+        *(Miss("uses the network", location=place.via or place) for place, _ in file.attempts),
+        *_unjudged_draws(file),
+        *(
+            Miss(
+                "seeks something by a secret", location=Location(*read_at[name]) if name in read_at else None
+            )
+            for name in (inputs or {} if file.lookups.secrets else ())
+            if _shows_secret(name.partition(":")[2], file)
+        ),
+    ]
+    if reason := next(filter(None, reasons), None):
+        return replace(record, unrepeatable=reason)
+    return replace(record, inputs=inputs, read_at=read_at)
+
+
+def _unjudged_draws(file: ParsedFile) -> Iterator[Miss]:
+    """A check that parses again, under other clocks and seeds, makes a finding of each draw that reaches a Dag."""
+    is_judged = any(check.hook("parse_again") for check in file.job.checks)
+    # It passes over a file that fails, and any failure but these may be the clock's doing.
+    is_steady = all(failure.missing_module or failure.kind == "SyntaxError" for failure in file.failures)
+    if not is_steady or (file.dags and (file.failures or not is_judged)):
+        for kind, place in file.unsteady:
+            reason = "reads the clock" if kind == "clock" else "draws a random value"
+            yield Miss(reason, location=place.via or place)
+
+
+def _shows_secret(subject: str, file: ParsedFile) -> bool:
+    """As far as a path exists, it is no secret."""
+    existing = subject
+    while not os.path.lexists(existing) and existing != os.path.dirname(existing):
+        existing = os.path.dirname(existing)
+    return file.masker.text(subject) != file.masker.text(existing) + subject.removeprefix(existing)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
@@ -19,7 +19,8 @@ import pytest
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.cache import ParseCache
-from pytest_windtunnel.parsing.input_tracing import InputTrace, digest
+from pytest_windtunnel.parsing.fingerprints import digest
+from pytest_windtunnel.parsing.input_tracing import InputTrace
 from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState, sample_rank
 from pytest_windtunnel.parsing.pool import Pool
 from pytest_windtunnel.parsing.records import (
@@ -97,10 +98,14 @@ class CorpusProvider:
         # Coverage counts only the lines that run.
         is_measuring = "coverage" in sys.modules and sys.modules["coverage"].Coverage.current()
         trace = None if is_measuring or not hasattr(config, "cache") else early.trace
-        pool = Pool(replace(self._start_state(), caching=bool(trace), pytest_modules=early.modules))
+        folder = None
+        # In a read-only checkout every file is parsed.
+        with suppress(OSError):
+            folder = config.cache.mkdir("windtunnel") if trace else None
+        pool = Pool(replace(self._start_state(), caching=bool(folder), pytest_modules=early.modules))
         self.sandbox.on_close(pool.close)
-        if trace:
-            self._cache = ParseCache(config.cache.mkdir("windtunnel"), pool, trace.inputs)
+        if trace and folder:
+            self._cache = ParseCache(folder, pool, trace.inputs, [getattr(config.option, "xmlpath", None)])
             # A full cache is pruned after the run that filled it, when nobody is reading.
             config.add_cleanup(self._cache.store.prune)
         return pool
@@ -253,7 +258,7 @@ class CorpusProvider:
             path=str(self.folder),
             listing=listing,
             files=tuple(
-                sample.trimmed(replace(record, inputs=None))
+                sample.trimmed(replace(record, inputs=None, read_at={}))
                 for record in (*reused.values(), *parsed, *left_out)
             ),
             import_folders=tuple(pool.import_folders(self._job.root)),
@@ -261,6 +266,7 @@ class CorpusProvider:
             producer_worker=os.environ.get("PYTEST_XDIST_WORKER", "master"),
             seconds=time.perf_counter() - started,
             reused=len(reused),
+            misses=tuple(cache.miss(jobs[record.path]) for record in parsed) if cache else (),
             notes=tuple(pool.notes),
         )
 

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import datetime
-import hashlib
-import importlib.machinery
 import os
 import pathlib
-import stat
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from pytest_windtunnel.compat.patching import replaced, wrapped
-from pytest_windtunnel.parsing.user_code import UserCode
-from pytest_windtunnel.sandbox.environment import RANDOM_OPTIONS, variable_name
+from pytest_windtunnel.parsing.environment_spies import watch_environment
+from pytest_windtunnel.parsing.fingerprints import DATA, Fingerprints, Unknowable
+from pytest_windtunnel.parsing.records import Location, Miss
+from pytest_windtunnel.parsing.user_code import UserCode, is_library_loading, outer_caller, read_source
 
 _PROGRAMS = {
     "subprocess.Popen",
@@ -28,119 +27,40 @@ _PROGRAMS = {
     "os.fork",
     "os.forkpty",
 }
-_EVENTS = {"open", "os.listdir", "os.scandir", "sqlite3.connect", *_PROGRAMS}
-_OURS = (__name__, wrapped.__module__)
-_PLUMBING = ("os", "posixpath", "genericpath", "pathlib", "collections.abc", "_collections_abc", *_OURS)
-_READS_TIMES = {"stat", "lstat", "getmtime", "getctime", "getatime", "getsize"}
-_SYSTEM = ("/proc/", "/sys/", "/dev/fd", "/dev/null", "/dev/tty")
-# A parse that reads a larger file is not cached: checking it would cost more than parsing.
-LARGEST_FILE = 64 << 20
-_MODULE_ENDINGS = ("", "/__init__.py", *importlib.machinery.all_suffixes())
-# These differ between any two runs, and say nothing about the project.
-_VOLATILE = (
-    "PYTEST_",
-    "COV_CORE_",
-    "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN",
-    *(variable_name(*o) for o in RANDOM_OPTIONS),
-)
-
-
-class Unknowable(Exception):
-    """The input has no state that a later run could compare."""
-
-
-def digest(content: bytes | str) -> str:
-    data = content if isinstance(content, bytes) else content.encode(errors="surrogatepass")
-    return hashlib.sha256(data).hexdigest()[:32]
-
-
-class Fingerprints:
-    """An input is named `kind:subject`, where the subject is an absolute path or a variable's name."""
-
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self.home = environ["AIRFLOW_HOME"]
-        self.environ = {
-            name: value.replace(self.home, "<home>")
-            for name, value in environ.items()
-            if not name.startswith(_VOLATILE)
-        }
-
-    def of(self, name: str) -> str:
-        kind, _, subject = name.partition(":")
-        try:
-            return getattr(self, f"_{kind}")(subject.replace("<home>", self.home, 1))
-        except (OSError, ValueError) as error:
-            return type(error).__name__
-
-    def _day(self, subject: str) -> str:
-        return datetime.date.today().isoformat()
-
-    def _env(self, name: str) -> str:
-        value = self.environ.get(name)
-        return "unset" if value is None else digest(f"{name}={value}")
-
-    def _environ(self, part: str) -> str:
-        return digest(repr(sorted(pair for pair in self.environ.items() if part in pair[0])))
-
-    def _file(self, path: str) -> str:
-        status = os.stat(path)
-        if stat.S_ISDIR(status.st_mode):
-            return "directory"
-        if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST_FILE:
-            raise Unknowable(path)
-        with open(path, "rb") as file:
-            return digest(file.read())
-
-    def _names(self, path: str) -> str:
-        with os.scandir(path) as entries:
-            # Unsorted: a Dag built from a listing gets its tasks in this order.
-            return digest(
-                repr([(entry.name, entry.is_dir()) for entry in entries if entry.name != "__pycache__"])
-            )
-
-    def _probe(self, path: str) -> str:
-        link = os.readlink(path) if os.path.islink(path) else ""
-        return f"{os.stat(path).st_mode:o}{link and digest(link)}"
-
-    def _stat(self, path: str) -> str:
-        status = os.stat(path)
-        return f"{status.st_mode:o} {status.st_size} {status.st_mtime_ns}"
-
-    def _module(self, stem: str) -> str:
-        return "".join("y" if os.path.exists(stem + ending) else "n" for ending in _MODULE_ENDINGS)
-
-
-@contextmanager
-def watch_environment(
-    user_code: UserCode, on_read: Callable[[str], object], on_walk: Callable[[str], object] | None = None
-) -> Iterator[None]:
-    """`on_read` gets the name of each variable that is read, and `on_walk` a part of the names that a walk seeks.
-
-    A library that configures itself as it loads seeks its own prefix, as FSSPEC_, and Airflow seeks AIRFLOW__.
-    What such a walk passes over does not count as read.
-    """
-    walking: set[tuple[CodeType, int]] = set()
-
-    def read(real: Callable[..., Any], environ: object, name: Any) -> Any:
-        __tracebackhide__ = True
-        if type(name) is str:
-            frame = _caller()[0]
-            if (frame.f_code, frame.f_lineno) not in walking:
-                on_read(name)
-        return real(environ, name)
-
-    def walk(real: Callable[..., Any], environ: object) -> Any:
-        frame = _caller()[0]
-        library = frame.f_globals.get("__name__", "").partition(".")[0]
-        is_selective = library == "airflow" or _is_library_loading(frame, user_code)
-        if is_selective:
-            walking.add((frame.f_code, frame.f_lineno))
-        if on_walk and library != "airflow":
-            on_walk(library.upper() if is_selective else "")
-        return real(environ)
-
-    with wrapped(type(os.environ), "__getitem__", read), wrapped(type(os.environ), "__iter__", walk):
-        yield
+# Whether each of these succeeds rests on the paths among its first two arguments.
+_CHANGES = {
+    f"os.{name}"
+    for name in (
+        "mkdir",
+        "rmdir",
+        "remove",
+        "rename",
+        "link",
+        "symlink",
+        "chdir",
+        "chmod",
+        "truncate",
+        "utime",
+    )
+}
+_LISTINGS = {"os.listdir", "os.scandir"}
+_TEMPORARY = {"tempfile.mkstemp", "tempfile.mkdtemp"}
+_EVENTS = {
+    "open",
+    "import",
+    "ctypes.dlopen",
+    "sqlite3.connect",
+    *_LISTINGS,
+    *_TEMPORARY,
+    *_CHANGES,
+    *_PROGRAMS,
+}
+# They list whole folders, but only the names that they seek matter.
+_IMPORTERS = ("_frozen_importlib", "importlib._bootstrap", "importlib.metadata", "importlib_metadata")
+_READS_TIMES = {"stat", "lstat", "getmtime", "getctime", "getatime"}
+_SYSTEM = ("/proc/", "/sys/", "/dev/fd", "/dev/null", "/dev/tty", "/dev/stdout", "/dev/stderr")
+# Native code counts where it is loaded for the user. These open files, and so count whoever has loaded them.
+_FILE_READERS = ("pyarrow", "duckdb", "polars", "lxml")
 
 
 class InputTrace:
@@ -150,13 +70,17 @@ class InputTrace:
         """`environ` is the environment that the parse starts with. `only_user` leaves out pytest's own reads."""
         self._user_code, self._prints, self._only_user = user_code, Fingerprints(environ), only_user
         self.inputs: dict[str, str] = {}
-        # The code did something whose answer the next run cannot check.
-        self.is_opaque = False
+        # The file and line of the user's that first read each input.
+        self.read_at: dict[str, tuple[str, int]] = {}
+        # The first thing that the code did whose answer the next run cannot check.
+        self.unrepeatable: Miss | None = None
+        self._appended: set[str] = set()
+        self._temporary: tuple[str, ...] = ()
         self._busy = threading.local()
 
     @property
     def checkable(self) -> dict[str, str] | None:
-        return None if self.is_opaque else self.inputs
+        return None if self.unrepeatable else self.inputs
 
     @contextmanager
     def watching(self) -> Iterator[InputTrace]:
@@ -165,7 +89,7 @@ class InputTrace:
             _audited.append(None)
             sys.addaudithook(_audit)
         with ExitStack() as patches:
-            for name in ("stat", "lstat", "access"):
+            for name in ("stat", "lstat", "access", "readlink"):
                 real = getattr(os, name)
                 patches.enter_context(wrapped(os, name, self._probe))
                 for abilities in (
@@ -175,6 +99,8 @@ class InputTrace:
                     os.supports_effective_ids,
                 ):
                     abilities.update([getattr(os, name)] if real in abilities else [])
+            patches.enter_context(wrapped(os.DirEntry, "stat", self._probe))
+            patches.enter_context(wrapped(os.path, "expanduser", self._expand))
             if sys.version_info < (3, 11):
                 patches.enter_context(replaced(pathlib._NormalAccessor, "stat", staticmethod(os.stat)))
             patches.enter_context(watch_environment(self._user_code, self._variable_read, self._walked))
@@ -185,7 +111,12 @@ class InputTrace:
             yield self
 
     def note_today(self) -> None:
-        self._note("day:")
+        self.notice(self._note, "day:")
+
+    def note_native_reads(self, sources: Iterable[str], preloaded: Mapping[str, str]) -> None:
+        """Native code opens files unseen: those of the project, or others that the source or a variable names."""
+        if DATA in self.inputs or DATA in preloaded or any(name in sys.modules for name in _FILE_READERS):
+            self.notice(self._named, sources)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         self.notice(self._sought, name, path)
@@ -195,38 +126,98 @@ class InputTrace:
         if not getattr(self._busy, "now", False):
             self._busy.now = True
             try:
-                if not self._only_user or self._is_on_behalf_of_user():
+                if not self._only_user or self._place():
                     handler(*args)
             finally:
                 self._busy.now = False
 
     def happened(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open":
-            if args[2] & os.O_ACCMODE != os.O_WRONLY and not args[2] & (os.O_TRUNC | os.O_EXCL):
-                self._path("file", args[0])
-        elif event in ("os.listdir", "os.scandir"):
-            # The import system lists whole folders, but only the names that it seeks matter.
-            if "importlib" not in _caller()[0].f_globals.get("__name__", ""):
-                self._path("names", "." if args[0] is None else args[0])
-        elif event in _PROGRAMS and _is_library_loading(_caller()[0], self._user_code):
-            pass  # It asks what machine this is, as croniter does with `file`.
+        frame = outer_caller()[0]
+        module = _module(frame)
+        if event in _TEMPORARY:
+            # Its name is new each time, and all that it holds comes from the traced code.
+            self._temporary += (os.fsdecode(args[0]),)
+            self._path("write", os.path.join(os.path.dirname(self._temporary[-1]), "tmp"))
+        elif module == "tempfile":
+            pass
+        elif event == "open":
+            self._opened(args[0], args[2])
+        elif event in _LISTINGS:
+            if not module.startswith(_IMPORTERS):
+                # The order of a listing differs between checkouts, and means nothing to Airflow.
+                self._path("members" if _is_airflow(module) else "names", "." if args[0] is None else args[0])
+        elif event in _CHANGES:
+            for path in args[:2]:
+                self._path("probe", path)
+                self._path("write", path)
+        elif event in ("import", "ctypes.dlopen"):
+            self._loaded(args[0] if event == "import" else "", args[event == "import"], frame)
+        elif event in _PROGRAMS:
+            # A library that is loading asks what machine this is, as croniter does with `file`.
+            if not is_library_loading(frame, self._user_code):
+                self._give_up("runs a program")
         elif args[:1] != (":memory:",):
-            self.is_opaque = True
+            self._give_up("opens a SQLite file")
+
+    def _opened(self, path: Any, flags: int) -> None:
+        mode = flags & os.O_ACCMODE
+        if flags & os.O_EXCL:
+            self._path("probe", path)
+        if mode != os.O_WRONLY and not flags & (os.O_TRUNC | os.O_EXCL):
+            if self._subject(path) in self._appended:
+                self._give_up("reads a file that it adds to")
+            self._path("file", path)
+        if mode != os.O_RDONLY and (subject := self._subject(path)):
+            self._note(f"write:{subject}")
+            self._appended.update([subject] if flags & os.O_APPEND else [])
+
+    def _loaded(self, module: str, library: Any, frame: FrameType | None) -> None:
+        if not library or module.partition(".")[0] in sys.stdlib_module_names:
+            return
+        if os.path.sep in os.fsdecode(library):
+            self._path("file", library)
+        while frame and frame.f_code.co_filename not in self._user_code:
+            if _is_airflow(_module(frame)):
+                return
+            frame = frame.f_back
+        self._note(DATA)
+
+    def _named(self, sources: Iterable[str]) -> None:
+        self._note(DATA)
+        paths = [self._prints.environ.get(name[4:], "") for name in self.inputs if name.startswith("env:")]
+        for source in sources:
+            paths += map(
+                os.fsdecode, re.findall(rb"""["'](\.{0,2}/[^"'\n\0]+)(?=["'])""", read_source(source))
+            )
+        for path in filter(os.path.isfile, paths):
+            self._path("file", path)
 
     def _sought(self, name: str, path: Any) -> None:
         for folder in sys.path if path is None else list(path):
             self._path("module", os.path.join(folder, name.rpartition(".")[2]))
 
+    def _expand(self, real: Callable[..., Any], path: Any) -> Any:
+        __tracebackhide__ = True
+        expanded = real(path)
+        # pyarrow does this to each path on its way to native code.
+        if _module(outer_caller()[0]).startswith("pyarrow."):
+            self.notice(self._path, "file", expanded)
+        return expanded
+
     def _probe(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if args and kwargs.get("dir_fd") is None:
-            self.notice(self._probed, getattr(real, "__name__", ""), args[0])
+        if kwargs.get("dir_fd") is None:
+            self.notice(
+                self._probed, getattr(real, "__name__", "stat"), args[0] if args else kwargs.get("path")
+            )
         return real(*args, **kwargs)
 
     def _probed(self, function: str, path: Any) -> None:
-        frame, called = _caller(function)
-        is_exact = called in _READS_TIMES and frame.f_code.co_filename in self._user_code
-        self._path("stat" if is_exact else "probe", path)
+        frame, called = outer_caller(function)
+        if called in _READS_TIMES and frame.f_code.co_filename in self._user_code:
+            self._path("stat", path)
+        else:
+            self._path("size" if called in ("stat", "getsize") else "probe", path)
 
     def _variable_read(self, name: str) -> None:
         # Airflow's options are many, and all of them are part of the cache's key.
@@ -237,32 +228,47 @@ class InputTrace:
         self.notice(self._note, f"environ:{part}")
 
     def _path(self, kind: str, path: Any) -> None:
+        if subject := self._subject(path):
+            self._note(f"{kind}:{subject}")
+
+    def _subject(self, path: Any) -> str | None:
+        """The path as an input names it, unless what lies there cannot differ between runs."""
         if not isinstance(path, str | bytes | os.PathLike):
-            return
-        path = os.path.abspath(os.fsdecode(path))
-        home = self._prints.home
-        if "__pycache__" in path or path.startswith((*_SYSTEM, f"{home}/logs")):
-            return
+            return None
+        given, home = os.fsdecode(path), self._prints.home
+        path = plain = os.path.abspath(given)
+        if os.pardir in given.split(os.sep):
+            # After a link, `..` leads to the parent of its target.
+            path = given if os.path.isabs(given) else os.path.join(os.getcwd(), given)
+            plain = os.path.realpath(path)
+        if "__pycache__" in plain or plain.startswith((*_SYSTEM, *self._temporary, f"{home}/logs")):
+            return None
         if path.startswith(f"{home}/"):
             # The sandbox is new on every run, and so are its copies of the user's folders.
-            self._note(f"{kind}:<home>{path.removeprefix(home)}")
-        elif path != home and os.path.join(path, "") in self._user_code:
-            self._note(f"{kind}:{path}")
+            return f"<home>{path.removeprefix(home)}"
+        return path if plain != home and os.path.join(plain, "") in self._user_code else None
 
     def _note(self, name: str) -> None:
         if name not in self.inputs:
             try:
-                self.inputs[name] = self._prints.of(name)
+                self.inputs[name] = "" if name == DATA else self._prints.of(name)
             except Unknowable:
-                self.is_opaque = True
+                self._give_up("reads something too large to compare, or no regular file")
+            if place := self._place():
+                self.read_at[name] = place
 
-    def _is_on_behalf_of_user(self) -> bool:
+    def _give_up(self, reason: str) -> None:
+        place = self._place()
+        self.unrepeatable = self.unrepeatable or Miss(reason, location=Location(*place) if place else None)
+
+    def _place(self) -> tuple[str, int] | None:
+        """The line of the user's on whose behalf this runs."""
         frame: FrameType | None = sys._getframe()
-        while frame and not frame.f_globals.get("__name__", "").startswith(("_pytest", "pluggy")):
+        while frame and not _module(frame).startswith(("_pytest", "pluggy")):
             if frame.f_code.co_filename in self._user_code:
-                return True
+                return frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
-        return False
+        return None
 
 
 # The traces that are watching, after a None that marks the audit hook as installed.
@@ -270,9 +276,18 @@ _audited: list[InputTrace | None] = []
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in _EVENTS:
+    # Only the import of native code names a file.
+    if event in _EVENTS and (event != "import" or args[1]):
         for trace in filter(None, _audited):
             trace.notice(trace.happened, event, args)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_airflow(module: str) -> bool:
+    return module.partition(".")[0] == "airflow" and not module.startswith("airflow.providers.")
 
 
 def joined(*traced: dict[str, str] | None) -> dict[str, str] | None:
@@ -283,20 +298,3 @@ def joined(*traced: dict[str, str] | None) -> dict[str, str] | None:
         if len(known) == len(traced)
         else None
     )
-
-
-def _caller(called: str = "") -> tuple[FrameType, str]:
-    """The nearest frame outside `os` and `pathlib`, and the function of theirs that it called."""
-    frame = sys._getframe()
-    while frame.f_back and (module := frame.f_globals.get("__name__", "")).partition("._")[0] in _PLUMBING:
-        called = called if module in _OURS else frame.f_code.co_name
-        frame = frame.f_back
-    return frame, called
-
-
-def _is_library_loading(frame: FrameType, user_code: UserCode) -> bool:
-    while frame.f_back and frame.f_code.co_filename not in user_code:
-        if frame.f_code.co_name == "<module>":
-            return True
-        frame = frame.f_back
-    return False

@@ -24,7 +24,7 @@ from pytest_windtunnel.compat import names, operators, processor, timetables
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.parsing import masking, placeholders
 from pytest_windtunnel.parsing.clock_spies import watch_clock
-from pytest_windtunnel.parsing.input_tracing import watch_environment
+from pytest_windtunnel.parsing.environment_spies import watch_environment
 from pytest_windtunnel.parsing.jobs import TIMED_OUT, Job, StartState, sample_rank
 from pytest_windtunnel.parsing.lookups import Lookups
 from pytest_windtunnel.parsing.network_spies import Attempt, connections_of, open_sockets, watch_network

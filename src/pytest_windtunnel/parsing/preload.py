@@ -18,7 +18,8 @@ from importlib.machinery import PathFinder
 from typing import Any, NamedTuple
 
 from pytest_windtunnel.compat.patching import wrapped
-from pytest_windtunnel.parsing.input_tracing import InputTrace, joined, watch_environment
+from pytest_windtunnel.parsing.environment_spies import watch_environment
+from pytest_windtunnel.parsing.input_tracing import InputTrace, joined
 from pytest_windtunnel.parsing.jobs import StartState
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import Locator, UserCode, modules_after, parse_source, read_source
@@ -226,7 +227,9 @@ class Preloaded:
         """What the libraries' own import depends on. A file that changes it must import them itself."""
         environ = {os.fsdecode(name): value for name, value in os.environb.items()}
         read = {
-            n: v for n, v in environ.items() if n in self.variables or any(part in n for part in self.sought)
+            n: v
+            for n, v in environ.items()
+            if n in self.variables or any(part in n.upper() for part in self.sought)
         }
         last = max((index for index, folder in enumerate(sys.path) if folder in self.path), default=0)
         ahead = [folder for folder in sys.path[:last] if folder not in self.path]

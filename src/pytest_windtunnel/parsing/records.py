@@ -159,6 +159,19 @@ class SecretsLookup:
 
 
 @dataclass(frozen=True)
+class Miss:
+    """Why the cache did not have a file's record."""
+
+    # What the summary counts by, such as "a file changed".
+    reason: str
+    # The path or the name of the input.
+    subject: str = ""
+    location: Location | None = None
+    # The Dag file.
+    path: str = ""
+
+
+@dataclass(frozen=True)
 class FileRecord:
     path: str
     seconds: float = 0.0
@@ -178,6 +191,9 @@ class FileRecord:
     notes: tuple[str, ...] = ()
     # For the cache: fingerprints of what the parse read, or None if that cannot be checked later.
     inputs: dict[str, str] | None = None
+    # The file and line that first read each input, and what the parse did that cannot be checked later.
+    read_at: dict[str, tuple[str, int]] = field(default_factory=dict, repr=False, compare=False)
+    unrepeatable: Miss | None = field(default=None, compare=False)
     # The secrets that its Dags and facts hold whole, with their labels. A record that has any is never stored.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     # What went wrong on the file's own defaults, before placeholders took their place.
@@ -232,6 +248,7 @@ class ParsedFolder:
     producer_worker: str = "master"
     seconds: float = 0.0
     reused: int = 0
+    misses: tuple[Miss, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property

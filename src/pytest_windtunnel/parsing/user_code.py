@@ -23,6 +23,12 @@ from pytest_windtunnel.parsing.records import Failure, Frame, Location
 
 _LONGEST_MESSAGE = 4000
 _Place = tuple[str, int]
+_SPIES = (
+    f"{__package__}.input_tracing",
+    f"{__package__}.environment_spies",
+    "pytest_windtunnel.compat.patching",
+)
+_PLUMBING = ("os", "posixpath", "genericpath", "pathlib", "collections.abc", "_collections_abc", *_SPIES)
 
 
 class UserCode:
@@ -89,6 +95,23 @@ def modules_after(newest: str) -> list[str]:
     """Those that finished loading after `newest`, in that order."""
     # Copying sys.modules beforehand would touch, and so copy, a thousand of the fork server's pages.
     return [*takewhile(newest.__ne__, reversed(sys.modules))][::-1]
+
+
+def outer_caller(called: str = "") -> tuple[FrameType, str]:
+    """For a spy: the nearest frame outside `os` and `pathlib`, and the function of theirs that it called."""
+    frame = sys._getframe(1)
+    while frame.f_back and (module := str(frame.f_globals.get("__name__"))).partition("._")[0] in _PLUMBING:
+        called = called if module in _SPIES else frame.f_code.co_name
+        frame = frame.f_back
+    return frame, called
+
+
+def is_library_loading(frame: FrameType, user_code: UserCode) -> bool:
+    while frame.f_back and frame.f_code.co_filename not in user_code:
+        if frame.f_code.co_name == "<module>":
+            return True
+        frame = frame.f_back
+    return False
 
 
 class Locator:

@@ -19,8 +19,8 @@ from pytest_windtunnel.sandbox.directory import PREFIX
 
 FOLDERS = ("dags", "plugins", "config", "include")
 # What tools keep beside the team's files. It can be far larger than they are.
-_TOOL_FOLDERS = ("__pycache__", ".git", "node_modules")
-_TOOL_MARKS = {"pyvenv.cfg", "CACHEDIR.TAG"}
+TOOL_FOLDERS = ("__pycache__", ".git", "node_modules")
+TOOL_MARKS = {"pyvenv.cfg", "CACHEDIR.TAG"}
 _SANDBOXES_OWN = (*FOLDERS, "airflow.cfg", "airflow.db", "logs", "local-settings")
 _GOES_UP = re.compile(rb"""["'/]\.\.["'/]|\bpardir\b""")
 
@@ -87,7 +87,7 @@ def _reached_from_below(project: Path, copies: list[Path]) -> dict[str, Path]:
         return {}
     climbing = b"\n".join(filter(_GOES_UP.search, sources))
     names = set(map(os.fsdecode, re.findall(rb"""(?<=["'/])\.?\w[\w.-]*(?=["'/])""", climbing)))
-    names -= {*_SANDBOXES_OWN, *_TOOL_FOLDERS}
+    names -= {*_SANDBOXES_OWN, *TOOL_FOLDERS}
     return {name: project / name for name in sorted(names) if os.path.exists(project / name)}
 
 
@@ -97,7 +97,7 @@ def _mirror(original: str, copy: str, parents: tuple[str, ...]) -> None:
     if leads_back or os.path.islink(copy) or not os.access(original, os.R_OK | os.X_OK):
         return
     entries = list(os.scandir(original)) if os.path.isdir(original) else []
-    if parents and any(entry.name in _TOOL_MARKS for entry in entries):
+    if parents and any(entry.name in TOOL_MARKS for entry in entries):
         return
     os.makedirs(copy, exist_ok=True)
     for entry in entries:
@@ -106,7 +106,7 @@ def _mirror(original: str, copy: str, parents: tuple[str, ...]) -> None:
         if os.path.isfile(entry):
             with suppress(PermissionError, FileNotFoundError):  # No Dag file could read it either.
                 _copy_file(entry, target)
-        elif os.path.isdir(entry) and entry.name not in _TOOL_FOLDERS and not _is_run_directory(entry):
+        elif os.path.isdir(entry) and entry.name not in TOOL_FOLDERS and not _is_run_directory(entry):
             _mirror(os.path.realpath(entry), target, (*parents, original))
 
 
