@@ -335,11 +335,11 @@ def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
                 f"airflow_smoke_skip_files: {name} is not a file. A path starts at pytest's root, {config.rootpath}."
             )
     verbose = getattr(flags, "verbose", 0) > 0
-    extra: dict[str, Any] = {}
+    extra = {}
     if configured := config.getini("airflow_dags_folder"):
         extra = {"configured_dag_folder": _convert(OPTIONS["dag_folder"], configured, config.rootpath)}
     # A watch holds its records in memory. One that began on cached records would have no library loaded.
-    implied = {"smoke": True, "cache": False} if values.get("watch") else {}
+    implied: dict[str, Any] = {"smoke": True, "cache": False} if values.get("watch") else {}
     return Settings(root=config.rootpath, given=frozenset(values), verbose=verbose, **values | implied, **extra)
 
 

@@ -7,6 +7,8 @@ from collections.abc import Generator, Iterable
 
 import pytest
 
+from pytest_windtunnel.sandbox.copies import TOOL_FOLDERS, TOOL_MARKS
+
 # An editor's save is several events. They count as one until this many milliseconds pass without another.
 _QUIET = 20
 _TICK = 100
@@ -51,23 +53,22 @@ def folders_of(inputs: Iterable[str]) -> set[str]:
         kind, _, path = name.partition(":")
         if os.path.isabs(path):
             paths.add(os.path.dirname(path))
-            paths.update([path] if kind == "names" else [])
+            paths.update([path] if kind in ("names", "members") else [])
+            paths.update(folders_below([path]) if kind == "file" and os.path.isdir(path) else [])
             paths.update([os.path.dirname(os.path.realpath(path))] if os.path.islink(path) else [])
     return set(map(_nearest_folder, paths))
 
 
 def folders_below(tops: Iterable[str]) -> set[str]:
-    """Links are followed. Hidden folders and those of tools are left out."""
+    """Links are followed. Hidden folders, logs and the folders of tools are left out."""
     found = set()
     for top in tops:
         for path, folders, files in os.walk(top, followlinks=True):
-            if (real := os.path.realpath(path)) in found or "pyvenv.cfg" in files:
+            if (real := os.path.realpath(path)) in found or not TOOL_MARKS.isdisjoint(files):
                 folders.clear()
                 continue
             found.add(real)
-            folders[:] = [
-                name for name in folders if not name.startswith((".", "__pycache__", "node_modules"))
-            ]
+            folders[:] = [name for name in folders if name[0] != "." and name not in (*TOOL_FOLDERS, "logs")]
     return found
 
 

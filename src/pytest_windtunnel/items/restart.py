@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_windtunnel.items.changes import changes_in, folders_of
+from pytest_windtunnel.parsing.fingerprints import Fingerprints
 from pytest_windtunnel.parsing.memory import Snapshot
 
 # The exit status with which a watch asks for a new pytest.
@@ -55,7 +56,7 @@ class RestartPlugin:
                         next(filter(None, changes))
 
     def _fingerprints(self) -> dict[str, str]:
-        return Snapshot({"AIRFLOW_HOME": os.devnull}).of(self.inputs)
+        return Snapshot(Fingerprints({"AIRFLOW_HOME": os.devnull})).of(self.inputs)
 
     def _run(self) -> int:
         process = subprocess.Popen([sys.executable, *sys.orig_argv[1:]], env=self._environ, cwd=self._cwd)

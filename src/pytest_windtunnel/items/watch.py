@@ -8,10 +8,9 @@ import os
 import signal
 import sys
 from collections import Counter
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -21,10 +20,12 @@ from pytest_windtunnel.items.changes import changes_in, folders_below, folders_o
 from pytest_windtunnel.items.restart import AFRESH, RestartPlugin, interrupt_once
 from pytest_windtunnel.items.smoke import CatalogItem
 from pytest_windtunnel.parsing.corpus import provider_of
-from pytest_windtunnel.parsing.memory import Snapshot
+from pytest_windtunnel.parsing.fingerprints import DATA
+from pytest_windtunnel.parsing.memory import UNKNOWABLE, Snapshot
 from pytest_windtunnel.parsing.reaper import fork
 from pytest_windtunnel.settings import Settings
 
+_FINISH = "pytest_sessionfinish"
 _PYTEST_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 _PROJECT_PARTS = ("plugins", "config", "include")
 # An input that changes during more rounds in a row than this is taken to be written by the parse itself.
@@ -60,6 +61,7 @@ class WatchPlugin:
         self._is_start_known = False
         # For each input, the rounds in a row during which it changed.
         self._streaks: Counter[str] = Counter()
+        self._status: int = pytest.ExitCode.OK
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
@@ -72,63 +74,72 @@ class WatchPlugin:
         items[:] = [item for item in items if isinstance(item, CatalogItem)]
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> None:
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         if self._config.option.collectonly or session.testsfailed:
-            return
+            return None
+        if not session.items:
+            raise pytest.UsageError("--airflow-watch runs the smoke catalog, and none of it is selected")
+        # A plugin that gathers reports finishes with each round. Any other may tear down what the next round needs.
         plugins = self._config.pluginmanager
-        try:
-            if not session.items:
-                raise pytest.UsageError("--airflow-watch runs the smoke catalog, and none of it is selected")
+        gatherers = set(filter(_gathers_reports, plugins.get_plugins()))
+        finish_round = plugins.subset_hook_caller(_FINISH, plugins.get_plugins() - gatherers)
+        setattr(self._config.hook, _FINISH, plugins.subset_hook_caller(_FINISH, gatherers))
+        run_items = partial(self._run_items, session, finish_round)
+        self._status = pytest.ExitCode.INTERRUPTED
+        with contextlib.suppress(KeyboardInterrupt):
             signal.signal(signal.SIGINT, interrupt_once)
-            self._note_start()
-            self._round(session)
-            while self._wait():
+            self._note_start(self._provider.snapshot())
+            self._round(self._provider.snapshot(), run_items)
+            while (now := self._wait()) is not None:
                 self._begin_report(session)
-                self._round(session)
-        finally:
-            # Each round has reported for itself.
-            for plugin in filter(_gathers_reports, plugins.get_plugins()):
-                plugins.unregister(plugin)
-        self._restart.inputs = [name for name in self._start if name.partition(":")[2].startswith(os.sep)]
-        pytest.exit("starting afresh", returncode=AFRESH)
+                self._round(now, run_items)
+            self._restart.inputs = [name for name in self._start if os.path.isabs(name.partition(":")[2])]
+            self._status = AFRESH
+        return True
 
-    def _note_start(self) -> None:
-        self._start = self._snapshot().of([*self._provider.conftest_inputs(), *self._setting_inputs()])
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus == pytest.ExitCode.OK and self._status:
+            session.exitstatus = self._status
+
+    def _note_start(self, before: Snapshot) -> None:
+        self._start = before.of([*self._provider.conftest_inputs(), *self._setting_inputs()])
+        data = before[DATA]
         with contextlib.suppress(WindtunnelError):
             if (traced := self._provider.pool.started.inputs) is not None:
-                now = self._snapshot()
-                # A plugin may write what it has read. Starting afresh for that would never end.
-                written = {name for name in now.changed(traced) if not name.endswith(".py")}
-                self._start |= traced | now.of(written)
-                self._is_start_known = all(":<home>" in name for name in written)
+                traced = traced | {DATA: data} if DATA in traced else traced
+                # Only the plugins themselves can have changed the sandbox.
+                own = self._provider.snapshot().of(name for name in traced if ":<home>" in name)
+                self._start |= traced | own
+                self._is_start_known = UNKNOWABLE not in traced.values()
 
     def _setting_inputs(self) -> Iterable[str]:
         config, settings = self._config, self._settings
         project = (self._sandbox.layout.dags or settings.root).parent
-        test_folders = [settings.root, *settings.root.glob("test*"), *scope.positional_paths(config)]
+        test_folders = [settings.root, *settings.root.glob("test*/"), *scope.positional_paths(config)]
         files = [
             config.inipath,
             *(settings.root / name for name in _PYTEST_FILES),
             *(folder / "conftest.py" for folder in test_folders),
             baseline.path_of(settings),
             self._sandbox.layout.airflow_cfg,
-            *(project / name for name in ("airflow.cfg", *_PROJECT_PARTS)),
+            project / "airflow.cfg",
             *settings.variables_files,
             *settings.connections_files,
             *settings.pools_files,
             *settings.astro_files,
         ]
         yield from (f"file:{file}" for file in files if file)
+        yield from (f"probe:{project / name}" for name in _PROJECT_PARTS)
         for folder in self._provider.pool.state.path:
             if packages := list(Path(folder).glob("*.dist-info")):
                 yield f"names:{folder}"
                 # A new build of the same version keeps its name.
                 yield from (f"stat:{package}" for package in packages)
 
-    def _round(self, session: pytest.Session) -> None:
-        self._provider.parse_anew()
+    def _round(self, now: Snapshot, run_items: Callable[[], None]) -> None:
+        self._provider.parse_anew(now)
         self._flush()
-        pid = fork(partial(self._run_items, session))
+        pid = fork(run_items)
         try:
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         except KeyboardInterrupt:
@@ -139,72 +150,69 @@ class WatchPlugin:
         if status:
             self._say(f"The checks did not finish: their process ended with status {status}.", red=True)
 
-    def _run_items(self, session: pytest.Session) -> None:
+    def _run_items(self, session: pytest.Session, finish: Callable[..., object]) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         for item, following in zip(session.items, [*session.items[1:], None], strict=True):
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             if session.shouldfail or session.shouldstop:
                 break
         session.exitstatus = pytest.ExitCode.TESTS_FAILED if session.testsfailed else pytest.ExitCode.OK
-        plugins = self._config.pluginmanager
-        # The others may tear down what the next round needs. They finish once, at the end.
-        others = [plugin for plugin in plugins.get_plugins() if not _gathers_reports(plugin)]
-        finish = plugins.subset_hook_caller("pytest_sessionfinish", others)
         finish(session=session, exitstatus=session.exitstatus)
         self._flush()
 
-    def _wait(self) -> bool:
-        """Until a change calls for another round, which is True, or for a new pytest."""
-        read = list(self._provider.inputs())
+    def _wait(self) -> Snapshot | None:
+        """Until a change. Returns the project as it then is, or None if the change calls for a new pytest."""
+        read, state = list(self._provider.inputs()), self._provider.pool.state
         names = {name for inputs in (self._start, *read) for name in inputs}
-        # Any file of these may matter to a parse whose inputs are unknown, or to a check of the whole folder.
-        tops = [
-            *self._provider.pool.state.folders,
-            *self._sandbox.copies.originals,
-            self._settings.snapshot_dir,
-        ]
+        # Any file here may matter to a parse whose inputs are unknown, or to a check of the whole folder.
+        tops = [*state.folders, *self._sandbox.copies.originals, self._settings.snapshot_dir]
         project = folders_below(str(top) for top in tops if top)
-        with contextlib.closing(changes_in(project | folders_of(names))) as changes:
+        data = folders_below(
+            [str(self._settings.root), os.path.dirname(state.folders[0])] if DATA in names else []
+        )
+
+        def in_project(paths: set[str]) -> set[str]:
+            return {f"file:{path}" for path in paths if os.path.dirname(path) in project}
+
+        with contextlib.closing(changes_in(project | data | folders_of(names))) as changes:
             # From here on no save is missed. One during the round shows in the fingerprints.
             next(changes)
-            now = self._snapshot()
+            self._say("Watching for changes. Ctrl-C ends.")
+            # The wait lets those words reach a log in the project, where they must not count as a change.
+            paths = next(changes)
+            now = self._provider.snapshot()
             seen = now.of(names)
-            changed = now.changed(self._start) or self._changed_meanwhile(now, read)
-            if not changed:
-                self._say("Watching for changes. Ctrl-C ends.")
+            changed = self._changed_meanwhile(now, read) | in_project(paths)
             while not changed:
-                paths = next(changes)
                 if self._restart.is_abandoned:
                     raise KeyboardInterrupt
-                if paths:
-                    now = self._snapshot()
-                    changed = now.changed(seen) or {
-                        f"file:{path}" for path in paths if os.path.dirname(path) in project
-                    }
+                if paths := next(changes):
+                    now = self._provider.snapshot()
+                    changed = now.changed(seen) | in_project(paths)
         if (settings := now.changed(self._start)) or not self._is_start_known:
             self._say(f"\n{self._describe(settings or changed)} changed. Starting afresh.", bold=True)
-            return False
+            return None
         self._say(f"\n{self._describe(changed)} changed.", bold=True)
-        return True
+        return now
 
-    def _changed_meanwhile(self, now: Snapshot, read: Iterable[Any]) -> set[str]:
+    def _changed_meanwhile(self, now: Snapshot, read: Iterable[Mapping[str, str]]) -> set[str]:
+        """Dag files and plugins may write what they have read, and following that would never end."""
         changed = {name for inputs in read for name in now.changed(inputs)}
         self._streaks = Counter(
             {name: self._streaks[name] + 1 for name in changed if not name.endswith(".py")}
         )
         if restless := {name for name in changed if self._streaks[name] == _MOST_FOLLOW_UPS + 1}:
             self._say(f"{self._describe(restless)} changed during each round. The next save checks again.")
-        return {name for name in changed if self._streaks[name] <= _MOST_FOLLOW_UPS}
-
-    def _snapshot(self) -> Snapshot:
-        # A Dag file may read the sandbox's copy of a file.
-        self._sandbox.copies.refresh()
-        return Snapshot(self._provider.pool.state.environ)
+        settings = {*self._setting_inputs(), *(name for name in self._start if name.endswith(".py"))}
+        return {name for name in changed if self._streaks[name] <= _MOST_FOLLOW_UPS} | (
+            now.changed(self._start) & settings
+        )
 
     def _describe(self, inputs: Iterable[str]) -> str:
         """A file's name, where there is one, since that of its folder says less."""
         names = sorted(inputs, key=lambda name: (not name.startswith("file:"), "<home>" in name, name))
-        first = terminal.relative(names[0].partition(":")[2], self._settings) or "The date"
+        subject = terminal.relative(names[0].partition(":")[2], self._settings)
+        first = subject or ("A data file" if names[0] == DATA else "The date")
         more = sum(name.startswith(f"file:{os.sep}") for name in names[1:])
         return f"{first} and {terminal.count(more, 'other file')}" if more else first
 
@@ -226,4 +234,4 @@ class WatchPlugin:
 
 
 def _gathers_reports(plugin: object) -> bool:
-    return hasattr(plugin, "pytest_runtest_logreport") and hasattr(plugin, "pytest_sessionfinish")
+    return hasattr(plugin, "pytest_runtest_logreport") and hasattr(plugin, _FINISH)

@@ -18,8 +18,9 @@ import pytest
 
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing import codec
-from pytest_windtunnel.parsing.cache import ParseCache
-from pytest_windtunnel.parsing.input_tracing import InputTrace, digest
+from pytest_windtunnel.parsing.cache import ParseCache, project_prints
+from pytest_windtunnel.parsing.fingerprints import DATA, Fingerprints, digest
+from pytest_windtunnel.parsing.input_tracing import InputTrace
 from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState, sample_rank
 from pytest_windtunnel.parsing.memory import ParseMemory, Snapshot
 from pytest_windtunnel.parsing.pool import Pool
@@ -100,14 +101,17 @@ class CorpusProvider:
         # Coverage counts only the lines that run.
         is_measuring = "coverage" in sys.modules and sys.modules["coverage"].Coverage.current()
         trace = None if is_measuring or not hasattr(config, "cache") else early.trace
-        watch = self.settings.watch
-        state = replace(self._start_state(), caching=bool(trace) or watch, pytest_modules=early.modules)
+        watch, folder = self.settings.watch, None
+        # In a read-only checkout every file is parsed.
+        with suppress(OSError):
+            folder = config.cache.mkdir("windtunnel") if trace and not watch else None
+        state = replace(self._start_state(), caching=bool(folder) or watch, pytest_modules=early.modules)
         pool = Pool(state, keeps_servers=watch)
         self.sandbox.on_close(pool.close)
-        if watch:
-            self._cache = self._memory = ParseMemory(pool)
-        elif trace:
-            self._cache = ParseCache(config.cache.mkdir("windtunnel"), pool, trace.inputs)
+        if watch and early.trace:
+            self._cache = self._memory = ParseMemory(pool, self._prints(state), early.trace.inputs)
+        elif trace and folder:
+            self._cache = ParseCache(folder, pool, trace.inputs, [getattr(config.option, "xmlpath", None)])
             # A full cache is pruned after the run that filled it, when nobody is reading.
             config.add_cleanup(self._cache.store.prune)
         return pool
@@ -140,12 +144,17 @@ class CorpusProvider:
             raise self._built.with_traceback(None)
         return self._built
 
-    def parse_anew(self) -> None:
+    def snapshot(self) -> Snapshot:
+        """For a watch: the project as it is now. The sandbox's copies follow, since a Dag file may read those."""
+        self.sandbox.copies.refresh()
+        return Snapshot(self._prints(self.pool.state))
+
+    def parse_anew(self, now: Snapshot) -> None:
         """For a watch: the corpus of the files as they are now. An error is kept for the items."""
         self._built = None
         self.on_placeholders.clear()
         if self._memory:
-            self._memory.begin_round(Snapshot(self.pool.state.environ))
+            self._memory.begin_round(now)
         with suppress(WindtunnelError):
             self.corpus()
 
@@ -160,7 +169,7 @@ class CorpusProvider:
         plugins = [getattr(plugin, "__file__", "") for plugin in self._config.pluginmanager.get_plugins()]
         files = {*self.pool.user_code.modules(list(sys.modules)).values(), *plugins}
         own = (file for file in files if isinstance(file, str) and file in self.pool.user_code)
-        return {*(trace.inputs if trace else ()), *(f"file:{file}" for file in own)}
+        return {*(trace.inputs if trace else ()), *(f"file:{file}" for file in own)} - {DATA}
 
     def nonempty_corpus(self) -> DagCorpus:
         """Never green on nothing. A folder of broken files is left to the caller, which can say more."""
@@ -193,6 +202,9 @@ class CorpusProvider:
             self._cache.put(job, record)
         self._progress(record, 1, 1)
         return record
+
+    def _prints(self, state: StartState) -> Fingerprints:
+        return project_prints(state, [getattr(self._config.option, "xmlpath", None)])
 
     def _progress(self, record: FileRecord, done: int, total: int) -> None:
         for listener in self.on_progress:
@@ -282,7 +294,7 @@ class CorpusProvider:
             path=str(self.folder),
             listing=listing,
             files=tuple(
-                sample.trimmed(replace(record, inputs=None))
+                sample.trimmed(replace(record, inputs=None, read_at={}))
                 for record in (*reused.values(), *parsed, *left_out)
             ),
             import_folders=tuple(pool.import_folders(self._job.root)),
@@ -290,6 +302,7 @@ class CorpusProvider:
             producer_worker=os.environ.get("PYTEST_XDIST_WORKER", "master"),
             seconds=time.perf_counter() - started,
             reused=len(reused),
+            misses=tuple(filter(None, (cache.miss(jobs[record.path]) for record in parsed))) if cache else (),
             notes=tuple(pool.notes),
         )
 

@@ -6,24 +6,26 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_windtunnel.parsing.cache import is_slow, may_recur
-from pytest_windtunnel.parsing.input_tracing import Fingerprints, Unknowable
+from pytest_windtunnel.parsing.cache import is_slow, reason_not_to_keep
+from pytest_windtunnel.parsing.fingerprints import DATA, Fingerprints, Unknowable
 from pytest_windtunnel.parsing.jobs import Job
 from pytest_windtunnel.parsing.pool import Pool
-from pytest_windtunnel.parsing.records import FileRecord, Listing
+from pytest_windtunnel.parsing.records import FileRecord, Listing, Miss
+
+UNKNOWABLE = "unknowable"
 
 
 class Snapshot(dict[str, str]):
     """The fingerprint of each input, taken when it is first asked for."""
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self._prints = Fingerprints(environ)
+    def __init__(self, prints: Fingerprints) -> None:
+        self._prints = prints
 
     def __missing__(self, name: str) -> str:
         try:
             self[name] = self._prints.of(name)
         except Unknowable:
-            self[name] = "unknowable"
+            self[name] = UNKNOWABLE
         return self[name]
 
     def of(self, names: Iterable[str]) -> dict[str, str]:
@@ -32,16 +34,15 @@ class Snapshot(dict[str, str]):
     def changed(self, inputs: Mapping[str, str]) -> set[str]:
         return {name for name, was in inputs.items() if self[name] != was}
 
-    def confirms(self, inputs: Mapping[str, str] | None) -> bool:
-        return inputs is not None and not self.changed(inputs)
-
 
 class ParseMemory:
     """Takes the place of the cache, and judges by the same inputs. Nothing is stored, so a record may hold secrets."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, prints: Fingerprints, conftest_inputs: Mapping[str, str]) -> None:
         self._pool = pool
-        self._now = Snapshot(pool.state.environ)
+        self._now = self._before = Snapshot(prints)
+        # Native code that a conftest has loaded is there for every file to use.
+        self._shared = {DATA: ""} if DATA in conftest_inputs else {}
         self._listing = Listing()
         # By path, since all jobs of a watch ask for the same.
         self._records: dict[str, FileRecord] = {}
@@ -50,28 +51,50 @@ class ParseMemory:
         self._sources: dict[str, str] = {}
 
     def begin_round(self, now: Snapshot) -> None:
-        self._now, self._sources = now, {}
+        # Like every fingerprint, it must be taken before the parse.
+        now.of([DATA])
+        self._before, self._now, self._sources = self._now, now, {}
         self._last_round, self._records = self._records, {}
-        self._pool.refresh(now.confirms)
+        self._pool.refresh(self._is_current)
 
     def inputs(self) -> Iterator[Mapping[str, str]]:
         """All that this round is known to have read."""
-        yield self._listing.inputs or {}
+        traced = (self._listing.inputs, *(record.inputs for record in self._records.values()))
         yield self._sources
-        yield from (record.inputs for record in self._records.values() if record.inputs)
+        yield from (self._with_data(inputs, self._now) for inputs in traced if inputs is not None)
 
     def list_folder(self, folder: Path) -> Listing:
-        if not self._now.confirms(self._listing.inputs):
+        if not self._is_current(self._listing.inputs):
             self._listing = self._pool.list_folder(folder)
         return replace(self._listing, inputs=None)
 
     def get(self, job: Job) -> FileRecord | None:
         record = self._last_round.get(job.path)
-        if not record or not may_recur(record) or is_slow(record, self._pool.state.settings):
-            return None
-        return self._records.setdefault(job.path, record) if self._now.confirms(record.inputs) else None
+        if record and self._is_current(record.inputs) and not self._reason_to_repeat(record):
+            return self._records.setdefault(job.path, record)
+        return None
 
     def put(self, job: Job, record: FileRecord) -> None:
         self._records[job.path] = record
         if record.inputs is None:
             self._sources |= self._now.of(f"file:{path}" for path in (record.path, *record.sources))
+
+    def miss(self, job: Job) -> Miss | None:
+        """Why a job that has since been `put` will be parsed in every round, if it will."""
+        reason = self._reason_to_repeat(self._records[job.path])
+        return reason and replace(reason, path=job.path)
+
+    def _reason_to_repeat(self, record: FileRecord) -> Miss | None:
+        if is_slow(record, self._pool.state.settings):
+            return Miss("was slow")
+        return reason_not_to_keep(replace(record, secrets={}) if record.secrets else record)
+
+    def _is_current(self, inputs: Mapping[str, str] | None) -> bool:
+        """For inputs that were current in the last round."""
+        if inputs is None:
+            return False
+        inputs = self._with_data(inputs, self._before)
+        return not self._now.changed(inputs) and UNKNOWABLE not in inputs.values()
+
+    def _with_data(self, inputs: Mapping[str, str], snapshot: Snapshot) -> Mapping[str, str]:
+        return {**inputs, DATA: snapshot[DATA]} if DATA in inputs or self._shared else inputs
