@@ -208,13 +208,14 @@ class WatchPlugin:
             now.changed(self._start) & settings
         )
 
-    def _describe(self, inputs: Iterable[str]) -> str:
-        """A file's name, where there is one, since that of its folder says less."""
-        names = sorted(inputs, key=lambda name: (not name.startswith("file:"), "<home>" in name, name))
-        subject = terminal.relative(names[0].partition(":")[2], self._settings)
-        first = subject or ("A data file" if names[0] == DATA else "The date")
-        more = sum(name.startswith(f"file:{os.sep}") for name in names[1:])
-        return f"{first} and {terminal.count(more, 'other file')}" if more else first
+    def _describe(self, inputs: set[str]) -> str:
+        """By the files, where there are any, since their folders and their copies say less."""
+        subjects = {name.partition(":")[2] for name in inputs} - {""}
+        paths = sorted(filter(os.path.isabs, subjects))
+        if not (named := [path for path in paths if not os.path.isdir(path)] or paths or sorted(subjects)):
+            return "A data file" if DATA in inputs else "The date"
+        first = terminal.relative(named[0], self._settings)
+        return f"{first} and {len(named) - 1:,} more" if named[1:] else first
 
     def _begin_report(self, session: pytest.Session) -> None:
         # It restarts the clock of the last line.
