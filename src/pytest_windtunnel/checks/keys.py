@@ -83,7 +83,9 @@ def describe_file(file: ParsedFile) -> FileKeys:
         return FileKeys()
     # Any other lookup at import found its key, had a default, or was caught.
     named: list[tuple[Location, str, tuple[str, ...]]] = [
-        (at.location, at.kind, (at.key,)) for at in file.lookups.seen if at.outcome == "placeholder" and not (at.is_one_of_many or at.by_library)
+        (at.location, at.kind, (at.key,))
+        for at in file.lookups.seen
+        if at.outcome == "placeholder" and not (at.is_one_of_many or at.by_library)
     ]
     written: set[str] = set()
     for dag in file.dags:
