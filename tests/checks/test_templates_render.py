@@ -16,6 +16,15 @@ NOTIFIER = (
     else "from airflow.notifications.basenotifier import BaseNotifier"
 )
 FILES = {
+    "plugins/shop.py": """
+        from airflow.plugins_manager import AirflowPlugin
+
+        def till(day): raise SystemExit
+
+        class Shop(AirflowPlugin):
+            name = "shop"
+            macros = [till]
+    """,
     "dags/sql/broken.sh": "echo one\necho {{ ds }\n",
     "dags/sql/outer.sh": "{% set day = ds %}{% include 'sql/inner.sh' %}",
     "dags/sql/inner.sh": "echo {{ day }}\necho {{ params.tabel }}",
@@ -206,6 +215,7 @@ WARNING = {
     "macro_of_an_absent_plugin": Spelling("macros.warehouse", bash("{{ macros.warehouse.latest() }}")),
 }
 SILENT = {
+    "macro_of_a_plugin": fine(bash("{{ macros.shop.till(ds).total }}")),
     "anything_of_an_unknown_value": fine(
         bash(
             "{{ (ti.xcom_pull()['a'].b(1) + 2) | int }} {{ macros.ds_add(var.value.day, var.json.n) }} "

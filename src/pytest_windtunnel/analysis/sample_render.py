@@ -18,6 +18,7 @@ import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import missing
 
+from pytest_windtunnel.compat import names
 from pytest_windtunnel.parsing.placeholder_values import MARK, holds_placeholder
 from pytest_windtunnel.parsing.user_code import UserCode
 
@@ -73,7 +74,7 @@ class StandIn:
 
 
 class _Undeclared(StandIn, jinja2.Undefined):
-    """A name or a param that is not there. The static check reports those, with advice of its own."""
+    """A name, a macro or a param that is not there. The static check reports those, with advice of its own."""
 
 
 STAND_IN = StandIn()
@@ -154,7 +155,7 @@ class SampleEnvironment(SandboxedEnvironment):
     def _undefined(
         self, hint: str | None = None, obj: Any = missing, name: str | None = None, **more: Any
     ) -> Any:
-        if obj is missing or type(obj) is Params or holds_placeholder(name):
+        if obj is missing or obj is names.macros or type(obj) is Params or holds_placeholder(name):
             return _Undeclared(hint, obj, name)
         return self._own_undefined(hint, obj.real if type(obj) is Opaque else obj, name, **more)
 
@@ -231,10 +232,7 @@ class SampleEnvironment(SandboxedEnvironment):
         return functools.update_wrapper(guarded, function, assigned=(), updated=("__dict__",) if own else ())
 
     def _is_the_users(self, thing: Any) -> bool:
-        """A function, a module or an instance of a class of the user's, such as a plugin's macro."""
-        if inspect.isfunction(thing):
-            return thing.__code__.co_filename in self._user_code
-        return inspect.ismodule(thing) and not vars(thing).get("__file__") and thing.__name__ != "time"
+        return inspect.isfunction(thing) and thing.__code__.co_filename in self._user_code
 
 
 def plain(value: Any, depth: int = 0) -> Any:

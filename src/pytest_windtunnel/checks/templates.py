@@ -81,9 +81,7 @@ def _faults(file: ParsedFile, dag: Any, task: Any) -> Iterator[tuple[str, _Fault
             judged[template] = list(_judge(file, dag, template, templates.reader(dag).environment))
         faults = judged[template]
         if not any(not fault.is_warning for fault in faults):
-            told = {fault.absent for fault in faults if fault.absent}
-            rendered = file.shared(_Renderer).faults(dag, task, template)
-            faults = [*faults, *(fault for fault in rendered if fault.word not in told)]
+            faults = [*faults, *file.shared(_Renderer).faults(dag, task, template)]
         yield from ((field, fault) for fault in faults)
         seen.append((field, template))
     if fields:

@@ -65,7 +65,15 @@ def isolated_keys(cls: type) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def sample_context(dag: Any, task: Any, interval: tuple[datetime, datetime]) -> dict[str, Any]:
-    """Airflow's own context for a scheduled run, made with no database and no supervisor. It has no params."""
+    """Airflow's own context for a scheduled run, made with no database and no supervisor.
+
+    It has no params and no plugin's macros, for which the task SDK would run every plugin again.
+    """
+    with replaced(names.macro_integrator, "integrate_macros_plugins", lambda: None):
+        return _sample_context(dag, task, interval)
+
+
+def _sample_context(dag: Any, task: Any, interval: tuple[datetime, datetime]) -> dict[str, Any]:
     start, end = (datetime.fromtimestamp(date.timestamp(), timezone.utc) for date in interval)
     run = {
         "dag_id": dag.dag_id,

@@ -80,6 +80,12 @@ PLACES: dict[str, dict[str, str | None]] = {
     "KNOWN_CONTEXT_KEYS": {"2.10": "airflow.utils.context:KNOWN_CONTEXT_KEYS", "3.0": None},
     "RuntimeTaskInstance": {"3.0": "airflow.sdk.execution_time.task_runner:RuntimeTaskInstance"},
     "RuntimeDagRun": {"3.0": "airflow.sdk.api.datamodels._generated:DagRun"},
+    # The module in which a task's context looks `integrate_macros_plugins` up.
+    "macro_integrator": {
+        "2.10": "airflow.models.taskinstance",
+        "3.0": "airflow.plugins_manager",
+        "3.2": "airflow.sdk.plugins_manager",
+    },
     "macros": {"2.10": "airflow.macros", "3.0": "airflow.sdk.execution_time.macros"},
     "provide_session": {"2.10": "airflow.utils.session:provide_session"},
     "virtualenv_utils": {

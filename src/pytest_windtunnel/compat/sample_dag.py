@@ -35,6 +35,6 @@ for number, schedule in enumerate(("5 4 * * 1-5", "*/5 * * * *", "@daily", timed
         tags=["sample"],
     ):
         with TaskGroup("group") as group:
-            BashOperator(task_id="bash", bash_command="echo {{ ds }} {{ params.name }}")
+            BashOperator(task_id="bash", bash_command="echo {{ macros.ds_add(ds, 1) }} {{ params.name }}")
             PythonOperator(task_id="python", python_callable=work, op_kwargs={"value": ["text"]})
         EmptyOperator(task_id="empty") >> group >> task(work).expand(value=task(work)())
