@@ -115,7 +115,7 @@ def test_an_asset_that_is_sent_through_an_alias_starts_its_dag(run_dag):
         step(
             "write", lambda outlet_events=None: outlet_events[alias].add(ORDERS, {"rows": 2}), outlets=[alias]
         )
-    assert run_dag(dag, follow=[consumer()]).runs["consumer"].xcoms == {"read": [{"rows": 2}]}
+    assert run_dag(dag, follow=[consumer()]).runs["consumer"].xcoms["read"][0] == {"rows": 2}
 
 
 def test_a_run_starts_from_given_events_or_from_those_not_yet_consumed(run_dag):

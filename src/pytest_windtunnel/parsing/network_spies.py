@@ -93,12 +93,9 @@ def watch_network(note: Callable[[Attempt], object]) -> Iterator[None]:
             # Without a network the attempt ends here, and production would go on to connect.
             tell("connect" if port else "resolve", host, port)
         answer = real(host, *args, **kwargs)
-        if isinstance(answer, list) and isinstance(host, str):
-            # This machine's own name may resolve to 127.0.0.1, which stays local.
-            addresses = [
-                entry[4][0] for entry in answer if host in LOCAL_HOSTS or entry[4][0] not in LOCAL_HOSTS
-            ]
-            resolved.update(dict.fromkeys(addresses, host))
+        # This machine's own name may resolve to 127.0.0.1, which must stay local.
+        if isinstance(answer, list) and isinstance(host, str) and host != socket.gethostname():
+            resolved.update((entry[4][0], host) for entry in answer)
         return answer
 
     def connect_driver(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
