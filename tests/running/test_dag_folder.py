@@ -2,10 +2,15 @@
 
 import re
 import socket
+import sys
 
 import pytest
 
 from support import AIRFLOW, healthy, source
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="127.0.0.2 is a loopback address only on Linux"
+)
 
 TRIGGER = """
     from airflow.triggers.base import BaseTrigger, TriggerEvent

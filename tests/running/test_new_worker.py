@@ -134,6 +134,12 @@ def test_xcoms_pass_the_encoders_and_postgres(run_dag, run_task):
         ]
 
 
+def test_nan_reaches_no_later_task(run_dag):
+    with new_dag() as dag:
+        task(task_id="pull")(lambda value: None)(step("push", lambda: [float("nan")]))
+    assert run_dag(dag)["push" if AIRFLOW >= (3, 0) else "pull"] == failed(ValueError)
+
+
 @since(3, 0)
 def test_a_vast_float_comes_back_as_an_integer_that_cannot_be_pulled(run_dag):
     with new_dag() as dag:

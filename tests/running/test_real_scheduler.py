@@ -33,6 +33,7 @@ pytestmark = [
 PATIENCE = 900
 
 TRIGGER = """
+    import asyncio, os
     from airflow.triggers.base import BaseTrigger, TriggerEvent
 
     class Ready(BaseTrigger):
@@ -40,6 +41,8 @@ TRIGGER = """
             return f"{__name__}.Ready", {}
 
         async def run(self):
+            # A scheduler fails a task that is queued again before the executor has reported its last attempt.
+            await asyncio.sleep(int(os.environ.get("TRIGGER_SECONDS", 0)))
             yield TriggerEvent({"pair": (1, 2), "price": 2.0})
 """
 DAGS = """
@@ -207,6 +210,8 @@ def theirs(project, database):
         "DATABASE__SQL_ALCHEMY_CONN": database.url.render_as_string(hide_password=False),
         "CORE__DAGS_FOLDER": project.path / "dags",
         "CORE__PLUGINS_FOLDER": project.path / "plugins",
+        # Before 3.2 Airflow cannot use a key with the newest cryptography.
+        "CORE__FERNET_KEY": "",
         "CORE__LOAD_EXAMPLES": False,
         "CORE__DAGS_ARE_PAUSED_AT_CREATION": False,
         "CORE__EXECUTOR": "LocalExecutor",
@@ -215,7 +220,7 @@ def theirs(project, database):
         "API_AUTH__JWT_SECRET": uuid.uuid4().hex * 2,
     }
     env = project.environment({f"AIRFLOW__{name}": str(value) for name, value in options.items()})
-    env |= {"AIRFLOW_HOME": str(project.temp / "home"), "NO_PROXY": "*"}
+    env |= {"AIRFLOW_HOME": str(project.temp / "home"), "NO_PROXY": "*", "TRIGGER_SECONDS": "40"}
     airflow = [sys.executable, "-m", "airflow"]
     subprocess.run([*airflow, "db", "migrate"], env=env, check=True, capture_output=True)
     with ExitStack() as stack:

@@ -7,6 +7,7 @@ The caller puts the database back afterwards.
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -55,6 +56,7 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
     # A test's failure must not mail the people on call.
     with (
         wrapped(TaskInstance, "email_alert", lambda *args, **kwargs: None),
+        wrapped(taskinstance, "_update_rtif", _store_rendered_fields),
         own_task_session(),
         names.parsing_context(dag_id=ti.dag_id, task_id=ti.task_id),
     ):
@@ -67,6 +69,11 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
     if error is not None and ti.state == TaskInstanceState.RUNNING:
         raise error  # From before the task began, such as a param that is not valid.
     return Attempt(ti.state and TaskInstanceState(ti.state), error, ti)
+
+
+def _store_rendered_fields(real: Callable[..., None], *, ti: Any, rendered_fields: Any) -> None:
+    json.dumps(rendered_fields, allow_nan=False, default=str, skipkeys=True)  # Postgres refuses NaN.
+    real(ti=ti, rendered_fields=rendered_fields)
 
 
 @contextmanager
