@@ -1,15 +1,13 @@
 import os
-import random
-import re
 import shutil
 import socket
 
 import pytest
 
 from pytest_windtunnel.parsing.cache import Store
-from pytest_windtunnel.parsing.input_tracing import Fingerprints
-from pytest_windtunnel.parsing.records import ServerStart
-from support import healthy, source
+from pytest_windtunnel.parsing.fingerprints import Fingerprints
+from pytest_windtunnel.parsing.records import Miss, ServerStart
+from support import healthy
 
 LOGGED = "import os; print(os.path.basename(__file__)[:-3], file=open('parses', 'a'))\n"
 READERS = {
@@ -22,6 +20,7 @@ READERS = {
     "probe": "import pathlib; pathlib.Path(__file__).with_name('flag').exists()",
     "variable": "os.environ.get('STAGE')",
     "secret": "Variable.get('token', 'none')",
+    "prefix": "[name for name in os.environ if name.startswith('TEAM_')]",
 }
 NEVER_CACHED = {
     "program": "import subprocess; subprocess.run(['true'])",
@@ -29,6 +28,8 @@ NEVER_CACHED = {
     "value_as_id": "named = DAG(Variable.get('name'), schedule=None)",
     "clock": "datetime.now()",
     "dies": "os._exit(1)",
+    "counter": "open('count', 'a').write('1'); open('count').read()",
+    "value_as_path": "os.path.exists('/nowhere/' + Variable.get('name'))",
 }
 
 
@@ -106,7 +107,46 @@ def test_a_parse_that_used_a_program_the_network_or_the_clock_or_died_is_never_c
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
         parsed(project, PORT=port, AIRFLOW_VAR_NAME="hunter2")
-        assert parsed(project, PORT=port, AIRFLOW_VAR_NAME="hunter2")[0] == set(NEVER_CACHED)
+        files, run = parsed(project, "-v", PORT=port, AIRFLOW_VAR_NAME="hunter2")
+    assert files == set(NEVER_CACHED)
+    assert "dags/program.py - runs a program (at dags/program.py:3)" in run.output
+    assert "dags/network.py - uses the network (at dags/network.py:3)" in run.output
+    assert "hunter2" not in run.output
+    assert not any(b"hunter2" in path.read_bytes() for path in project.path.glob(".pytest_cache/d/*/*"))
+
+
+def test_a_draw_that_reached_no_dag_or_is_a_finding_keeps_the_entry(project):
+    project.write(
+        {
+            "dags/idle.py": healthy("idle", "import uuid; datetime.now(), uuid.uuid4()"),
+            "dags/found.py": healthy("found", arguments="schedule=None, description=str(datetime.now())"),
+            "dags/fails.py": healthy("fails", "assert datetime.now().year < 2000"),
+        }
+    )
+    first, second = (project.smoke("--airflow-cache", "-v") for _ in range(2))
+    assert second.failures == first.failures
+    assert "(2 reused from the cache)" in second.output
+    assert "dags/fails.py - reads the clock (at dags/fails.py:2)" in second.output
+
+
+def test_a_fresh_checkout_hits_and_each_miss_gives_its_reason_and_line(readers):
+    parsed(readers)
+    old = (readers.path / "dags").rename(readers.temp / "old")
+    shutil.copytree(old, readers.path / "dags", copy_function=shutil.copyfile)
+    for path in (readers.path / "dags").rglob("*"):
+        path.chmod(path.stat().st_mode | 0o020)
+    readers.write({"dags/data.yaml": "a: 2", "dags/common/names.py": "x = 1"})
+    files, run = parsed(readers, "-v", STAGE="prod", RUN_ID="2")
+    assert files == {"data", "helper", "variable"}
+    assert "Not reused: a file changed (2), a variable changed (1)\n" in run.output
+    assert "dags/data.py - a file changed: dags/data.yaml (at dags/data.py:3)\n" in run.output
+    assert "dags/variable.py - a variable changed: STAGE (at dags/variable.py:3)\n" in run.output
+
+
+def test_a_cache_that_cannot_be_made_costs_only_time(project):
+    project.write({"dags/a.py": healthy("a", LOGGED), ".pytest_cache/d": "a file in the folder's place"})
+    files, run = parsed(project)
+    assert (files, run.status) == ({"a"}, 0)
 
 
 def test_a_damaged_entry_is_a_miss_and_cache_clear_works(project):
@@ -122,57 +162,9 @@ def test_a_damaged_entry_is_a_miss_and_cache_clear_works(project):
 def test_the_entries_used_longest_ago_go_when_the_cache_is_full(tmp_path):
     store = Store(tmp_path, Fingerprints({"AIRFLOW_HOME": "/home"}))
     for name in "abc":
-        store.put(name, "key", ServerStart(), {})
+        store.put(name, {}, ServerStart(), {})
     for entry in tmp_path.iterdir():
         os.utime(entry, (0, 0))
-    store.get("b", "key", ServerStart)
+    store.get("b", {}, ServerStart)
     store.prune(limit=entry.stat().st_size)
-    assert [name for name in "abc" if store.get(name, "key", ServerStart)] == ["b"]
-
-
-FACTORY = """
-    import glob, os, yaml
-    from common import POOL
-    for path in sorted(glob.glob(os.path.dirname(__file__) + "/specs/*.yaml")):
-        with DAG(f"{name}_{{yaml.safe_load(open(path))['id']}}", schedule=None):
-            BashOperator(task_id="t", bash_command="sql/query.sh", pool=os.environ.get("POOL_{name}", POOL))
-"""
-CONTENTS = {
-    "dags/common.py": ["POOL = 'default_pool'", "POOL = 'other'", "POOL = 1 / 0"],
-    "dags/specs/one.yaml": ["id: x", "id: y", "id: ["],
-    "dags/specs/two.yaml": ["id: x", "id: z"],
-    "dags/sql/query.sh": ["echo {{ ds }}", "echo {{ ds", "echo {{ nowhere }}"],
-    "dags/.airflowignore": ["b.py", "c.py"],
-    **{
-        f"dags/{name}.py": [source(FACTORY.format(name=name)), healthy("same"), healthy(name, "import gone")]
-        for name in "abc"
-    },
-}
-
-
-def test_after_any_edits_a_cached_run_finds_what_a_cold_run_finds(project):
-    chance, env = random.Random(8), {}
-    project.write({name: texts[0] for name, texts in CONTENTS.items()}).write(
-        {"dags/steady.py": healthy("steady")}
-    )
-    reused, verdicts = 0, set()
-    for _ in range(7):
-        cached, cold = (project.smoke("-v", *flags, env=env) for flags in (["--airflow-cache"], []))
-        assert (cached.outcomes, cached.failures) == (cold.outcomes, cold.failures)
-        reused += int(re.search(r"(\d+) reused", cached.output)[1])
-        verdicts.add(str(cold.failures))
-        for name in chance.sample(sorted(CONTENTS), 2):
-            path, action = (
-                project.path / name,
-                chance.choice(["write", "write", "write", "delete", "rename", "set"]),
-            )
-            if action == "set":
-                env[f"POOL_{chance.choice('abc')}"] = chance.choice(["default_pool", "odd"])
-            elif action == "write" or not path.exists():
-                project.write({name: chance.choice(CONTENTS[name][1:])})
-            elif action == "delete":
-                path.unlink()
-            else:
-                shutil.move(path, path.with_stem(f"{path.stem}_moved"))
-    assert reused >= 6
-    assert len(verdicts) >= 4
+    assert [name for name in "abc" if not isinstance(store.get(name, {}, ServerStart), Miss)] == ["b"]

@@ -46,6 +46,7 @@ _CHANGED = {
     "data": "a data file changed that native code may read",
     "names": "a folder changed",
     "members": "a folder changed",
+    "edits": "an installed file was edited",
     "module": "a module came or went",
 }
 _NO_ENTRY = Miss("no entry")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import hashlib
 import importlib.machinery
 import os
+import re
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +18,8 @@ from pytest_windtunnel.sandbox.environment import RANDOM_OPTIONS, variable_name
 
 # Every data file of the project. Only pytest's process takes this fingerprint, once for all parses.
 DATA = "data:"
+# The folder of installed packages that a path lies in.
+SITE = re.compile(r".*/(?:site|dist)-packages(?=/|$)")
 # A parse that reads a larger file or tree is not cached: checking it would cost more than parsing.
 _LARGEST_FILE, _LARGEST_TREE = 64 << 20, 20_000
 # A larger member of a tree counts by its time stamps.
@@ -125,6 +129,19 @@ class Fingerprints:
 
     def _module(self, stem: str) -> str:
         return "".join("y" if os.path.exists(stem + ending) else "n" for ending in _MODULE_ENDINGS)
+
+    def _edits(self, folder: str) -> str:
+        """The files of an installed package that were written after the last install. The key covers the rest."""
+        installed = _last_install(site[0]) if (site := SITE.match(folder)) else 0
+        with os.scandir(folder) as entries:
+            edited = [entry for entry in entries if entry.is_file() and entry.stat().st_mtime > installed]
+        return digest(repr(sorted((entry.name, _content(entry.path)) for entry in edited))) if edited else ""
+
+
+@functools.cache
+def _last_install(site: str) -> float:
+    records = [os.path.join(site, name, "RECORD") for name in os.listdir(site) if name.endswith(".dist-info")]
+    return max(map(os.path.getmtime, filter(os.path.exists, records)), default=0)
 
 
 def _content(path: str) -> str:

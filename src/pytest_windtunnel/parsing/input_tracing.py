@@ -14,7 +14,7 @@ from typing import Any
 
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.parsing.environment_spies import watch_environment
-from pytest_windtunnel.parsing.fingerprints import DATA, Fingerprints, Unknowable
+from pytest_windtunnel.parsing.fingerprints import DATA, SITE, Fingerprints, Unknowable
 from pytest_windtunnel.parsing.records import Location, Miss
 from pytest_windtunnel.parsing.user_code import UserCode, is_library_loading, outer_caller, read_source
 
@@ -151,7 +151,7 @@ class InputTrace:
                 self._path("probe", path)
                 self._path("write", path)
         elif event in ("import", "ctypes.dlopen"):
-            self._loaded(args[0] if event == "import" else "", args[event == "import"], frame)
+            self._loaded(args[0] if event == "import" else "", args[event == "import"])
         elif event in _PROGRAMS:
             # A library that is loading asks what machine this is, as croniter does with `file`.
             if not is_library_loading(frame, self._user_code):
@@ -171,16 +171,13 @@ class InputTrace:
             self._note(f"write:{subject}")
             self._appended.update([subject] if flags & os.O_APPEND else [])
 
-    def _loaded(self, module: str, library: Any, frame: FrameType | None) -> None:
-        if not library or module.partition(".")[0] in sys.stdlib_module_names:
+    def _loaded(self, module: str, library: Any) -> None:
+        if module.partition(".")[0] in sys.stdlib_module_names:
             return
-        if os.path.sep in os.fsdecode(library):
+        if library and os.sep in os.fsdecode(library):
             self._path("file", library)
-        while frame and frame.f_code.co_filename not in self._user_code:
-            if _is_airflow(_module(frame)):
-                return
-            frame = frame.f_back
-        self._note(DATA)
+        if not self._is_for_airflow():
+            self._note(DATA)
 
     def _named(self, sources: Iterable[str]) -> None:
         self._note(DATA)
@@ -194,7 +191,9 @@ class InputTrace:
 
     def _sought(self, name: str, path: Any) -> None:
         for folder in sys.path if path is None else list(path):
-            self._path("module", os.path.join(folder, name.rpartition(".")[2]))
+            self._path("module", stem := os.path.join(folder, name.rpartition(".")[2]))
+            if SITE.match(stem) and not self._is_for_airflow():
+                self._note(f"edits:{stem if os.path.isdir(stem) else folder}")
 
     def _expand(self, real: Callable[..., Any], path: Any) -> Any:
         __tracebackhide__ = True
@@ -260,6 +259,15 @@ class InputTrace:
     def _give_up(self, reason: str) -> None:
         place = self._place()
         self.unrepeatable = self.unrepeatable or Miss(reason, location=Location(*place) if place else None)
+
+    def _is_for_airflow(self) -> bool:
+        """Whether Airflow's core does this for itself, and not the user's code or a library of theirs."""
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code.co_filename not in self._user_code:
+            if _is_airflow(_module(frame)):
+                return True
+            frame = frame.f_back
+        return False
 
     def _place(self) -> tuple[str, int] | None:
         """The line of the user's on whose behalf this runs."""
