@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.parsing.cache import Store
 from pytest_windtunnel.parsing.fingerprints import Fingerprints
 from pytest_windtunnel.parsing.records import Miss, ServerStart
@@ -141,6 +142,14 @@ def test_a_fresh_checkout_hits_and_each_miss_gives_its_reason_and_line(readers):
     assert "Not reused: a file changed (2), a variable changed (1)\n" in run.output
     assert "dags/data.py - a file changed: dags/data.yaml (at dags/data.py:3)\n" in run.output
     assert "dags/variable.py - a variable changed: STAGE (at dags/variable.py:3)\n" in run.output
+
+
+@pytest.mark.skipif(AIRFLOW >= (3, 0), reason="a parse has a database only on Airflow 2")
+def test_a_query_of_airflows_own_database_keeps_the_entry(project):
+    query = "from airflow.models import Pool; Pool.get_pools()"
+    project.write({"dags/a.py": healthy("a", LOGGED + query)})
+    assert parsed(project)[0] == {"a"}
+    assert not parsed(project)[0]
 
 
 def test_a_cache_that_cannot_be_made_costs_only_time(project):

@@ -156,7 +156,7 @@ class InputTrace:
             # A library that is loading asks what machine this is, as croniter does with `file`.
             if not is_library_loading(frame, self._user_code):
                 self._give_up("runs a program")
-        elif args[:1] != (":memory:",):
+        elif args[0] != ":memory:" and self._subject(args[0]):
             self._give_up("opens a SQLite file")
 
     def _opened(self, path: Any, flags: int) -> None:
@@ -240,7 +240,9 @@ class InputTrace:
             # After a link, `..` leads to the parent of its target.
             path = given if os.path.isabs(given) else os.path.join(os.getcwd(), given)
             plain = os.path.realpath(path)
-        if "__pycache__" in plain or plain.startswith((*_SYSTEM, *self._temporary, f"{home}/logs")):
+        # The sandbox's logs and each child's own database start empty.
+        ours = f"{home}/logs", f"{home}/parse-"
+        if "__pycache__" in plain or plain.startswith((*_SYSTEM, *self._temporary, *ours)):
             return None
         if path.startswith(f"{home}/"):
             # The sandbox is new on every run, and so are its copies of the user's folders.
@@ -281,6 +283,15 @@ class InputTrace:
 
 # The traces that are watching, after a None that marks the audit hook as installed.
 _audited: list[InputTrace | None] = []
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """For this package's own work in the middle of a parse."""
+    with ExitStack() as patches:
+        for trace in filter(None, _audited):
+            patches.enter_context(replaced(trace, "notice", lambda *args: None))
+        yield
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:

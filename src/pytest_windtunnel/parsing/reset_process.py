@@ -21,6 +21,7 @@ from typing import Any
 from pytest_windtunnel.compat import processor
 from pytest_windtunnel.compat.onimport import ImportWatch
 from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.parsing.input_tracing import untraced
 from pytest_windtunnel.parsing.jobs import StartState
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import Locator, UserCode, forget_module
@@ -176,7 +177,7 @@ def start_airflow(state: StartState, user_code: UserCode) -> dict[str, str]:
 
 
 def _fill_database(path: Path) -> None:
-    with Stopwatch.excusing():
+    with Stopwatch.excusing(), untraced():
         from pytest_windtunnel.sandbox.sqlite import Sqlite
 
         with closing(Sqlite(path, path.parent)) as database:
