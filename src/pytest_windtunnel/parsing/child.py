@@ -118,7 +118,7 @@ def _with_inputs(record: FileRecord, file: ParsedFile, trace: InputTrace, preloa
     if file.is_dated or file.unsteady:
         trace.note_today()
     trace.note_native_reads(record.sources, preloaded.inputs or {})
-    inputs, read_at = joined(preloaded.inputs, trace.checkable), dict(trace.read_at)
+    inputs, read_at = joined(preloaded.inputs, trace.checkable), preloaded.read_at | trace.read_at
     reasons = [
         trace.unrepeatable,
         *(Miss("uses the network", location=place.via or place) for place, _ in file.attempts),

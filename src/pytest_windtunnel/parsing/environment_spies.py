@@ -25,9 +25,10 @@ _SOUGHT = {
     # Its options are all part of the cache's key.
     "airflow": (),
     "pytest_windtunnel": (),
-    # They copy the environment for a program that says what machine this is, or to put it back later.
+    # They copy the environment for a program that tells them about this machine, or to put it back later.
     "platform": (),
     "ctypes.util": (),
+    "git.cmd": (),
     "unittest.mock": (),
     "fsspec.config": ("FSSPEC_",),
     "urllib.request": ("_PROXY",),

@@ -147,7 +147,8 @@ class InputTrace:
                 # The order of a listing differs between checkouts, and means nothing to Airflow.
                 self._path("members" if _is_airflow(module) else "names", "." if args[0] is None else args[0])
         elif event in _CHANGES:
-            for path in args[:2]:
+            # The first argument of symlink is only the link's text.
+            for path in args[event == "os.symlink" : 2]:
                 self._path("probe", path)
                 self._path("write", path)
         elif event in ("import", "ctypes.dlopen"):
@@ -257,6 +258,10 @@ class InputTrace:
                 self._give_up("reads something too large to compare, or no regular file")
             if place := self._place():
                 self.read_at[name] = place
+            elif name.startswith("env"):
+                # A library that is imported ahead has no line of the user's above it.
+                frame = outer_caller()[0]
+                self.read_at[name] = frame.f_code.co_filename, frame.f_lineno
 
     def _give_up(self, reason: str) -> None:
         place = self._place()

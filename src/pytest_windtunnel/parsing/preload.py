@@ -221,6 +221,7 @@ class Preloaded:
     variables: frozenset[str] = frozenset()
     sought: frozenset[str] = frozenset()
     inputs: dict[str, str] | None = field(default_factory=dict)
+    read_at: dict[str, tuple[str, int]] = field(default_factory=dict)
     path: tuple[str, ...] = ()
 
     def surroundings(self) -> tuple[object, ...]:
@@ -301,6 +302,7 @@ def preload(
         variables=before.variables | variables,
         sought=before.sought | sought,
         inputs=joined(before.inputs, trace.checkable),
+        read_at=trace.read_at | before.read_at,
         path=tuple(sys.path),
     )
     return after, BranchResult(sum(seconds.values()), frozenset(loaded | (imported & before.packages)))
