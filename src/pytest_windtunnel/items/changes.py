@@ -51,7 +51,8 @@ def folders_of(inputs: Iterable[str]) -> set[str]:
     paths = set()
     for name in inputs:
         kind, _, path = name.partition(":")
-        if os.path.isabs(path):
+        # The folders of installed packages are thousands, and the system grants only so many watches.
+        if os.path.isabs(path) and kind != "edits":
             paths.add(os.path.dirname(path))
             paths.update([path] if kind in ("names", "members") else [])
             paths.update(folders_below([path]) if kind == "file" and os.path.isdir(path) else [])
