@@ -135,9 +135,11 @@ def change(shared):
 
 
 def test_a_saved_file_is_parsed_alone_on_the_loaded_library(shared, change):
-    output = change("dags/first.py", FILES["dags/first.py"].replace("None", "'0 0 31 2 *'"))
+    output = change(
+        "dags/first.py", FILES["dags/first.py"].replace("None", "None, default_args={'pool': 'absent'}")
+    )
     assert "dags/first.py changed." in output
-    assert "FAILED ::smoke::" in output
+    assert "FAILED ::smoke::test_pool_references_exist" in output
     assert shared.imports() == {"first.py": 1}
 
 

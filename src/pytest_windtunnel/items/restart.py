@@ -28,6 +28,8 @@ class RestartPlugin:
         self._supervisor = int(os.environ.pop(_SUPERVISOR, 0))
         self._environ = {**os.environ, _SUPERVISOR: str(os.getpid())}
         self._cwd = os.getcwd()
+        if self._supervisor:
+            signal.signal(signal.SIGINT, interrupt_once)
         # What to wait on if the new pytest cannot start.
         self.inputs: list[str] = []
 
@@ -52,8 +54,10 @@ class RestartPlugin:
                 )
                 with contextlib.closing(changes_in(folders_of(self.inputs))) as changes:
                     next(changes)
+                    # A conftest may have begun to import another module, and that one may be at fault.
                     while self._fingerprints() == before:
-                        next(filter(None, changes))
+                        if any(path.endswith(".py") for path in next(filter(None, changes))):
+                            break
 
     def _fingerprints(self) -> dict[str, str]:
         return Snapshot(Fingerprints({"AIRFLOW_HOME": os.devnull})).of(self.inputs)

@@ -129,6 +129,7 @@ class WatchPlugin:
             *settings.astro_files,
         ]
         yield from (f"file:{file}" for file in files if file)
+        yield f"probe:{settings.dag_folder}"
         yield from (f"probe:{project / name}" for name in _PROJECT_PARTS)
         for folder in self._provider.pool.state.path:
             if packages := list(Path(folder).glob("*.dist-info")):
@@ -167,14 +168,19 @@ class WatchPlugin:
         # Any file here may matter to a parse whose inputs are unknown, or to a check of the whole folder.
         tops = [*state.folders, *self._sandbox.copies.originals, self._settings.snapshot_dir]
         project = folders_below(str(top) for top in tops if top)
-        data = folders_below(
-            [str(self._settings.root), os.path.dirname(state.folders[0])] if DATA in names else []
+        is_wide = DATA in names or not self._is_start_known
+        around = folders_below(
+            [str(self._settings.root), os.path.dirname(state.folders[0])] if is_wide else []
         )
 
         def in_project(paths: set[str]) -> set[str]:
-            return {f"file:{path}" for path in paths if os.path.dirname(path) in project}
+            return {
+                f"file:{path}"
+                for path in paths
+                if os.path.dirname(path) in project or (path.endswith(".py") and not self._is_start_known)
+            }
 
-        with contextlib.closing(changes_in(project | data | folders_of(names))) as changes:
+        with contextlib.closing(changes_in(project | around | folders_of(names))) as changes:
             # From here on no save is missed. One during the round shows in the fingerprints.
             next(changes)
             self._say("Watching for changes. Ctrl-C ends.")
@@ -198,12 +204,10 @@ class WatchPlugin:
     def _changed_meanwhile(self, now: Snapshot, read: Iterable[Mapping[str, str]]) -> set[str]:
         """Dag files and plugins may write what they have read, and following that would never end."""
         changed = {name for inputs in read for name in now.changed(inputs)}
-        self._streaks = Counter(
-            {name: self._streaks[name] + 1 for name in changed if not name.endswith(".py")}
-        )
+        self._streaks = Counter({name: self._streaks[name] + 1 for name in changed if not _is_source(name)})
         if restless := {name for name in changed if self._streaks[name] == _MOST_FOLLOW_UPS + 1}:
             self._say(f"{self._describe(restless)} changed during each round. The next save checks again.")
-        settings = {*self._setting_inputs(), *(name for name in self._start if name.endswith(".py"))}
+        settings = {*self._setting_inputs(), *(name for name in self._start if _is_source(name))}
         return {name for name in changed if self._streaks[name] <= _MOST_FOLLOW_UPS} | (
             now.changed(self._start) & settings
         )
@@ -232,6 +236,10 @@ class WatchPlugin:
         if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
             reporter.flush()
         sys.stdout.flush()
+
+
+def _is_source(name: str) -> bool:
+    return name.startswith("file:") and name.endswith(".py")
 
 
 def _gathers_reports(plugin: object) -> bool:

@@ -55,6 +55,8 @@ class ParseMemory:
         now.of([DATA])
         self._before, self._now, self._sources = self._now, now, {}
         self._last_round, self._records = self._records, {}
+        if not self._is_current(self._listing.inputs):
+            self._listing = Listing()
         self._pool.refresh(self._is_current)
 
     def inputs(self) -> Iterator[Mapping[str, str]]:
@@ -64,7 +66,7 @@ class ParseMemory:
         yield from (self._with_data(inputs, self._now) for inputs in traced if inputs is not None)
 
     def list_folder(self, folder: Path) -> Listing:
-        if not self._is_current(self._listing.inputs):
+        if self._listing.inputs is None:
             self._listing = self._pool.list_folder(folder)
         return replace(self._listing, inputs=None)
 

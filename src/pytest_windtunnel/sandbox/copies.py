@@ -51,7 +51,12 @@ class Copies:
         """Follow the edits to the originals, removals too."""
         before, self._made = self._made, set()
         for name in self._originals:
-            self._copy(name)
+            try:
+                self._copy(name)
+            except pytest.UsageError:
+                # A folder has gone meanwhile, or has taken the name of a file.
+                shutil.rmtree(self._home / name, ignore_errors=True)
+                self._copy(name)
         for path in before - self._made:
             shutil.rmtree(path, ignore_errors=True)
             with suppress(OSError):
