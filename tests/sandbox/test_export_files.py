@@ -224,13 +224,13 @@ AS_STORED = """
 """
 
 
-def test_a_parse_gets_what_airflows_import_commands_store(project):
+def test_a_parse_and_a_test_get_what_airflows_import_commands_store(project):
     project.write(IMPORTED).run("test_import.py").expect(0)
     project.write({"dags/a.py": healthy("a", AS_STORED)})
     project.ini(airflow_variables_files="v.json", airflow_connections_files="c.json")
-    assert project.smoke("::smoke::test_dag_bag_integrity").expect(0).outcomes == {
-        "test_dag_bag_integrity": "passed"
-    }
+    project.write({"test_seeds.py": source("def test_seeds(dag_maker):" + AS_STORED)})
+    run = project.smoke("::smoke::test_dag_bag_integrity", "test_seeds.py").expect(0)
+    assert run.outcomes == {"test_dag_bag_integrity": "passed", "test_seeds": "passed"}
 
 
 def test_a_missing_file_ends_the_run_with_one_line(project):

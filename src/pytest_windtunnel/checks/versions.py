@@ -192,10 +192,12 @@ def parse_again(records: Sequence[FileRecord], pool: Pool, job: Job) -> list[Fil
     noted = {record.path: record for record in records if _NAME in record.facts}
     suspicions = {path: codec.decode(Suspicion, record.facts[_NAME]) for path, record in noted.items()}
     found: dict[str, list[Finding]] = {}
+    # Each file's first trial of each kind, with which the later ones are compared.
+    controls: dict[tuple[str, ...], dict[str, FileRecord]] = {_IN_FORKS: {}, _IN_INTERPRETERS: {}}
 
     def run(paths: Iterable[str], kinds: tuple[str, ...], trials: Iterator[tuple[Pool, Trial]]) -> None:
         causes = {path: [cause for cause in suspicions[path].causes if cause.kind in kinds] for path in paths}
-        firsts: dict[str, FileRecord] = {}
+        firsts = controls[kinds]
         while (todo := [path for path in causes if causes[path] and path not in found]) and (
             step := next(trials, None)
         ):
@@ -227,7 +229,7 @@ def parse_again(records: Sequence[FileRecord], pool: Pool, job: Job) -> list[Fil
     small = {path: suspicions[path].small_sets for path in noted if path not in found}
     further = further_seeds({members for sets in small.values() for members in sets})
     for seed in sorted(set(further.values())):
-        with closing(_new_interpreters(pool, (_USUAL_SEEDS[0], seed))) as interpreters:
+        with closing(_new_interpreters(pool, [seed])) as interpreters:
             run(
                 (path for path, sets in small.items() if seed in map(further.get, sets)),
                 _IN_INTERPRETERS,

@@ -26,7 +26,8 @@ from pytest_windtunnel.parsing.placeholder_values import Placeholder
 from pytest_windtunnel.parsing.placeholders import PlaceholderPolicy
 from pytest_windtunnel.parsing.records import SecretsLookup
 from pytest_windtunnel.parsing.user_code import Locator, read_source
-from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds, type_as_written
+from pytest_windtunnel.sandbox.secret_lookups import type_as_written
+from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds
 
 # Of the `Variable.get` in progress, which the backend is not told.
 _GIVEN_DEFAULT: ContextVar[tuple[object, ...]] = ContextVar("given_default", default=())

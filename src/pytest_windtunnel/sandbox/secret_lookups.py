@@ -70,7 +70,9 @@ def answering_from(
         found = stored(self, conn_id, *args, **kwargs) if has_rows() else None
         if found is not None or conn_id not in connections:
             return found
-        return parse_connection(conn_id, connections[conn_id])
+        found = parse_connection(conn_id, connections[conn_id])
+        found.conn_type = type_as_written(connections, conn_id) or found.conn_type
+        return found
 
     with ExitStack() as stack:
         stack.enter_context(wrapped(names.MetastoreBackend, "get_variable", get_variable))
@@ -131,6 +133,12 @@ def variable(key: str) -> str | None:
 def connection(conn_id: str) -> dict[str, Any] | None:
     found = names.MetastoreBackend().get_connection(conn_id)
     return found and {name: getattr(found, name) for name in CONNECTION_FIELDS}
+
+
+def type_as_written(connections: Mapping[str, str], conn_id: str) -> str | None:
+    """`airflow connections import` keeps a type such as `postgresql`, which Airflow respells in the environment."""
+    text = connections[conn_id] if conn_id in connections.keys() else ""  # noqa: SIM118
+    return json.loads(text)["conn_type"] if text.startswith("{") else None
 
 
 def parse_connection(conn_id: str, text: str) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,12 +47,6 @@ class Seeds:
     connections: Mapping[str, str] = field(default_factory=dict)
     # -1 slots means no limit.
     pools: Mapping[str, int] = field(default_factory=dict)
-
-
-def type_as_written(connections: Mapping[str, str], conn_id: str) -> str | None:
-    """`airflow connections import` keeps a type such as `postgresql`, which Airflow respells in the environment."""
-    text = connections[conn_id] if conn_id in connections.keys() else ""  # noqa: SIM118
-    return json.loads(text)["conn_type"] if text.startswith("{") else None
 
 
 def read_seeds(settings: Settings, lookups: Lookups | None = None) -> Seeds:
