@@ -62,6 +62,7 @@ FAILING = {
     "attribute_in_a_helper": code("(through dags/shared/tools.py:4)", "tools.tidy()"),
     "attribute_of_a_module_imported_late": code("'clear'", "from shared import late\nlate.clear('t')"),
     "attribute_of_a_class": code("'utcnoww'", "datetime.utcnoww()"),
+    "attribute_of_airflows_class": code("Did you mean 'set'?", "Variable.sett('a', 1)", applies=ON_3),
     "keyword_of_a_helper": code("Did you mean 'day'?", "tools.load('t', dy=1)"),
     "argument_of_a_helper": code("missing a required", "tools.load('t')"),
     "argument_of_a_constructor": code("'host'", "tools.Client()"),

@@ -47,15 +47,15 @@ class SampleRun:
             for key, value in real.items()
         }
         dag = Opaque(self._dag, {"dag_id": self._dag.dag_id})
-        values |= {key: Opaque(real[key], {"dag_id": self._dag.dag_id}) for key in _OBJECTS if key in real}
+        known = {"dag_id": self._dag.dag_id, "run_id": UNKNOWN_TEXT}
+        values |= {key: Opaque(real[key], known) for key in _OBJECTS if key in real}
         connection = Opaque(context.connection_class()(conn_id="sample", conn_type="generic"))
-        var = {"value": Opaque(None, _AnyKey(UNKNOWN_TEXT)), "json": STAND_IN}
-        return values | {
-            "dag": dag,
-            "macros": names.macros,
-            "var": var,
-            "conn": Opaque(None, _AnyKey(connection)),
-        }
+        values |= {"dag": dag, "macros": names.macros}
+        if real:
+            kinds = {"value": UNKNOWN_TEXT, "json": STAND_IN}
+            values["var"] = {kind: _any_key(real["var"][kind], value) for kind, value in kinds.items()}
+            values["conn"] = _any_key(real["conn"], connection)
+        return values
 
     def values(self, task: Any, *, with_params: bool) -> dict[str, Any]:
         """What a template of this task is rendered with. With no task, that of a Dag's notifier."""
@@ -76,8 +76,8 @@ class SampleRun:
 class _AnyKey(dict[str, Any]):
     """The members of `var.value` or `conn`: any key gives a value of the right kind."""
 
-    def __init__(self, value: Any) -> None:
-        super().__init__(get=STAND_IN)
+    def __init__(self, accessor: Any, value: Any) -> None:
+        super().__init__(get=Opaque(accessor.get))
         self._value = value
 
     def __contains__(self, key: object) -> bool:
@@ -85,6 +85,10 @@ class _AnyKey(dict[str, Any]):
 
     def __missing__(self, key: str) -> Any:
         return self._value
+
+
+def _any_key(accessor: Any, value: Any) -> Opaque:
+    return Opaque(None, _AnyKey(accessor, value))
 
 
 def sample_runs(file: ParsedFile) -> dict[str, SampleRun]:

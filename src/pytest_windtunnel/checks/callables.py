@@ -10,6 +10,7 @@ import datetime
 import dis
 import inspect
 import sys
+from abc import ABCMeta
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -279,8 +280,11 @@ def _absent(verb: str, absent: Absent) -> _Fault:
 
 def _missing_attribute(file: ParsedFile, owner: Any, name: str) -> _Fault | None:
     if issubclass(type(owner), type):
-        # The user's own class may gain attributes as the task runs, and a metaclass may make them up.
-        is_fixed = type(owner) is type and owner.__module__.partition(".")[0] in sys.stdlib_module_names
+        # Other classes may gain attributes as the task runs, and a metaclass may make them up.
+        package = owner.__module__.partition(".")[0]
+        is_fixed = type(owner) in (type, ABCMeta) and (
+            package == "airflow" or package in sys.stdlib_module_names
+        )
         absent = (
             Absent(owner.__name__, name, tuple(dir(owner))) if is_fixed and not hasattr(owner, name) else None
         )
