@@ -142,7 +142,9 @@ def test_after_any_edits_a_cached_run_finds_what_a_cold_run_finds(project):
         reused += int(re.search(r"(\d+) reused", cached.output)[1])
         for kind in KINDS:
             seen[kind].add(re.search(rf"(?m)^dags/{kind}\.py:\d+: .*", cold.output)[0])
-        for _ in range(2):
+        for _ in range(2 if turn < ROUNDS - 1 else 0):
             edit_a_dag_or_its_data(project, env, chance)
     assert [kind for kind in KINDS if len(seen[kind]) < 2] == []
     assert reused >= len(KINDS) * 2
+    unrelated = project.smoke("-v", "--airflow-cache", env=env | {"RUN_ID": "2"})
+    assert re.findall(r"(?m)^    dags/(\w+)\.py - ", unrelated.output) == ["copied_environment"]
