@@ -18,7 +18,8 @@ from importlib.machinery import PathFinder
 from typing import Any, NamedTuple
 
 from pytest_windtunnel.compat.patching import wrapped
-from pytest_windtunnel.parsing.input_tracing import InputTrace, joined, watch_environment
+from pytest_windtunnel.parsing.environment_spies import watch_environment
+from pytest_windtunnel.parsing.input_tracing import InputTrace, joined
 from pytest_windtunnel.parsing.jobs import StartState
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import Locator, UserCode, modules_after, parse_source, read_source
@@ -220,13 +221,16 @@ class Preloaded:
     variables: frozenset[str] = frozenset()
     sought: frozenset[str] = frozenset()
     inputs: dict[str, str] | None = field(default_factory=dict)
+    read_at: dict[str, tuple[str, int]] = field(default_factory=dict)
     path: tuple[str, ...] = ()
 
     def surroundings(self) -> tuple[object, ...]:
         """What the libraries' own import depends on. A file that changes it must import them itself."""
         environ = {os.fsdecode(name): value for name, value in os.environb.items()}
         read = {
-            n: v for n, v in environ.items() if n in self.variables or any(part in n for part in self.sought)
+            n: v
+            for n, v in environ.items()
+            if n in self.variables or any(part in n.upper() for part in self.sought)
         }
         last = max((index for index, folder in enumerate(sys.path) if folder in self.path), default=0)
         ahead = [folder for folder in sys.path[:last] if folder not in self.path]
@@ -298,6 +302,7 @@ def preload(
         variables=before.variables | variables,
         sought=before.sought | sought,
         inputs=joined(before.inputs, trace.checkable),
+        read_at=trace.read_at | before.read_at,
         path=tuple(sys.path),
     )
     return after, BranchResult(sum(seconds.values()), frozenset(loaded | (imported & before.packages)))
