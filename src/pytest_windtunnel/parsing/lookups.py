@@ -187,7 +187,8 @@ def _is_a_librarys_own(key: str, frames: list[FrameType]) -> bool:
     """`frames` lie between the lookup and the user's code, which may have handed the library the key or a hook."""
     packages = ((frame, str(frame.f_globals.get("__name__")).partition(".")[0]) for frame in reversed(frames))
     entry, package = next((pair for pair in packages if pair[1] not in sys.stdlib_module_names), (None, ""))
-    if not entry or package in ("airflow", "pytest_windtunnel"):
+    # A package that looks a key up as it is imported is the team's own, installed.
+    if not entry or package in ("airflow", "pytest_windtunnel") or entry.f_code.co_name == "<module>":
         return False
     named, spread, keywords, values = inspect.getargvalues(entry)
     given = [*map(values.get, named), *values.get(spread or "", ()), *values.get(keywords or "", {}).values()]
