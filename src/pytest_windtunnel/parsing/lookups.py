@@ -26,7 +26,8 @@ from pytest_windtunnel.parsing.placeholder_values import Placeholder
 from pytest_windtunnel.parsing.placeholders import PlaceholderPolicy
 from pytest_windtunnel.parsing.records import SecretsLookup
 from pytest_windtunnel.parsing.user_code import Locator, read_source
-from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds, type_as_written
+from pytest_windtunnel.sandbox.secret_lookups import type_as_written
+from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds
 
 # Of the `Variable.get` in progress, which the backend is not told.
 _GIVEN_DEFAULT: ContextVar[tuple[object, ...]] = ContextVar("given_default", default=())
@@ -186,7 +187,8 @@ def _is_a_librarys_own(key: str, frames: list[FrameType]) -> bool:
     """`frames` lie between the lookup and the user's code, which may have handed the library the key or a hook."""
     packages = ((frame, str(frame.f_globals.get("__name__")).partition(".")[0]) for frame in reversed(frames))
     entry, package = next((pair for pair in packages if pair[1] not in sys.stdlib_module_names), (None, ""))
-    if not entry or package in ("airflow", "pytest_windtunnel"):
+    # A package that looks a key up as it is imported is the team's own, installed.
+    if not entry or package in ("airflow", "pytest_windtunnel") or entry.f_code.co_name == "<module>":
         return False
     named, spread, keywords, values = inspect.getargvalues(entry)
     given = [*map(values.get, named), *values.get(spread or "", ()), *values.get(keywords or "", {}).values()]
