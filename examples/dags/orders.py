@@ -7,7 +7,7 @@ from common import DEFAULT_ARGS
 
 
 def fetch_orders(day):
-    raise NotImplementedError("Ask your shop's API here. The tests patch this function.")
+    raise NotImplementedError("Ask your shop's API here. The tests stub the task that calls this.")
 
 
 @dag(schedule="@daily", start_date=datetime(2025, 1, 1), catchup=False, default_args=DEFAULT_ARGS)

@@ -1,11 +1,8 @@
-from unittest import mock
-
 from pytest_windtunnel.matchers import skipped, succeeded
 
 
-def test_orders_are_summed(dag_bag, run_dag):
-    with mock.patch("orders.fetch_orders", return_value=[{"amount": 3}, {"amount": 4}]):
-        result = run_dag(dag_bag.dags["orders"])
+def test_orders_are_summed(run_dag):
+    result = run_dag("orders", stub={"extract": [{"amount": 3}, {"amount": 4}]})
 
     assert result == {
         "extract": succeeded(),

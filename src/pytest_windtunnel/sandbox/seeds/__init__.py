@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_windtunnel.sandbox.secret_lookups import LookupLog as Lookups
+from pytest_windtunnel.sandbox.secret_lookups import LookupLog
 from pytest_windtunnel.settings import Settings
 
 PREFIXES = {"variable": "AIRFLOW_VAR_", "connection": "AIRFLOW_CONN_"}
@@ -15,7 +15,7 @@ PREFIXES = {"variable": "AIRFLOW_VAR_", "connection": "AIRFLOW_CONN_"}
 class Values(dict[str, str]):
     """An entry named like an environment variable answers to its key in any case, as in Airflow."""
 
-    def __init__(self, kind: str, lookups: Lookups) -> None:
+    def __init__(self, kind: str, lookups: LookupLog) -> None:
         super().__init__()
         self.prefix = PREFIXES[kind]
         self._kind, self._lookups = kind, lookups
@@ -49,7 +49,7 @@ class Seeds:
     pools: Mapping[str, int] = field(default_factory=dict)
 
 
-def read_seeds(settings: Settings, lookups: Lookups | None = None) -> Seeds:
+def read_seeds(settings: Settings, lookups: LookupLog | None = None) -> Seeds:
     """`lookups` is told of each value that is read."""
     if not (
         settings.astro_files or settings.variables_files or settings.connections_files or settings.pools_files
@@ -57,7 +57,7 @@ def read_seeds(settings: Settings, lookups: Lookups | None = None) -> Seeds:
         return Seeds()
     from pytest_windtunnel.sandbox.seeds.reader import read_files
 
-    lookups = lookups or Lookups()
+    lookups = lookups or LookupLog()
     variables, connections = Values("variable", lookups), Values("connection", lookups)
     pools: dict[str, int] = {}
     read_files(settings, {"Variable": variables, "Connection": connections, "pool": pools})
