@@ -32,6 +32,8 @@ FAILING = {
     ),
     "loader": ("import ctypes; ctypes.CDLL('libabsent.so.2')", "environment lacks a system library"),
     "magic": ("raise ImportError('failed to find libmagic')", "environment lacks a system library"),
+    "passed_on": ("raise RuntimeError('deps failed:\\n[Errno 111] Connection refused')", "lacks a service"),
+    "scheme": ("raise ValueError('No filesystem registered for scheme s3')", "lacks a provider"),
     "cloud": ("import library; raise library.NoCredentialsError()", "environment lacks credentials"),
     "environment": ("import os; os.environ['SITE']", "environment lacks the environment variable SITE"),
     "service": ("raise ConnectionRefusedError(111)", "environment lacks a service"),

@@ -37,6 +37,12 @@ _CREDENTIALS = re.compile(
     r"|(?i:(unable to locate|could not (automatically )?(find|determine)|no|missing) (\w+ )?credentials"
     r"|credentials (were )?not found)"
 )
+# As a library or a program that the file runs passes it on, under an exception of its own.
+_NO_ROUTE = re.compile(
+    r"failure in name resolution|Name or service not known|nodename nor servname|Connection refused"
+    r"|Network is unreachable|Could not (resolve host|connect to the endpoint)"
+)
+_PROVIDER = re.compile(r"OptionalProviderFeature|No filesystem registered for scheme")
 _PATCH = "patch that client with pytest_airflow_wrap_parse"
 _KEYS_NAMED = 8
 
@@ -46,6 +52,8 @@ def fix_for(failure: Failure, record: FileRecord, settings: Settings) -> str:
         return _missing_module(failure.missing_module, settings)
     if _SYSTEM_LIBRARY.search(failure.message):
         return _gap("a system library", "Install it here as production's image does")
+    if _PROVIDER.search(failure.message):
+        return _gap("a provider or one of its extras", "Install it here as production has it")
     if _CREDENTIALS.search(failure.message):
         return _gap("credentials", f"Make the client inside a task, {_PATCH}")
     if name := _environment_variable(failure):
@@ -56,7 +64,7 @@ def fix_for(failure: Failure, record: FileRecord, settings: Settings) -> str:
             f"It ran on placeholders, and may need a real value: seed {keys} in an export file or "
             f"the environment. If it connects at import, {_PATCH}."
         )
-    if UNREACHABLE.search(failure.kind):
+    if UNREACHABLE.search(failure.kind) or _NO_ROUTE.search(failure.message):
         fix = _gap("a service that the import connects to", f"Connect inside a task, {_PATCH}")
     elif "cannot import name" in failure.message:
         fix = "Import the name from where the installed version keeps it."
