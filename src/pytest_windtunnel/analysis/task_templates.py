@@ -66,6 +66,7 @@ class TaskTemplates:
         self._file = file
         self._readers = {id(dag): TemplateReader(file, dag) for dag in file.dags}
         self._fields: dict[int, Fields | None] = {}
+        self._templates: dict[int, list[tuple[str, Template]]] = {}
         # A notifier that many tasks share is read for the first of them.
         self._notified: dict[tuple[int, int], Any] = {}
         for dag in file.dags:
@@ -84,7 +85,8 @@ class TaskTemplates:
         return self._fields[id(task)]
 
     def notifiers(self, dag: Any, task: Any) -> Iterator[tuple[Any, Fields]]:
-        for argument, notifier, count in operators.callbacks(owner := task or dag):
+        owner = task or dag
+        for argument, notifier, count in operators.callbacks(owner) if self._notified else ():
             cls: Any = type(notifier)
             is_first = self._notified[id(dag), id(notifier)] is owner
             is_usual = "BaseNotifier" in operators.lineage(cls) and count == 1
@@ -98,6 +100,17 @@ class TaskTemplates:
 
     def of(self, dag: Any, task: Any) -> Iterator[tuple[str, Template]]:
         """Each with the path of its field. With no task, those of the Dag's own notifiers."""
+        if (key := id(task or dag)) in self._templates:
+            yield from self._templates[key]
+            return
+        # One by one, since reading the task's code comes last and may fail.
+        found = []
+        for entry in self._read(dag, task):
+            found.append(entry)
+            yield entry
+        self._templates[key] = found
+
+    def _read(self, dag: Any, task: Any) -> Iterator[tuple[str, Template]]:
         read = self.reader(dag).read
         for notifier, own in self.notifiers(dag, task):
             names = Names(context.keys(callback=True).union(notifier.template_fields), None)

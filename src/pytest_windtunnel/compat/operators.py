@@ -110,10 +110,9 @@ def values_of(task: Any, name: str) -> list[Any]:
 def callbacks(owner: Any) -> Iterator[tuple[str, Any, int]]:
     """Each callback of a task or a Dag: the argument that named it, itself, and how many arguments it gets."""
     is_dag = is_dag_class(type(owner))
+    arguments, has_attributes = ({}, True) if is_dag else (given(owner), not is_mapped(owner))
     for name, count in (_DAG_HOOKS if is_dag else _TASK_HOOKS).items():
-        if is_dag or (name in _CALLBACKS and not is_mapped(owner)):
-            value = getattr(owner, name, None)
-        else:
-            value = given(owner).get(name)
+        is_attribute = is_dag or (has_attributes and name in _CALLBACKS)
+        value = getattr(owner, name, None) if is_attribute else arguments.get(name)
         if value:
             yield from ((name, each, count) for each in (value if type(value) in (list, tuple) else [value]))

@@ -14,10 +14,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.machinery import PathFinder
 from typing import Any, NamedTuple
 
-from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.parsing.environment_spies import watch_environment
 from pytest_windtunnel.parsing.input_tracing import InputTrace, joined
 from pytest_windtunnel.parsing.jobs import StartState
@@ -293,7 +294,8 @@ def preload(
         watch_network(attempts.append),
         lookups.answering(),
         lookups.without_database(),
-        wrapped(builtins, "__import__", note_import),
+        # Not `wrapped`, whose stand-in would stay and slow every import in the children.
+        replaced(builtins, "__import__", partial(note_import, builtins.__import__)),
     ):
         for library in libraries:
             module, _, member = library.partition(":")
