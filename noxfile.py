@@ -33,6 +33,7 @@ SUBSET = [
     "tests/parsing/test_isolation.py",
     "tests/parsing/test_dag_corpus.py",
     "tests/checks/test_catalog.py",
+    "tests/checks/test_dag_serialization_roundtrip.py",
     "tests/checks/test_templates_render.py",
     "tests/checks/test_callables_can_run.py",
     "tests/running/test_driver.py",

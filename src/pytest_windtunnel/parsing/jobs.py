@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import pkgutil
 from collections.abc import Callable
@@ -24,10 +25,13 @@ class FileCheck(NamedTuple):
     target: str
 
     def hook(self, name: str) -> Callable[..., Any] | None:
-        found = pkgutil.resolve_name(self.target if ":" in self.target else f"{self.target}:")
-        return getattr(
-            found if isinstance(found, ModuleType) else SimpleNamespace(check_file=found), name, None
-        )
+        return _hook(self.target, name)
+
+
+@functools.cache
+def _hook(target: str, name: str) -> Callable[..., Any] | None:
+    found = pkgutil.resolve_name(target if ":" in target else f"{target}:")
+    return getattr(found if isinstance(found, ModuleType) else SimpleNamespace(check_file=found), name, None)
 
 
 @dataclass(frozen=True)
