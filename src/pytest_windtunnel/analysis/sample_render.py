@@ -209,9 +209,6 @@ class SampleEnvironment(SandboxedEnvironment):
             STAND_IN if _is_tainted(left, right) else _judged(self.default_binop_table[operator], left, right)
         )
 
-    def call_unop(self, context: Any, operator: str, arg: Any) -> Any:
-        return self.default_unop_table[operator](arg)
-
     def _guarded(self, name: str, function: Any) -> Callable[..., Any]:
         asks_for_presence = name in ("default", "d", "defined", "undefined")
         is_harmless = _is_harmless(function) or str(getattr(function, "__module__", "")).startswith(
