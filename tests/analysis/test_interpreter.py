@@ -53,7 +53,8 @@ def read(tmp_path):
         ("def f(x): return f(x)", {Vague.ANYTHING}),
         ("def f(x): return " + " + ".join(["'c'"] * 900), {"c" * 900}),
     ],
-    ids=lambda value: str(value)[:30],
+    # A set prints in another order in each process, and xdist needs the same ids in all.
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
 )
 def test_what_a_function_may_return(read, code, expected):
     assert set(read(code, late="NAME = 'late'\nraise SystemExit")[2]) == expected
