@@ -1,5 +1,6 @@
 """Every check of the project. `nox -l` lists them."""
 
+import runpy
 import shutil
 import tempfile
 from pathlib import Path
@@ -117,11 +118,33 @@ def docs(session):
 
 @nox.session
 def bench(session):
-    """Time us against the peer. Arguments choose workloads by a part of their name."""
+    """Time us against the peer. NAME=CLONE names a real repository, and any other argument a part of a row's name."""
     install(session, "uv", "psutil")
     folder = Path(session.create_tmp()).absolute()
-    ours = new_environment(
-        session, folder / "ours", "--reinstall-package=pytest-windtunnel", ".", NEWEST, "pandas"
-    )
-    peer = new_environment(session, folder / "peer", PEER, NEWEST, "pandas")
-    session.run("python", "benchmarks/compare.py", ours, peer, *session.posargs)
+    clones = dict(argument.split("=", 1) for argument in session.posargs if "=" in argument)
+    chosen = [argument for argument in session.posargs if "=" not in argument]
+    tools = {"ours": ("--reinstall-package=pytest-windtunnel", ROOT), "peer": (PEER,)}
+    if not clones:
+        pythons = [new_environment(session, folder / side, *tools[side], NEWEST, "pandas") for side in tools]
+        session.run("python", "benchmarks/compare.py", *pythons, *chosen)
+    for name, clone in clones.items():
+        pythons = [repository_environment(session, folder / side, name, clone, tools[side]) for side in tools]
+        session.run("python", "benchmarks/compare.py", *pythons, *chosen, "--repository", name, clone)
+
+
+def repository_environment(session, folder, name, clone, tool):
+    repositories = runpy.run_path(ROOT / "benchmarks" / "repositories.py")["REPOSITORIES"]
+    if name not in repositories:
+        session.error(f"{name} is none of {', '.join(repositories)}")
+    python, pins = folder / "bin" / "python", folder / "pins.txt"
+    session.run("uv", "venv", "--quiet", "--clear", "--python", repositories[name].python, folder)
+    with session.chdir(clone):
+        if Path("poetry.lock").exists():
+            poetry = ("uv", "tool", "run", "--with=poetry-plugin-export", "poetry")
+            session.run(*poetry, "export", "--all-groups", "--without-hashes", "--output", pins)
+        installs = [install.format(poetry_export=pins).split() for install in repositories[name].installs]
+        for arguments in (*installs, tool):
+            session.run(
+                "uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *arguments
+            )
+    return python

@@ -1,7 +1,9 @@
 """Wall time, CPU time and peak memory of a command and all its descendants."""
 
 import contextlib
+import re
 import resource
+import signal
 import subprocess
 import tempfile
 import threading
@@ -35,6 +37,27 @@ def measure(command, cwd, env, *, allowed=(0,), memory=False) -> Cost:
             )
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return Cost(wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, peak[0] / 1e6)
+
+
+def seconds_per_save(command, cwd, env, save, count) -> list[float]:
+    """Of a watch: from each `save()` to the line that ends pytest's report."""
+    with subprocess.Popen(command, cwd=cwd, env=env, stdout=subprocess.PIPE, text=True) as process:
+
+        def read_until(pattern):
+            if not any(re.search(pattern, line) for line in process.stdout):
+                raise SystemExit(f"{command} ended with {process.wait()}")
+
+        times = []
+        for _ in range(count):
+            read_until("^Watching for changes")
+            time.sleep(0.5)
+            started = time.perf_counter()
+            save()
+            read_until(r"(passed|failed).* in [\d.]+s")
+            times.append(time.perf_counter() - started)
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+    return times
 
 
 def _watch(process, peak, done):

@@ -1,0 +1,84 @@
+"""The public Dag repositories that the benchmark knows: how each is installed, laid out and run."""
+
+from dataclasses import dataclass, field
+
+_LIBSYS_HOOK = """
+from unittest import mock
+
+
+def pytest_airflow_wrap_parse(path):
+    if "circ_rule_tester" in path.name:
+        return mock.patch("folioclient.FolioClient")
+    if path.stem in ("sal3_items", "full_dump_retrieval"):
+        return mock.patch("psycopg2.pool.SimpleConnectionPool")
+"""
+
+
+@dataclass
+class Repository:
+    python: str
+    # Arguments of `uv pip install`, run in the clone one after the other.
+    installs: tuple[str, ...]
+    dags: str
+    # The Dag file that the watch sees saved.
+    saved: str
+    # Where the clone goes in the project, and the folders that production imports from.
+    place: str = "."
+    path: tuple[str, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+    options: tuple[str, ...] = ()
+    # For the cached row: a file that uses the network is never cached.
+    conftest: str = ""
+
+
+REPOSITORIES = {
+    # sul-dlss/libsys-airflow at 1432b3e0
+    "libsys": Repository(
+        "3.12",
+        ("--no-deps -r {poetry_export}",),
+        "libsys_airflow/dags",
+        "data_exports/gobi_selections.py",
+        path=(".",),
+        conftest=_LIBSYS_HOOK,
+    ),
+    # astronomer/dag-factory at 317e716a
+    "dag-factory": Repository(
+        "3.11",
+        (
+            (
+                ". apache-airflow==3.3.2 pandas httpx apache-airflow-providers-slack "
+                "apache-airflow-providers-http apache-airflow-providers-cncf-kubernetes"
+            ),
+        ),
+        "dev/dags",
+        "example_dag_factory.py",
+        environment={"CONFIG_ROOT_DIR": "{dags}"},
+    ),
+    # mozilla/telemetry-airflow at a5be2ecb
+    "mozilla": Repository(
+        "3.11",
+        ("--no-deps -r requirements.txt", "--no-deps -r requirements-override.txt"),
+        "dags",
+        "copy_deduplicate.py",
+        path=(".", "plugins"),
+        options=(
+            "-oairflow_variables_files=resources/dev_variables.json",
+            "-oairflow_connections_files=resources/dev_connections.json",
+        ),
+    ),
+    # datagouv/datagouvfr_data_pipelines at 3ed5f52a, with the requirements.txt of datagouv/data-engineering-stack
+    # copied into the clone
+    "datagouv": Repository(
+        "3.12",
+        (
+            (
+                "-r requirements.txt apache-airflow==3.1.7 aiohttp apache-airflow-client "
+                "apache-airflow-providers-postgres apache-airflow-providers-sftp apache-airflow-providers-ssh"
+            ),
+        ),
+        "dags",
+        "datagouvfr_data_pipelines/dgv/impact/dag.py",
+        place="dags/datagouvfr_data_pipelines",
+        environment={"AIRFLOW_VAR_AIRFLOW_DAG_HOME": "{dags}/"},
+    ),
+}
