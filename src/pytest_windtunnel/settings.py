@@ -225,7 +225,7 @@ class Settings:
         "--airflow-watch", "bool", "Run the smoke catalog, and again on each save, until Ctrl-C.")
     fanout: bool = _option(
         "airflow_dag_bag_fanout --airflow-dag-bag-fanout", "bool",
-        "Parse more files at once than Airflow's parsing_processes.")
+        "Parse more than four files at once.")
     fanout_workers: int = _option(
         "airflow_dag_bag_fanout_workers", "string",
         "Files parsed at once under fan-out; 0 means one for each core.", default=0, parse=_count)

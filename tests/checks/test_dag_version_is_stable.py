@@ -1,8 +1,9 @@
+import zipfile
+
 import pytest
 from checks.spellings import ON_3, Spelling, Verdicts, each, fine
 
-from pytest_windtunnel.checks import versions
-from support import healthy, source
+from support import healthy
 
 ITEM = "test_dag_version_is_stable"
 EMPTY = "EmptyOperator(task_id='t')"
@@ -83,6 +84,22 @@ UNSTABLE = {
         """,
         before="from shared.tables import unique",
     ),
+    **{
+        name: Spelling("doc_md of task", f"EmptyOperator(task_id='t', doc_md=str({value}))", before=before)
+        for name, (value, before) in {
+            "pair_of_names": ("PAIR", "PAIR = {'a', 'b'}"),
+            "member_popped": ("set('ab').pop()", ""),
+            "keys_subtracted": ("[*({'a': 1, 'b': 2}.keys() - {}.keys())]", ""),
+            "set_filled_in_a_loop": ("list(SEEN)", "SEEN = set()\nfor name in 'ab': SEEN.add(name)"),
+            "sets_joined_by_a_library": (
+                "[name for name in functools.reduce(operator.or_, [{'a'}, {'b'}])]",
+                "import functools, operator",
+            ),
+            "set_of_dates": ("frozenset({datetime(2024, 1, 1), datetime(2024, 1, 2)})", ""),
+            "first_digits_of_a_hash": ("str(abs(hash('orders')))[:4]", ""),
+            "id_of_an_object": ("id(datetime)", ""),
+        }.items()
+    },
     "hash_of_a_name": Spelling(
         "priority_weight of task", "EmptyOperator(task_id='t', priority_weight=hash('orders') % 1000)"
     ),
@@ -123,6 +140,11 @@ STABLE = {
         "for name in NAMES: EmptyOperator(task_id=name)",
         dag="schedule=None, tags=list(NAMES)",
         before="NAMES = {'north', 'south', 'east', 'west'}",
+    ),
+    "set_of_numbers": fine("EmptyOperator(task_id='t', doc_md=str([list({1, 2, 3}), hash(7)]))"),
+    "set_as_a_set": fine(
+        "EmptyOperator(task_id='t', doc_md=str([max(x for x in NAMES), isinstance(NAMES, set), NAMES == {*'ab'}]))",
+        before="NAMES = {'a', 'b'}",
     ),
     "text_like_an_address": fine("BashOperator(task_id='t', bash_command='echo at 0x7f00deadbeef')"),
     "tap_kept_in_a_class": fine(
@@ -199,12 +221,30 @@ def test_a_file_that_cannot_vary_is_parsed_once(verdicts, folder, name):
     assert folder.read(f"dags/{name}.py.count") == "."
 
 
-def test_a_pair_that_the_usual_seeds_order_alike_is_still_found(project):
-    pairs = {("a", letter) for letter in "bcdefghijklmnopqrstuvwxyz"}
-    first, second = min(versions.further_seeds(pairs).items(), key=lambda item: item[::-1])[0]
-    task = f"BashOperator(task_id='t', bash_command=' '.join({{{first!r}, {second!r}}}))"
-    project.write({"dags/a.py": source(f"with DAG('a', schedule=None):\n    {task}")})
-    assert "bash_command of task 't'" in project.smoke(f"::smoke::{ITEM}").output
+def test_a_helper_that_a_conftest_has_imported_varies_all_the_same(project):
+    helper = (
+        "import datetime\nNAMES = list({'a', 'b'})\nNOW = str(datetime.datetime.now())\ndef fetch(): 1 / 0"
+    )
+    conftest = "import sys; sys.path.append('dags'); import shared; shared.fetch = lambda: 'text'"
+    dag = "schedule=None, description=shared.NOW + shared.fetch(), doc_md=shared.NAMES[0]"
+    project.write(
+        {"conftest.py": conftest, "dags/shared.py": helper, "dags/a.py": healthy("a", "import shared", dag)}
+    )
+    output = project.smoke(f"::smoke::{ITEM}").output
+    assert "depends on the hash seed at dags/shared.py:2" in output
+
+
+def test_a_set_in_a_zipped_dag_is_found(project):
+    with zipfile.ZipFile(project.write({"dags/.keep": ""}).path / "dags" / "all.zip", "w") as archive:
+        archive.writestr("a.py", healthy("a", "", "schedule=None, description=' '.join({'x', 'y'})"))
+    assert "description of Dag 'a' differs" in project.smoke(f"::smoke::{ITEM}").output
+
+
+def test_a_file_with_two_kinds_of_cause_has_both_reported(project):
+    dag = "schedule=None, description=' '.join({'x', 'y'}), doc_md=str(datetime.now().microsecond)"
+    output = project.write({"dags/a.py": healthy("a", "", dag)}).smoke(f"::smoke::{ITEM}").output
+    assert "description of Dag 'a' differs" in output
+    assert "doc_md of Dag 'a' differs" in output
 
 
 def test_a_process_id_counts_only_if_it_reaches_the_dag(project):

@@ -115,9 +115,9 @@ class ImportWalker(Interpreter):
         self.used_functions: dict[FunctionNode, Function] = {}
         self.used_names: set[str] = set()
         self.used_imports: set[str] = set()
-        # Each set whose order may show, or call of `hash` or `id`: "order" or "address", and its known members.
-        self.accidents: dict[Places, tuple[str, Value]] = {}
-        self._sets: dict[Many, Places] = {}
+        # Whether the order of a set may show, or `hash` or `id` is called.
+        self.may_follow_process = False
+        self._sets: set[Many] = set()
         self._defined: dict[FunctionNode, Function] = {}
         self._entries: Counter[FunctionNode] = Counter()
         self._idle: set[ast.AST] = set()
@@ -165,7 +165,7 @@ class ImportWalker(Interpreter):
             if type(choice) is Function:
                 self.used_functions[choice.node] = choice
             elif type(choice) is Many and choice in self._sets and node not in self._orderless:
-                self.accidents.setdefault(self._sets[choice], ("order", tuple(map(only, choice.items))))
+                self.may_follow_process = True
             if type(node) is ast.Name and type(choice) is Named:
                 self.used_imports.add(choice.name.rpartition(".")[2])
             elif type(node) is ast.Name:
@@ -216,8 +216,7 @@ class ImportWalker(Interpreter):
             self._build("task")
         elif type(callee) is Named and _LIKE_DAG.fullmatch(callee.name):
             self._build("maybe")
-        if callee is hash or callee is id:
-            self.accidents.setdefault(self.places[:1], ("order" if callee is hash else "address", UNKNOWN))
+        self.may_follow_process |= callee is hash or callee is id
         if callee is set or callee is frozenset:
             given = only(arguments.get(0, "", UNKNOWN))
             return self._as_set(Many(list(given.items) if type(given) is Many else [UNKNOWN], is_exact=False))
@@ -260,7 +259,7 @@ class ImportWalker(Interpreter):
             self.built.setdefault(kind, self.places)
 
     def _as_set(self, many: Many) -> Value:
-        self._sets[many] = self.places[:1]
+        self._sets.add(many)
         return (many,)
 
     def _value_Set(self, node: ast.Set) -> Value:  # type: ignore[override]

@@ -6,7 +6,8 @@ in the file's own child.
 - `watch(file)`: a context manager around the import.
 - `check_file(file)`: findings, from the live Dags of one `ParsedFile`.
 - `describe_file(file)`: a record of plain values, which `record.facts` then holds under the check's name.
-- `parse_again(records, pool, job)`: the records with the findings of further parses, before they are cached.
+- `trials(record, mask)`: a generator that yields the `argument` of each further parse, is sent that parse's record,
+  and returns findings.
 - `check_folder(corpus, settings)`: findings, from the records of the whole folder.
 """
 

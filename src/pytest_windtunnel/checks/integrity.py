@@ -110,7 +110,7 @@ def _slowness(record: FileRecord, settings: Settings) -> Iterator[Finding]:
         yield Finding(
             Location(record.path), TIMED_OUT.format(record.timeout), import_advice.TOO_SLOW, detail=took
         )
-    elif record.seconds > record.timeout * settings.slowpoke_ratio:
+    elif record.is_slow(settings.slowpoke_ratio):
         message = f"takes over {settings.slowpoke_ratio:.0%} of the parse timeout of {record.timeout:g} s"
         yield Finding(
             Location(record.path),

@@ -1,22 +1,21 @@
 """A Dag serializes the same in every parse.
 
-The first parse notes why its file could vary. Only such files are parsed again, in trials under other clocks and
-seeds. Trials are compared with each other and never with the first parse, which began in another state.
-Where several places could be the cause of a difference, each is then moved alone.
+The first parse notes why its file could vary. Only such files are parsed again, in trials: a control that holds the
+clock, chance and the order of sets still, and others that move them. Where several places could be the cause of a
+difference, each is then moved alone.
 """
 
 from __future__ import annotations
 
-import functools
+import ctypes
 import json
+import mmap
 import os
 import random
 import re
-import subprocess
-import sys
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,12 +23,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pytest_windtunnel.analysis.at_import import walk_import
 from pytest_windtunnel.checks import dag_diff
 from pytest_windtunnel.checks.wording import subject
-from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat import names, operators, processor
 from pytest_windtunnel.compat.version import AIRFLOW
-from pytest_windtunnel.parsing import clock_spies, codec
-from pytest_windtunnel.parsing.jobs import Job
-from pytest_windtunnel.parsing.masking import Masker, field_maskers
-from pytest_windtunnel.parsing.pool import Pool
+from pytest_windtunnel.parsing import clock_spies, codec, reset_process
+from pytest_windtunnel.parsing.network_spies import watch_network
+from pytest_windtunnel.parsing.order_spies import watch_order
 from pytest_windtunnel.parsing.records import FileRecord, Finding, Location
 
 if TYPE_CHECKING:
@@ -43,62 +41,62 @@ _CAUSES = {
     "order": "depends on the hash seed",
     "address": "uses a memory address",
 }
-# Forks share their hash seed and their addresses, so the last two take new interpreters.
-_IN_FORKS, _IN_INTERPRETERS = ("clock", "chance"), ("order", "address")
 _FIX = (
     "Use a fixed value, or compute it when the task runs. Sort a set before you walk it, "
     "and pass plain data in place of objects that hold functions."
 )
 _EFFECT = "makes a new Dag version" if AIRFLOW >= (3, 0) else "on Airflow 3 would make a new Dag version"
-_ADDRESS = re.compile(r" at 0x[0-9a-f]{6,}")
+_ADDRESS = re.compile(r" at (0x[0-9a-f]{6,16})\b")
 # Older versions serialize some of Airflow's own objects by their address, and no Dag author can help it.
 _OWN_OBJECT = re.compile(r"(<airflow\.[\w.]+ object) at 0x\w+>")
 _DAY = 86_400
-# Now; the next day; and another year, quarter and weekday.
-_SHIFTS = (0, _DAY + 3661, 492 * _DAY + 13 * 3661)
-_USUAL_SEEDS, _LAST_SEED = (1, 2, 3), 16
-_ORDER_SETS = "import json, sys; print(json.dumps([list(set(members)) for members in json.load(sys.stdin)]))"
+# The next day; and another year, quarter and weekday.
+_SHIFTS = (0, _DAY + 3661.25, 492 * _DAY + 13 * 3661.25)
 _AROUND = 30
-_ANY = ("*", "*")
 # Each costs a parse.
 _MOST_MOVED = 12
-
-
-class Trial(NamedTuple):
-    """The argument of a further parse. A fixed seed gives the same verdict on every run."""
-
-    clock_shift: int = 0
-    random_seed: int = 0
-    # Unless 0, the clock and chance are rigged from this time on, and only the place `moved` is shifted.
-    rigged_at: int = 0
-    moved: Location | None = None
 
 
 @dataclass(frozen=True)
 class Cause:
     kind: str
-    # The innermost place in the user's code.
+    # The innermost place in the user's code. It has no line for `random`'s own generator, or an address in a text.
     location: Location
-    # Those of a set, as far as the source shows them.
-    members: tuple[str, ...] = ()
+
+
+class Trial(NamedTuple):
+    """The argument of a further parse."""
+
+    # Where the clock starts.
+    start: int
+    moved: tuple[Cause, ...] = ()
+    # Which of the shifts moves the clock. It is also the seed of `random`.
+    step: int = 1
 
 
 @dataclass(frozen=True)
 class Suspicion:
     """What the first parse notes."""
 
-    causes: tuple[Cause, ...] = ()
-    # Sets so small that a few hash seeds may all give them the same order.
-    small_sets: tuple[tuple[str, ...], ...] = ()
+    draws: tuple[Cause, ...] = ()
+    # The control then tells where.
+    may_follow_process: bool = False
 
 
 @dataclass(frozen=True)
 class Version:
-    """What a trial notes of each Dag."""
-
+    dag_id: str
     # Airflow's own hash, where it has Dag versions.
     hash: str | None
-    serialized: dict[str, Any]
+    text: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a trial notes."""
+
+    versions: tuple[Version, ...]
+    accidents: tuple[Cause, ...]
 
 
 class Difference(NamedTuple):
@@ -109,59 +107,79 @@ class Difference(NamedTuple):
     values: tuple[str, str]
 
 
+def _accidents(file: ParsedFile) -> dict[Cause, None]:
+    """The sets, hashes and addresses that a trial has met."""
+    return {}
+
+
+def _is_moved(file: ParsedFile, kind: str, place: Location) -> bool:
+    file.shared(_accidents)[cause := Cause(kind, place)] = None
+    return cause in file.job.argument.moved
+
+
 @contextmanager
 def watch(file: ParsedFile) -> Iterator[None]:
     trial = file.job.argument
     if not isinstance(trial, Trial):
         yield
         return
-    random.seed(trial.random_seed)
-    file.clock_shift = lambda place: trial.clock_shift if trial.moved in (None, place.via or place) else 0
-    with clock_spies.rigged(trial.rigged_at) if trial.rigged_at else nullcontext():
+
+    def refuse(attempt: Any) -> None:
+        if attempt.host:
+            raise ConnectionRefusedError
+
+    places = {cause.location for cause in trial.moved if cause.kind in ("clock", "chance")}
+    random.seed(trial.step if Location(file.path) in places else 0)
+    file.clock_shift = lambda place: _SHIFTS[trial.step] if (place.via or place) in places else 0
+    # A conftest's copy of a helper was made before the trial began.
+    reset_process.prefer_fresh_helpers()
+    with (
+        clock_spies.rigged(trial.start),
+        watch_order(file.user_code, lambda kind, place: _is_moved(file, kind, place)),
+        watch_network(refuse),
+    ):
         yield
 
 
-def describe_file(file: ParsedFile) -> Suspicion | dict[str, Version]:
+def describe_file(file: ParsedFile) -> Suspicion | Outcome:
     if isinstance(file.job.argument, Trial):
-        # A Dag that cannot be serialized is the round trip's finding.
-        return {dag.dag_id: _version(text) for dag in file.dags if (text := _serialized(file, dag))}
+        versions = []
+        for dag in file.dags:
+            # A Dag that cannot be serialized is the round trip's finding.
+            with suppress(Exception):
+                versions.append(_version(file, dag))
+        return Outcome(tuple(versions), tuple(file.shared(_accidents)))
     # A file that connects to something is not made to do so again, and under a false clock.
     if file.failures or not file.dags or any(attempt.host for _, attempt in file.attempts):
         return Suspicion()
-    causes = [Cause(kind, place.via or place) for kind, place in file.unsteady]
+    draws = [Cause(kind, place.via or place) for kind, place in file.unsteady]
     walker = file.shared(walk_import)
     walker.follow_loose_ends(_task_functions(file))
-    causes += [
-        Cause(kind, Location(*places[0]), tuple(member for member in members if type(member) is str))
-        for places, (kind, members) in walker.accidents.items()
-    ]
+    may_follow_process = walker.may_follow_process
     for dag in file.dags:
         text = _fields_as_text(dag)
-        if _ADDRESS.search(text) and _ADDRESS.search(_serialized(file, dag)):
-            causes.append(Cause("address", Location(file.path)))
+        if _ADDRESS.search(text) and _ADDRESS.search(_OWN_OBJECT.sub("", file.round_trip(dag).text or "")):
+            may_follow_process = True
         # Files often log their process id, so only one that reaches the Dag counts.
         if "getpid" in walker.used_imports and str(os.getpid()) in text:
-            causes.append(Cause("chance", Location(file.path)))
-    kept = (member for name in file.modules for member in vars(sys.modules[name]).values())
-    sets = [
-        *(members for _, members in walker.accidents.values()),
-        *(s for s in kept if type(s) in (set, frozenset)),
-    ]
-    small = {
-        tuple(sorted(members))
-        for members in sets
-        if 1 < len(members) < 4 and set(map(type, members)) == {str}
-    }
-    return Suspicion(tuple(dict.fromkeys(causes)), tuple(sorted(small)) if walker.accidents else ())
+            draws.append(Cause("chance", Location(file.path)))
+    return Suspicion(tuple(dict.fromkeys(draws)), may_follow_process)
 
 
-def _serialized(file: ParsedFile, dag: Any) -> str:
-    return _OWN_OBJECT.sub(r"\1>", file.round_trip(dag).text or "")
+def _version(file: ParsedFile, dag: Any) -> Version:
+    def fixed(match: re.Match[str]) -> str:
+        if not _is_mapped(int(match[1], 16)):
+            return match[0]
+        return f" at 0x7f00000{1 + _is_moved(file, 'address', Location(file.path))}0000"
+
+    text = _ADDRESS.sub(fixed, _OWN_OBJECT.sub(r"\1>", processor.serialize(dag)))
+    return Version(dag.dag_id, names.version_hash(json.loads(text)) if names.version_hash else None, text)
 
 
-def _version(text: str) -> Version:
-    digest = names.version_hash(json.loads(text)) if names.version_hash else None
-    return Version(digest, json.loads(text)["dag"])
+def _is_mapped(address: int) -> bool:
+    """Whether it is one of this process, and not just text that quotes an address."""
+    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    return ctypes.CDLL(None).msync(page, ctypes.c_size_t(1), 1) == 0
 
 
 def _task_functions(file: ParsedFile) -> set[tuple[str, int]]:
@@ -188,162 +206,61 @@ def _fields_as_text(dag: Any) -> str:
     return str(values)
 
 
-def parse_again(records: Sequence[FileRecord], pool: Pool, job: Job) -> list[FileRecord]:
-    noted = {record.path: record for record in records if _NAME in record.facts}
-    suspicions = {path: codec.decode(Suspicion, record.facts[_NAME]) for path, record in noted.items()}
-    found: dict[str, list[Finding]] = {}
-    # Each file's first trial of each kind, with which the later ones are compared.
-    controls: dict[tuple[str, ...], dict[str, FileRecord]] = {_IN_FORKS: {}, _IN_INTERPRETERS: {}}
-
-    def run(paths: Iterable[str], kinds: tuple[str, ...], trials: Iterator[tuple[Pool, Trial]]) -> None:
-        causes = {path: [cause for cause in suspicions[path].causes if cause.kind in kinds] for path in paths}
-        firsts = controls[kinds]
-        while (todo := [path for path in causes if causes[path] and path not in found]) and (
-            step := next(trials, None)
-        ):
-            seconds = _parse(step[0], job, dict.fromkeys(todo, step[1]))
-            differing = {
-                path: differences
-                for path, second in seconds.items()
-                if (differences := list(_differences(firsts.setdefault(path, second), second)))
-            }
-            if kinds == _IN_FORKS:
-                blamed = _blame_by_moving({path: causes[path] for path in differing}, pool, job, step[1])
-            for path, differences in differing.items():
-                masker = field_maskers([firsts[path], seconds[path]])(path)
-                found[path] = [
-                    _finding(
-                        noted[path],
-                        difference,
-                        (blamed[path].get(difference[:2]) or blamed[path].get(_ANY, []))
-                        if kinds == _IN_FORKS
-                        else _blame_by_values(causes[path], difference.values),
-                        masker,
-                    )
-                    for difference in differences
-                ]
-
-    run(noted, _IN_FORKS, ((pool, Trial(shift, seed)) for seed, shift in enumerate(_SHIFTS)))
-    with closing(_new_interpreters(pool, _USUAL_SEEDS)) as interpreters:
-        run(noted, _IN_INTERPRETERS, interpreters)
-    small = {path: suspicions[path].small_sets for path in noted if path not in found}
-    further = further_seeds({members for sets in small.values() for members in sets})
-    for seed in sorted(set(further.values())):
-        with closing(_new_interpreters(pool, [seed])) as interpreters:
-            run(
-                (path for path, sets in small.items() if seed in map(further.get, sets)),
-                _IN_INTERPRETERS,
-                interpreters,
-            )
-    return [replace(record, findings=(*record.findings, *found.get(record.path, ()))) for record in records]
+def trials(record: FileRecord, mask: Callable[[str], str]) -> Generator[Trial, FileRecord, list[Finding]]:
+    suspicion = codec.decode(Suspicion, record.facts[_NAME]) if _NAME in record.facts else Suspicion()
+    start = int(time.time())
+    if suspicion == Suspicion() or not (control := _outcome((yield Trial(start)))):
+        return []
+    findings: dict[tuple[str, str], Finding] = {}
+    for causes, steps in ((suspicion.draws, (1, 2)), (control.accidents, (1,))):
+        for step in steps if causes else ():
+            trial = Trial(start, causes, step)
+            if differences := list(_differences(control, _outcome((yield trial)))):
+                blamed = yield from _blame(control, trial)
+                for difference in differences:
+                    own = blamed.get(difference[:2], []) if causes[1:] else list(causes)
+                    findings.setdefault(difference[:2], _finding(record, difference, own, mask))
+                break
+    return list(findings.values())
 
 
-def _parse(pool: Pool, job: Job, trials: dict[str, Trial]) -> dict[str, FileRecord]:
-    """By path, the records of the trials that imported."""
-    records = pool.parse(list(trials), lambda path: Job(path, job.root, job.checks, argument=trials[path]))
-    return {record.path: record for record in records if not record.failures and _NAME in record.facts}
+def _outcome(trial: FileRecord) -> Outcome | None:
+    has_imported = not trial.failures and _NAME in trial.facts
+    return codec.decode(Outcome, trial.facts[_NAME]) if has_imported else None
 
 
-def _new_interpreters(pool: Pool, seeds: Sequence[int]) -> Generator[tuple[Pool, Trial]]:
-    # All start at once, since most of their time goes into importing Airflow.
-    pools = [pool.with_environment({"PYTHONHASHSEED": str(seed)}) for seed in seeds]
-    try:
-        for new in pools:
-            new.start()
-        yield from ((new, Trial()) for new in pools)
-    finally:
-        for new in pools:
-            new.close()
-
-
-def further_seeds(sets: set[tuple[str, ...]]) -> dict[tuple[str, ...], int]:
-    """For each set that the usual hash seeds all order alike, the first seed that does not."""
-    listed = sorted(sets)
-
-    @functools.cache
-    def orders(seed: int) -> list[list[str]]:
-        # A bare interpreter starts in milliseconds, and one with Airflow in a second or more.
-        command, environment = (
-            [sys.executable, "-S", "-c", _ORDER_SETS],
-            {**os.environ, "PYTHONHASHSEED": str(seed)},
-        )
-        return json.loads(
-            subprocess.check_output(command, input=json.dumps(listed).encode(), env=environment)
-        )
-
-    firsts = {
-        members: next((seed for seed in range(2, _LAST_SEED) if orders(seed)[index] != orders(1)[index]), 1)
-        for index, members in enumerate(listed)
-    }
-    return {members: seed for members, seed in firsts.items() if seed not in _USUAL_SEEDS}
-
-
-def _differences(first: FileRecord, second: FileRecord) -> Iterator[Difference]:
+def _differences(control: Outcome, moved: Outcome | None) -> Iterator[Difference]:
     ours, theirs = (
-        {dag_id: codec.decode(Version, version) for dag_id, version in trial.facts[_NAME].items()}
-        for trial in (first, second)
+        {version.dag_id: version for version in side.versions} for side in (control, moved or control)
     )
     if ours.keys() != theirs.keys():
         ids = ", ".join(sorted(ours.keys() - theirs.keys())), ", ".join(sorted(theirs.keys() - ours.keys()))
         yield Difference("", "", "", ids)
     for dag_id in sorted(ours.keys() & theirs.keys()):
         one, other = ours[dag_id], theirs[dag_id]
-        if one.hash != other.hash or not one.hash:
-            for task_id, field, values in _changed_fields(one.serialized, other.serialized):
+        if (one.hash or one.text) != (other.hash or other.text):
+            for task_id, field, values in _changed_fields(
+                *(json.loads(side.text)["dag"] for side in (one, other))
+            ):
                 yield Difference(dag_id, field, task_id, values)
 
 
-def _blame_by_moving(
-    suspects: dict[str, list[Cause]], pool: Pool, job: Job, trial: Trial
-) -> dict[str, dict[tuple[str, str], list[Cause]]]:
-    """For each file, by Dag and field: the places that change it when they alone are moved."""
-    blamed = {path: {} if causes[1:] else {_ANY: causes} for path, causes in suspects.items()}
-    control = Trial(rigged_at=int(time.time()))
-    controls = _parse(pool, job, {path: control for path in suspects if not blamed[path]})
-    for turn in range(_MOST_MOVED):
-        # The latest first, since helpers are imported before the file does its own work.
-        moved = {path: suspects[path][-1 - turn] for path in controls if turn < len(suspects[path])}
-        trials = {
-            # Without a line, it is the `random` module's own generator.
-            path: control._replace(
-                clock_shift=trial.clock_shift, moved=cause.location, random_seed=int(not cause.location.line)
-            )
-            for path, cause in moved.items()
-        }
-        for path, record in _parse(pool, job, trials).items():
-            for difference in _differences(controls[path], record):
-                blamed[path].setdefault(difference[:2], []).append(moved[path])
-    # What changes whichever place is moved has a cause that cannot be rigged.
-    return {
-        path: {
-            field: causes
-            for field, causes in fields.items()
-            if not causes[1:] or len(causes) < len(suspects[path])
-        }
-        for path, fields in blamed.items()
-    }
+def _blame(
+    control: Outcome, trial: Trial
+) -> Generator[Trial, FileRecord, dict[tuple[str, str], list[Cause]]]:
+    """By Dag and field: the places that change it when they alone are moved."""
+    blamed: dict[tuple[str, str], list[Cause]] = {}
+    # The latest first, since helpers are imported before the file does its own work.
+    for cause in trial.moved[::-1][:_MOST_MOVED] if trial.moved[1:] else ():
+        for difference in _differences(control, _outcome((yield trial._replace(moved=(cause,))))):
+            blamed.setdefault(difference[:2], []).append(cause)
+    # What changes whichever place is moved has a cause that cannot be held still.
+    return {field: causes for field, causes in blamed.items() if len(causes) < len(trial.moved)}
 
 
-def _blame_by_values(suspects: list[Cause], values: tuple[str, str]) -> list[Cause]:
-    """The order of one set cannot be changed alone, but it shows in the values."""
-
-    def order(members: tuple[str, ...], text: str) -> list[str]:
-        words = "|".join(map(re.escape, sorted(members, key=len, reverse=True)))
-        return re.findall(rf"(?<![^\W_])(?:{words})(?![^\W_])", text, re.IGNORECASE)
-
-    if all(map(_ADDRESS.search, values)):
-        return [cause for cause in suspects if cause.kind == "address" and not cause.location.line]
-    placed = [cause for cause in suspects if cause.location.line]
-    shown = {cause: [order(cause.members, text) for text in values] for cause in placed if cause.members}
-    reordered = {cause: len(set(one + other)) for cause, (one, other) in shown.items() if one != other}
-    if reordered:
-        # Of two sets that share members, the one that explains more.
-        return [cause for cause, count in reordered.items() if count == max(reordered.values())]
-    rest = [cause for cause in placed if not cause.members] or placed
-    return rest if len(rest) == 1 else [Cause(kind, Location("")) for kind in {cause.kind for cause in rest}]
-
-
-def _finding(record: FileRecord, difference: Difference, causes: list[Cause], masker: Masker) -> Finding:
+def _finding(
+    record: FileRecord, difference: Difference, causes: list[Cause], mask: Callable[[str], str]
+) -> Finding:
     dag_id, field, task_id, values = difference
     if dag := next((dag for dag in record.dags if dag.dag_id == dag_id), None):
         task = next((task for task in dag.tasks if task.task_id == task_id), None)
@@ -360,7 +277,7 @@ def _finding(record: FileRecord, difference: Difference, causes: list[Cause], ma
         for cause in causes
     )
     places = {cause.location for cause in causes if cause.location.line}
-    one, other = _excerpts(masker, *values)
+    one, other = _excerpts(mask, *values)
     finding = Finding(
         place,
         message,
@@ -378,7 +295,7 @@ def _finding(record: FileRecord, difference: Difference, causes: list[Cause], ma
     }
     if places and places <= told:
         finding = replace(finding, fix=f"{_VARYING} has the cause and the fix.", detail="", echoes=_VARYING)
-    return masker.finding(finding)
+    return finding
 
 
 def _changed_fields(
@@ -415,10 +332,10 @@ def _text(value: Any) -> str:
     return "(not set)" if value is None else value.isoformat() if isinstance(value, datetime) else str(value)
 
 
-def _excerpts(masker: Masker, *values: str) -> tuple[str, str]:
+def _excerpts(mask: Callable[[str], str], *values: str) -> tuple[str, str]:
     """Only the part around the first difference, since the rest may be long or private."""
     # Masked first, since the end of a secret would not be recognised.
-    first, second = map(masker.text, values)
+    first, second = map(mask, values)
     at = len(os.path.commonprefix([first, second]))
     start, end = max(0, at - _AROUND), at + 2 * _AROUND
     one, other = (

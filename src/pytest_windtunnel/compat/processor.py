@@ -21,10 +21,6 @@ _SECTION = "dag_processor" if AIRFLOW >= (3, 0) else "scheduler"
 BUNDLE = "dags-folder"
 
 
-def parsing_processes() -> int:
-    return max(1, names.conf.getint(_SECTION, "parsing_processes"))
-
-
 def safe_mode() -> bool:
     return names.conf.getboolean("core", "dag_discovery_safe_mode")
 

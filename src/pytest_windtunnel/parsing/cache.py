@@ -18,7 +18,7 @@ from pytest_windtunnel.parsing.jobs import Job, StartState
 from pytest_windtunnel.parsing.pool import Pool
 from pytest_windtunnel.parsing.records import FileRecord, Listing, Location, Miss, ServerStart
 from pytest_windtunnel.parsing.user_code import UserCode
-from pytest_windtunnel.settings import OPTIONS, Settings
+from pytest_windtunnel.settings import OPTIONS
 
 T = TypeVar("T")
 _SIZE_LIMIT = 256 << 20
@@ -94,7 +94,8 @@ class ParseCache:
             self._misses[job.path] = Miss("a plugin or the local settings cannot be traced")
         elif isinstance(found := self.store.get(repr(job), self._key, FileRecord), Miss):
             self._misses[job.path] = found
-        elif is_slow(found[0], self._pool.state.settings):
+        elif found[0].is_slow(self._pool.state.settings.slowpoke_ratio):
+            # That may be the machine's doing, and must be measured again.
             self._misses[job.path] = Miss("was slow")
         else:
             return found[0]
@@ -122,11 +123,6 @@ def project_prints(state: StartState, written: Sequence[str | None]) -> Fingerpr
     project = [str(state.settings.root), *map(os.path.dirname, state.folders[:1]), *state.folders]
     outputs = (state.environ["AIRFLOW_HOME"], state.scratch, state.settings.report, *written)
     return Fingerprints(state.environ, project, [str(path) for path in outputs if path])
-
-
-def is_slow(record: FileRecord, settings: Settings) -> bool:
-    """Slowness may be the machine's, and must be measured again."""
-    return 0 < record.timeout * settings.slowpoke_ratio < record.seconds
 
 
 def reason_not_to_keep(record: FileRecord) -> Miss | None:

@@ -138,7 +138,7 @@ def _with_inputs(record: FileRecord, file: ParsedFile, trace: InputTrace, preloa
 
 def _unjudged_draws(file: ParsedFile) -> Iterator[Miss]:
     """A check that parses again, under other clocks and seeds, makes a finding of each draw that reaches a Dag."""
-    is_judged = any(check.hook("parse_again") for check in file.job.checks)
+    is_judged = any(check.hook("trials") for check in file.job.checks)
     # It passes over a file that fails, and any failure but these may be the clock's doing.
     is_steady = all(failure.missing_module or failure.kind == "SyntaxError" for failure in file.failures)
     if not is_steady or (file.dags and (file.failures or not is_judged)):

@@ -158,6 +158,10 @@ class ChildHandle:
             os.close(self.open.pop())
 
     @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
     def fatal_signal(self) -> str | None:
         """The name of the signal that ended it before it had a record."""
         if self._record or self._has_timed_out or not self._status or self._status > 0:
@@ -198,4 +202,4 @@ class ChildHandle:
         failure = Failure(
             locator.locate([at[:2] for at in stack]), kind, message, tuple(reversed(frames[:12]))
         )
-        return FileRecord(self.job.path, time.monotonic() - self._started, self._limit, failures=(failure,))
+        return FileRecord(self.job.path, self.seconds, self._limit, failures=(failure,))

@@ -46,17 +46,15 @@ def rigged(start: int) -> Iterator[None]:
 
 
 @contextmanager
-def watch_clock(user_code: UserCode, note: Callable[[str], int]) -> Iterator[None]:
-    """`note` gets "clock" or "chance", and returns the seconds by which to move that reading of the clock."""
+def watch_clock(user_code: UserCode, note: Callable[[str], float]) -> Iterator[None]:
+    """`note` gets "clock" or "chance", and returns the seconds by which to move that reading of a rigged clock."""
 
     def hear(kind: str) -> float | None:
         """The time to show, unless that is the true one."""
         if not _is_for_the_user(caller(), user_code):
             return None
         shift = note(kind)
-        if _ticks:
-            return float(next(_ticks) + shift)
-        return time.time() + shift if shift and kind == "clock" else None
+        return float(next(_ticks) + shift) if _ticks else None
 
     def seconds(real: Callable[[], float]) -> float:
         return hear("clock") or real()

@@ -23,7 +23,7 @@ from pytest_windtunnel.parsing.fingerprints import DATA, Fingerprints, digest
 from pytest_windtunnel.parsing.input_tracing import InputTrace
 from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState, sample_rank
 from pytest_windtunnel.parsing.memory import ParseMemory, Snapshot
-from pytest_windtunnel.parsing.pool import Pool
+from pytest_windtunnel.parsing.pool import Pool, usable_cores
 from pytest_windtunnel.parsing.records import (
     CorpusDag,
     CorpusDagFileStat,
@@ -284,9 +284,6 @@ class CorpusProvider:
             sample.add(record)
             parsed.append(record)
             self._progress(record, len(reused) + len(parsed), len(jobs))
-        for check in self._job.checks if parsed else ():
-            if parse_again := check.hook("parse_again"):
-                parsed = parse_again(parsed, pool, replace(self._job, checks=(check,)))
         if cache:
             for record in parsed:
                 cache.put(jobs[record.path], record)
@@ -333,8 +330,7 @@ def _size(path: str) -> int:
 def _fan_out_width(settings: Settings, files: int) -> int | None:
     if not settings.fanout or files < max(1, settings.fanout_min_files):
         return None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    width = min(settings.fanout_workers or cores, files)
+    width = min(settings.fanout_workers or usable_cores(), files)
     log.info("Fanning out to %d processes", width)
     return width
 

@@ -129,7 +129,7 @@ class _ForkServer:
         patching.keep_installed()
         shortcuts.install(reset_process.lasting_patches)
         reset_process.save_coverage()
-        return ServerStart(processor.parsing_processes(), processor.import_timeout(""), trace.checkable)
+        return ServerStart(processor.import_timeout(""), trace.checkable)
 
     def answer_requests(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):

@@ -188,25 +188,27 @@ def ids_in(dags: Iterable[Any]) -> str:
     return "\n".join(name for dag in dags for name in (dag.dag_id, *(task.task_id for task in dag.tasks)))
 
 
+def masker_for(record: FileRecord, secrets: Secrets) -> Masker:
+    return Masker(secrets, lambda: f"{written_in(record.sources or [record.path])}\n{ids_in(record.dags)}")
+
+
 def mask_record(record: FileRecord, read: Secrets, environ: Mapping[str, str]) -> FileRecord:
     """Masks the text that came from the run. `read` holds the secrets that the file got.
 
     The fields of its Dags and tasks, and its facts, are yet to be judged, and so stay whole.
     """
-    source = functools.cache(lambda: written_in(record.sources or [record.path]))
-
-    def public() -> str:
-        return f"{source()}\n{ids_in(record.dags)}"
-
     if record.output:
         # A program that the file started has read the environment unseen.
         unseen = {
             text: label for text, label in environment_secrets(environ).items() if len(text) >= _ANYWHERE
         }
-        record = replace(record, output=Masker(unseen | read, public).text(record.output))
+        record = replace(record, output=masker_for(record, unseen | read).text(record.output))
     if not read:
         return record
-    masker = Masker(read, public)
+    masker, source = (
+        masker_for(record, read),
+        functools.cache(lambda: written_in(record.sources or [record.path])),
+    )
 
     def masked_failure(failure: Failure) -> Failure:
         missing = failure.missing_module and masker.text(failure.missing_module)
@@ -235,8 +237,8 @@ def mask_record(record: FileRecord, read: Secrets, environ: Mapping[str, str]) -
     )
 
 
-def field_maskers(records: Iterable[FileRecord]) -> Callable[[str], Masker]:
-    """For text about the file at a path, which may quote the fields that `mask_record` left whole in any record."""
+def mask_findings(findings: Iterable[Finding], records: Iterable[FileRecord]) -> Iterator[Finding]:
+    """For findings that may quote the fields that `mask_record` left whole in any record."""
     holders = [record for record in records if record.secrets]
     secrets = {text: label for record in holders for text, label in record.secrets.items()}
 
@@ -247,9 +249,4 @@ def field_maskers(records: Iterable[FileRecord]) -> Callable[[str], Masker]:
             secrets, lambda: "\n".join([written_in(sources), *(ids_in(record.dags) for record in holders)])
         )
 
-    return masker
-
-
-def mask_findings(findings: Iterable[Finding], records: Iterable[FileRecord]) -> Iterator[Finding]:
-    masker = field_maskers(records)
     return (masker(finding.location.path).finding(finding) for finding in findings)

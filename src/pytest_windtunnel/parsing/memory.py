@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_windtunnel.parsing.cache import is_slow, reason_not_to_keep
+from pytest_windtunnel.parsing.cache import reason_not_to_keep
 from pytest_windtunnel.parsing.fingerprints import DATA, Fingerprints, Unknowable
 from pytest_windtunnel.parsing.jobs import Job
 from pytest_windtunnel.parsing.pool import Pool
@@ -87,7 +87,7 @@ class ParseMemory:
         return reason and replace(reason, path=job.path)
 
     def _reason_to_repeat(self, record: FileRecord) -> Miss | None:
-        if is_slow(record, self._pool.state.settings):
+        if record.is_slow(self._pool.state.settings.slowpoke_ratio):
             return Miss("was slow")
         return reason_not_to_keep(replace(record, secrets={}) if record.secrets else record)
 

@@ -79,7 +79,7 @@ class ParsedFile:
         self.attempts: dict[tuple[Location, Attempt], None] = {}
         # Each place that read the "clock" or drew on "chance", and the seconds by which to move the clock there.
         self.unsteady: dict[tuple[str, Location], None] = {}
-        self.clock_shift: Callable[[Location], int] = lambda place: 0
+        self.clock_shift: Callable[[Location], float] = lambda place: 0
         # Set by a check whose verdict rests on today's date.
         self.is_dated = False
         self._wrap_hooks = state.wrap_hooks
@@ -285,7 +285,7 @@ class ParsedFile:
         self.template_files[text] = path
         return text, path, is_fresh
 
-    def _saw_clock(self, kind: str) -> int:
+    def _saw_clock(self, kind: str) -> float:
         self.unsteady[kind, place := self.locator.here()] = None
         return self.clock_shift(place)
 

@@ -118,9 +118,9 @@ class PlaceholderPolicy:
         return None
 
 
-def furthest(earlier: FileRecord | None, later: FileRecord) -> FileRecord:
+def furthest(earlier: FileRecord, later: FileRecord) -> FileRecord:
     """The try to report. The errors of wrong guesses, which stop the file no later, would only confuse."""
-    return later if earlier is None or _progress(later) > _progress(earlier) else earlier
+    return later if _progress(later) > _progress(earlier) else earlier
 
 
 def keys_to_seed(record: FileRecord, failure: Failure) -> list[str]:

@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,18 +19,25 @@ from typing import Any
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing import forkserver, masking, preload, reset_process
 from pytest_windtunnel.parsing.child_handle import TICK, ChildHandle
-from pytest_windtunnel.parsing.input_tracing import joined
 from pytest_windtunnel.parsing.jobs import Job, StartState
-from pytest_windtunnel.parsing.placeholders import furthest
 from pytest_windtunnel.parsing.reaper import Reaper
 from pytest_windtunnel.parsing.records import Failure, FileRecord, Listing, Location, ServerStart
 from pytest_windtunnel.parsing.stopwatch import PATIENCE, Stopwatch
+from pytest_windtunnel.parsing.tries import Result, Steps, Tries, Try
 from pytest_windtunnel.parsing.user_code import UserCode
 
 # After a fork the server faults on every page that it writes, so it pays to fork several times in a row.
 _BATCH = 8
 # The branches that a watch keeps. Each holds its libraries in memory.
 _MOST_KEPT = 24
+# Each child holds its libraries in memory, so more than this takes the fan-out options.
+_USUAL_WIDTH = 4
+# A file that takes this long, and is to be parsed again, has its libraries imported ahead.
+_WORTH_A_BRANCH = 0.25
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class ServerLost(WindtunnelError):
@@ -85,42 +92,27 @@ class Pool:
     If it is lost, a new interpreter takes its place, since another fork of pytest would no longer be clean.
     """
 
-    def __init__(
-        self, state: StartState, *, in_new_interpreter: bool = False, keeps_servers: bool = False
-    ) -> None:
-        """With `keeps_servers`, branches and other pools last from one parse to the next."""
+    def __init__(self, state: StartState, *, keeps_servers: bool = False) -> None:
+        """With `keeps_servers`, branches last from one parse to the next."""
         self.state = state
         self._keeps_servers = keeps_servers
-        self._others: dict[str, Pool] = {}
-        self._is_lent = False
+        self._has_refreshed = False
         self.user_code = UserCode(state.folders)
         # Why the parse had to fall back to one file at a time.
         self.notes: list[str] = []
         self._reaper: Reaper | None = None
         self._started: ServerStart | None = None
         self._is_starting = False
-        self._open(in_new_interpreter=in_new_interpreter)
-
-    def with_environment(self, environ: dict[str, str]) -> Pool:
-        """Another pool, in a new interpreter."""
-        state = replace(self.state, environ=self.state.environ | environ)
-        if not self._keeps_servers:
-            return Pool(state, in_new_interpreter=True)
-        if (key := repr(environ)) not in self._others:
-            self._others[key] = Pool(state, in_new_interpreter=True, keeps_servers=True)
-            self._others[key]._is_lent = True
-        return self._others[key]
+        self._open(in_new_interpreter=False)
 
     def refresh(self, is_current: Callable[[dict[str, str] | None], bool]) -> None:
         """After the project has changed: give up the servers that have died, or whose libraries read a changed file."""
         self.notes.clear()
-        for other in self._others.values():
-            other.refresh(is_current)
         if not (self._reaper and self._started):
             return
         # An idle server has nothing to say, unless its channel has closed.
         if self._server.channel.has_message():
-            self._shut()
+            self.close()
             return
         for node in self._root.branches_below():
             if node.server.channel.has_message() or not is_current(node.inputs):
@@ -128,7 +120,7 @@ class Pool:
         for node in (self._root, *self._root.branches_below()):
             with contextlib.suppress(ServerLost):
                 node.server.tell("forget_folders")
-            node.plan.least_users = 1
+        self._has_refreshed = True
 
     def start(self) -> None:
         """Have the server import Airflow, without waiting."""
@@ -183,9 +175,13 @@ class Pool:
         """
         todo = dict.fromkeys(paths)
         while todo:
-            usual_width = self.started.parsing_processes
+            self.started  # noqa: B018
             root = self._root if self._keeps_servers else _Node(self._server)
-            batch = _Batch(self, root, make_job, width or usual_width, self._keeps_servers)
+            # A file that was saved once will be saved again.
+            root.plan.repeated.update(todo if self._has_refreshed else ())
+            batch = _Batch(
+                self, root, make_job, width or min(usable_cores(), _USUAL_WIDTH), self._keeps_servers
+            )
             try:
                 with self._closing_on_error(), contextlib.closing(batch):
                     # After a fallback, only the file in flight can be to blame for another loss.
@@ -204,12 +200,6 @@ class Pool:
                 seconds = None
 
     def close(self) -> None:
-        """A pool that is kept closes with the one that made it."""
-        if not self._is_lent:
-            for pool in (*self._others.values(), self):
-                pool._shut()
-
-    def _shut(self) -> None:
         if self._reaper:
             self._reaper.close()
             self._reaper = None
@@ -245,7 +235,7 @@ class Pool:
         try:
             yield
         except BaseException:
-            self._shut()
+            self.close()
             raise
 
     @property
@@ -263,19 +253,15 @@ class Pool:
 
 
 @dataclass
-class _Tries:
-    """The tries at one file so far."""
+class _File:
+    """A file between its tries."""
 
     path: str
-    # The job of the next try, once there has been a first.
-    job: Job | None = None
-    best: tuple[Job, FileRecord] | None = None
-    inputs: dict[str, str] | None = field(default_factory=dict)
-    secrets: masking.Secrets = field(default_factory=dict)
-    # What went wrong among preloaded libraries, while that is being confirmed without them.
-    unconfirmed: tuple[Failure, ...] | None = None
-    # The signal that ended a forked try, after which the file gets new interpreters.
-    fatal_signal: str | None = None
+    # The libraries that it still imports for itself, while a branch may yet take them over.
+    imports: preload.Imports
+    # Made when its turn comes.
+    steps: Steps[FileRecord] = field(init=False)
+    next: Try | None = None
 
 
 @dataclass(eq=False)
@@ -283,7 +269,7 @@ class _Node:
     """One server of the tree, and its work."""
 
     server: _ServerHandle
-    plan: preload.PreloadPlan = field(default_factory=lambda: preload.PreloadPlan({}, {}, set()))
+    plan: preload.PreloadPlan = field(default_factory=lambda: preload.PreloadPlan({}))
     parent: _Node | None = None
     # Of a branch: what it added to its parent, and what the imports of all its libraries read.
     libraries: list[str] = field(default_factory=list)
@@ -292,7 +278,7 @@ class _Node:
     # In the order in which they were made, which is the order in which files chose among them.
     branches: list[_Node] = field(default_factory=list)
     used_at: float = field(default_factory=time.monotonic)
-    queue: deque[_Tries] = field(default_factory=deque)
+    queue: deque[_File] = field(default_factory=deque)
     # Its children and branches that are at work.
     busy: int = 0
     is_rehearsed: bool = False
@@ -332,7 +318,9 @@ class _Batch:
         # Those that have work.
         self._nodes: list[_Node] = []
         self._branchings: list[_Branching] = []
-        self._children: dict[ChildHandle, tuple[_Node, _Tries]] = {}
+        self._children: dict[ChildHandle, tuple[_Node, _File]] = {}
+        # Those that have gone back to a plan, for a branch of their own.
+        self._replanned: dict[str, _File] = {}
 
     def run(self, paths: list[str], seconds: float | None) -> Iterator[FileRecord]:
         deadline = time.monotonic() + (seconds or float("inf"))
@@ -365,7 +353,7 @@ class _Batch:
 
     def _plan(self, paths: list[str]) -> None:
         reader = preload.ImportReader(self._pool.import_folders(self._first_job.root))
-        files = {path: reader.imports_of(path) if paths[1:] or self._keeps_branches else {} for path in paths}
+        files = {path: reader.imports_of(path) for path in paths}
         self._root.server.tell(
             "compile_helpers", [path for path, users in reader.helpers.items() if users > 1]
         )
@@ -398,7 +386,11 @@ class _Batch:
             held = {new.parent for new in self._branchings if new.stopwatch.seconds < preload.HEAVY_SECONDS}
             for node in self._nodes:
                 if node not in held and not node.plan.choose():
-                    node.queue += map(_Tries, node.plan.take(node.plan.files))
+                    for path, imports in node.plan.take(node.plan.files).items():
+                        if path in self._replanned:
+                            node.queue.appendleft(self._replanned.pop(path))
+                        else:
+                            node.queue.append(_File(path, imports))
             to_parse = [node for node in self._nodes if node.queue]
             to_branch = [node for node in self._nodes if node.plan.files and node not in held]
             # Imports take longest, so one keeps ahead of the parses.
@@ -420,11 +412,14 @@ class _Batch:
         if not node.is_rehearsed:
             node.is_rehearsed = True
             node.server.tell("rehearse", self._first_job, len(node.queue))
-        tries = node.queue.popleft()
-        child = node.server.child(len(node.queue) + 1, in_new_interpreter=bool(tries.fatal_signal))
-        self._children[child] = node, tries
+        file = node.queue.popleft()
+        if not file.next:
+            file.steps = Tries(self._pool.state).run(self._make_job(file.path))
+            file.next = next(file.steps)
+        child = node.server.child(len(node.queue) + 1, in_new_interpreter=file.next.in_new_interpreter)
+        self._children[child] = node, file
         node.busy += 1
-        child.assign(tries.job or self._make_job(tries.path))
+        child.assign(file.next.job)
 
     def _wait(self) -> None:
         children = {fd: child for child in self._children for fd in child.open}
@@ -457,8 +452,7 @@ class _Batch:
         self._branchings.remove(new)
         plan = new.parent.plan
         if files := plan.settle(new.libraries, new.files, result):
-            own_plan = preload.PreloadPlan(_missing_from(new.server, files), plan.light, plan.refused)
-            own_plan.least_users = plan.least_users
+            own_plan = preload.PreloadPlan(_missing_from(new.server, files), plan)
             node = _Node(new.server, own_plan, new.parent, new.libraries, result)
             # Only a branch whose inputs are known is kept.
             node.inputs = new.server.ask("preloaded_inputs") if self._keeps_branches else None
@@ -470,38 +464,27 @@ class _Batch:
         if has_timed_out and new.pid:
             os.kill(new.pid, signal.SIGKILL)
 
-    def _conclude(self, child: ChildHandle, node: _Node, tries: _Tries) -> FileRecord | None:
+    def _conclude(self, child: ChildHandle, node: _Node, file: _File) -> FileRecord | None:
         """The file's record, unless it gets another try."""
         node.busy -= 1
-        job, record = child.job, child.record(self._pool.user_code)
-        tries.secrets |= child.secrets
-        if child.is_disturbed or (child.fatal_signal and not tries.fatal_signal):
-            # Some libraries do not survive a fork, which is no fault of the file.
-            tries.fatal_signal = child.fatal_signal
-            return self._try_again(tries, job, self._root)
-        # Each try decided what came next, so the outcome rests on what all of them read.
-        tries.inputs = joined(tries.inputs, record.inputs)
-        if not tries.best or furthest(tries.best[1], record) is record:
-            tries.best = job, record
-        state = self._pool.state
-        wants_placeholders = state.settings.parse_secrets != "off" and record.failures != tries.unconfirmed
-        if wants_placeholders and (policy := job.placeholders.after(record)):
-            return self._try_again(tries, replace(job, placeholders=policy), node)
-        job, record = tries.best
-        if node is not self._root and child.has_borrowed and _may_be_due_to_preloading(record, state):
-            tries.best, tries.unconfirmed = None, record.failures or None
-            return self._try_again(tries, job, self._root)
-        if tries.fatal_signal and not child.fatal_signal:
-            note = f"crashed with {tries.fatal_signal} in a forked process, and parsed in a new one"
-            record = replace(record, notes=(note,))
-        if not record.failures:
-            record = replace(record, excused=job.placeholders.excused)
-        return masking.mask_record(replace(record, inputs=tries.inputs), tries.secrets, state.environ)
-
-    @staticmethod
-    def _try_again(tries: _Tries, job: Job, node: _Node) -> None:
-        tries.job = job
-        node.queue.appendleft(tries)
+        record, was_preloaded = (
+            child.record(self._pool.user_code),
+            node is not self._root and child.has_borrowed,
+        )
+        try:
+            file.next = file.steps.send(
+                Result(record, child.secrets, was_preloaded, child.is_disturbed, child.fatal_signal)
+            )
+        except StopIteration as done:
+            return done.value
+        if file.next.at_root:
+            self._root.queue.appendleft(file)
+        elif file.imports and child.seconds >= _WORTH_A_BRANCH:
+            node.plan.add_repeated(file.path, file.imports)
+            self._replanned[file.path], file.imports = file, {}
+        else:
+            node.queue.appendleft(file)
+        return None
 
 
 def _missing_from(server: _ServerHandle, files: dict[str, preload.Imports]) -> dict[str, preload.Imports]:
@@ -510,11 +493,3 @@ def _missing_from(server: _ServerHandle, files: dict[str, preload.Imports]) -> d
     return {
         path: {name: imports[name] for name in imports if name in missing} for path, imports in files.items()
     }
-
-
-def _may_be_due_to_preloading(record: FileRecord, state: StartState) -> bool:
-    """Libraries that came in another order can do anything, except take a module away or spoil its syntax."""
-    is_slow = 0 < record.timeout * state.settings.slowpoke_ratio < record.seconds
-    return is_slow or any(
-        not failure.missing_module and failure.kind != "SyntaxError" for failure in record.failures
-    )

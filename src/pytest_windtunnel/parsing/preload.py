@@ -51,17 +51,14 @@ class ImportReader:
         self._files: dict[str, list[str] | None] = {}
         self.helpers: dict[str, int] = {}
 
-    def read_ahead(self, path: str) -> None:
-        if path not in self._steps:
-            self._steps[path] = list(self._read(path))
-
     def imports_of(self, path: str) -> Imports:
         imports: Imports = {}
         visited, used = {path}, frozenset[str]()
 
         def visit(file: str) -> None:
             nonlocal used
-            self.read_ahead(file)
+            if file not in self._steps:
+                self._steps[file] = list(self._read(file))
             for step in self._steps[file]:
                 if step.library:
                     imports.setdefault(step.library, used)
@@ -151,14 +148,19 @@ class PreloadPlan:
     turns out light is given up again.
     """
 
-    def __init__(self, files: dict[str, Imports], light: Mapping[str, float], refused: set[str]) -> None:
+    def __init__(self, files: dict[str, Imports], parent: PreloadPlan | None = None) -> None:
         self.files = files
-        # A branch that lasts pays even for one file, which may be parsed many times.
-        self.least_users = 2
-        self.light = dict(light)
-        # Shared by the whole tree: the libraries that each file must import for itself.
-        self.refused = refused
+        self.light: dict[str, float] = dict(parent.light) if parent else {}
+        # Shared by the whole tree: the libraries that each file must import for itself, and the files that are parsed
+        # several times, for which alone a branch pays.
+        self.refused: set[str] = parent.refused if parent else set()
+        self.repeated: set[str] = parent.repeated if parent else set()
         self._choice: tuple[list[str], list[str]] | None = None
+
+    def add_repeated(self, path: str, imports: Imports) -> None:
+        self._choice = None
+        self.files[path] = imports
+        self.repeated.add(path)
 
     def choose(self) -> tuple[list[str], list[str]] | None:
         """The libraries for the next branch and the files that share them, if a branch is worth a try."""
@@ -172,7 +174,7 @@ class PreloadPlan:
         unknown = {
             name: float(len(paths))
             for name, paths in users.items()
-            if name not in self.light and len(paths) >= self.least_users
+            if name not in self.light and (paths[1:] or paths[0] in self.repeated)
         }
         savings = {name: (len(paths) - 1) * self.light.get(name, 0) for name, paths in users.items()}
         if candidates := unknown or {

@@ -206,6 +206,10 @@ class FileRecord:
         """Whether production may find Dags in the file that this record lacks."""
         return self.is_left_out or bool(self.failures)
 
+    def is_slow(self, share: float) -> bool:
+        """Whether it took more than that share of its timeout."""
+        return 0 < self.timeout * share < self.seconds
+
     @property
     def placeholders(self) -> list[SecretsLookup]:
         return placeholder_lookups(self.lookups)
@@ -230,7 +234,6 @@ class Listing:
 class ServerStart:
     """What the fork server says once Airflow is up."""
 
-    parsing_processes: int = 1
     import_timeout: float = 0.0
     inputs: dict[str, str] | None = None
 

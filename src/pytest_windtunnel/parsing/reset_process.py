@@ -31,6 +31,9 @@ WRAP_HOOK = "pytest_airflow_wrap_parse"
 _RUNNERS = {"pytest", "_pytest", "pluggy", "coverage"}
 # The patches that last as long as the process.
 lasting_patches = ExitStack()
+# The user's modules that a conftest has imported, by name.
+_conftest_copies: dict[str, ModuleType] = {}
+_prefers_fresh_helpers = False
 
 
 def shed_pytest(state: StartState) -> None:
@@ -171,9 +174,26 @@ def start_airflow(state: StartState, user_code: UserCode) -> dict[str, str]:
             and name in sys.modules
         ):
             # After that run the file gets the conftest's copy, with whatever the conftest has patched in it.
-            ImportWatch(name, after=functools.partial(sys.modules.__setitem__, name, forget_module(name)))
+            _conftest_copies[name] = forget_module(name)
+            ImportWatch(name, after=functools.partial(_hand_over, name, state.conftests))
     processor.become_parser()
     return {source: Masker(lookups.secrets).text(str(error)) for source, error in errors.items()}
+
+
+def prefer_fresh_helpers() -> None:
+    """From now on a file gets its own run of a helper, with only the mocks and functions that a conftest put there."""
+    global _prefers_fresh_helpers
+    _prefers_fresh_helpers = True
+
+
+def _hand_over(name: str, conftests: tuple[str, ...]) -> None:
+    if not _prefers_fresh_helpers:
+        sys.modules[name] = _conftest_copies[name]
+        return
+    for key, member in vars(_conftest_copies[name]).items():
+        is_conftests = type(member) is FunctionType and member.__code__.co_filename in conftests
+        if is_conftests or type(member).__module__ == "unittest.mock":
+            setattr(sys.modules[name], key, member)
 
 
 def _fill_database(path: Path) -> None:
