@@ -9,7 +9,7 @@ import ast
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -245,7 +245,7 @@ class ImportWalker(Interpreter):
         outer = self._is_in_dag, self._is_in_helper, self.doubt
         self._is_in_helper = kind_of(function) not in ("dag", "group")
         self._is_in_dag |= not self._is_in_helper
-        self.doubt = replace(self.doubt, branched=False)
+        self.doubt = self.doubt._replace(branched=False)
         result = super().enter(function, arguments, live)
         self._is_in_dag, self._is_in_helper, self.doubt = outer
         return result

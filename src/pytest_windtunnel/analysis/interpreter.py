@@ -7,8 +7,7 @@ import builtins
 import functools
 import random
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -57,6 +56,19 @@ _ABOUT_VERSIONS = re.compile(
 _Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
 
+class _Doubting:
+    """A walk's doubt for the length of a `with` block. A generator would slow the whole walk by a tenth."""
+
+    def __init__(self, walk: Interpreter, doubt: Doubt) -> None:
+        self._walk, self._before, walk.doubt = walk, walk.doubt, doubt
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self._walk.doubt = self._before
+
+
 class Interpreter:
     """Walks statements in the order in which they run, and keeps for each value the things that it may be.
 
@@ -94,17 +106,11 @@ class Interpreter:
     def places(self) -> Places:
         return ((self.scope.path, self.line), *self.callers)
 
-    @contextmanager
-    def doubting(self, **reasons: bool) -> Iterator[None]:
-        before = self.doubt
-        self.doubt = before.adding(reasons)
-        try:
-            yield
-        finally:
-            self.doubt = before
+    def doubting(self, **reasons: bool) -> _Doubting:
+        return _Doubting(self, self.doubt.adding(reasons))
 
     def value(self, node: ast.expr) -> Value:
-        return getattr(self, f"_value_{type(node).__name__}", self._value_other)(node)
+        return _handler(type(self), "_value_", type(node))(self, node)
 
     def truth(self, value: Value) -> bool | None:
         truths = {
@@ -130,8 +136,8 @@ class Interpreter:
 
     def _doubt_after(self, operand: ast.expr) -> None:
         """For what follows an undecided operand of `and` or `or`."""
-        self.doubt = replace(
-            self.doubt, conditional=True, caught=True, muted=self.doubt.muted or _asks_version(operand)
+        self.doubt = self.doubt._replace(
+            conditional=True, caught=True, muted=self.doubt.muted or _asks_version(operand)
         )
 
     def decide(self, test: ast.expr) -> tuple[bool | None, dict[str, bool]]:
@@ -380,7 +386,7 @@ class Interpreter:
         """Whether the end of the block can be reached."""
         for node in body:
             self.line = node.lineno
-            if getattr(self, f"_run_{type(node).__name__}", self._run_other)(node) is False:
+            if _handler(type(self), "_run_", type(node))(self, node) is False:
                 return False
         return True
 
@@ -501,7 +507,7 @@ class Interpreter:
             if goes_on:
                 ends.append(self.scope.names)
         self.scope.names = {
-            name: either([end[name] for end in ends if name in end]) for name in set().union(*ends)
+            name: _merged([end[name] for end in ends if name in end]) for name in set().union(*ends)
         }
         if any(
             isinstance(each, ast.Return | ast.Continue | ast.Break)
@@ -536,9 +542,9 @@ class Interpreter:
             if item.optional_vars:
                 self.bind(item.optional_vars, value if type(only(value)) is Made else UNKNOWN)
         if suppresses:
-            outer, self.doubt = self.doubt, replace(self.doubt, swallowed=(BaseException,))
+            outer, self.doubt = self.doubt, self.doubt._replace(swallowed=(BaseException,))
             goes_on = self._branch([node.body, []], {"caught": True})
-            self.doubt = replace(self.doubt, swallowed=outer.swallowed)
+            self.doubt = self.doubt._replace(swallowed=outer.swallowed)
             return goes_on
         return self.run(node.body)
 
@@ -553,9 +559,9 @@ class Interpreter:
         ]
         before, outer = dict(self.scope.names), self.doubt
         caught = outer.caught or any(issubclass(error, tuple(swallowed)) for error in _ERRORS)
-        self.doubt = replace(outer, caught=caught, swallowed=(*outer.swallowed, *swallowed))
+        self.doubt = outer._replace(caught=caught, swallowed=(*outer.swallowed, *swallowed))
         goes_on = self.run(node.body)
-        self.doubt = replace(self.doubt, caught=outer.caught, swallowed=outer.swallowed)
+        self.doubt = self.doubt._replace(caught=outer.caught, swallowed=outer.swallowed)
         goes_on = goes_on and self.run(node.orelse)
         for handler in node.handlers:
             names = self.scope.names
@@ -714,6 +720,18 @@ class Interpreter:
         return deferred.value
 
 
+def _find_handler(walker: type, prefix: str, node: type) -> Any:
+    return getattr(walker, prefix + node.__name__, None) or getattr(walker, f"{prefix}other")
+
+
+_handler: Callable[[type, str, type], Any] = functools.cache(_find_handler)
+
+
+def _merged(values: list[Value]) -> Value:
+    # Most names are as they were before the branch.
+    return values[0] if values[0] is values[-1] and len(values) < 3 else either(values)
+
+
 def _as_exception(handled: Any) -> type:
     """The class that an `except` names. One of a library that is not loaded catches none of Python's own errors."""
     if type(handled) in (Named, Class):
@@ -721,6 +739,7 @@ def _as_exception(handled: Any) -> type:
     return handled if issubclass(type(handled), type) else BaseException
 
 
+@functools.cache
 def _asks_version(test: ast.expr) -> bool:
     return any(map(_ABOUT_VERSIONS.fullmatch, _words(test)))
 

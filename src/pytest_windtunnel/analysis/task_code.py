@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice, product
 from types import FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pytest_windtunnel.analysis.interpreter import Interpreter
 from pytest_windtunnel.analysis.program import Program, bound_names, imported_module, names_bound_by
@@ -69,15 +69,14 @@ class Runtime(enum.Enum):
     RUN = "dag_run"
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(NamedTuple):
     """Where an event happens."""
 
     # The function that Airflow calls, and the argument that names it: "operator" for an operator's own method.
     function: str
     argument: str
     places: Places = ()
-    doubt: Doubt = field(default_factory=Doubt)
+    doubt: Doubt = Doubt()
 
     @property
     def is_reached(self) -> bool:
@@ -292,7 +291,7 @@ class TaskCode:
             site = Site(_name_of(callback), argument)
             if problem := self._callback_problem(callback, count):
                 run.body.events.append(
-                    Unbound(replace(site, places=self._place(callback)), problem, count=count)
+                    Unbound(site._replace(places=self._place(callback)), problem, count=count)
                 )
             elif count < 3:
                 self._walk(run, site, callback, Arguments([(run.context,), UNKNOWN][:count]))
@@ -323,7 +322,7 @@ class TaskCode:
                 count, keys = (1, ["context"]) if name.endswith("execute") else (2, [])
                 if problem := bind_error(inspect.signature(method), count, keys):
                     problem += f" (Airflow calls {name}({'context=' * len(keys)}context))"
-                    run.body.events.append(Unbound(replace(site, places=self._place(method)), problem))
+                    run.body.events.append(Unbound(site._replace(places=self._place(method)), problem))
                     continue
                 arguments = Arguments(
                     [(run.context,)][: count - 1], Table(dict.fromkeys(keys, (run.context,)))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import enum
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 # The things that an expression may be.
 Value = tuple[Any, ...]
@@ -135,8 +135,7 @@ class Deferred:
     value: Value = ()
 
 
-@dataclass(frozen=True)
-class Doubt:
+class Doubt(NamedTuple):
     """Why the code at hand may not run, or may not fail."""
 
     # It stands in a loop or behind a condition, and more narrowly in one arm of an `if` or a `match`.
@@ -152,10 +151,12 @@ class Doubt:
 
     def adding(self, reasons: dict[str, bool]) -> Doubt:
         held: dict[str, Any] = {name: True for name, holds in reasons.items() if holds}
-        return replace(self, **held)
+        return self._replace(**held) if held else self
 
 
 def either(values: Iterable[Value]) -> Value:
+    if type(values) is list and len(values) == 1 and len(values[0]) == 1:
+        return values[0]
     choices = {
         (type(choice), choice) if is_scalar(choice) else id(choice): choice
         for value in values

@@ -8,6 +8,7 @@ import builtins
 import copy
 import datetime
 import dis
+import functools
 import inspect
 import sys
 from abc import ABCMeta
@@ -384,12 +385,23 @@ def _live_signature(file: ParsedFile, callee: Any) -> tuple[inspect.Signature | 
         callee, "__dict__", ()
     ):
         return None, True
+    if type(callee) is BuiltinFunctionType:
+        return _builtin_signature(callee), True
     # The user's own decorator is followed into its function.
     is_hidden = hasattr(callee, "__wrapped__") and callee.__code__.co_filename not in file.user_code
     try:
         return inspect.signature(callee, follow_wrapped=is_hidden), not is_hidden
     except (TypeError, ValueError):
         return None, True
+
+
+@functools.cache
+def _builtin_signature(function: Any) -> inspect.Signature | None:
+    """Each takes a millisecond, so the fork server's sample calls the commonest."""
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        return None
 
 
 def _signature_of(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> inspect.Signature:

@@ -15,9 +15,10 @@ import random
 import re
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_windtunnel.analysis.at_import import walk_import
@@ -69,6 +70,8 @@ class Trial(NamedTuple):
 
     # Where the clock starts.
     start: int
+    # Rigging sets means compiling the user's modules again.
+    rigs_order: bool
     moved: tuple[Cause, ...] = ()
     # Which of the shifts moves the clock. It is also the seed of `random`.
     step: int = 1
@@ -133,11 +136,8 @@ def watch(file: ParsedFile) -> Iterator[None]:
     file.clock_shift = lambda place: _SHIFTS[trial.step] if (place.via or place) in places else 0
     # A conftest's copy of a helper was made before the trial began.
     reset_process.prefer_fresh_helpers()
-    with (
-        clock_spies.rigged(trial.start),
-        watch_order(file.user_code, lambda kind, place: _is_moved(file, kind, place)),
-        watch_network(refuse),
-    ):
+    order = watch_order(file.user_code, partial(_is_moved, file)) if trial.rigs_order else nullcontext()
+    with clock_spies.rigged(trial.start), order, watch_network(refuse):
         yield
 
 
@@ -208,13 +208,13 @@ def _fields_as_text(dag: Any) -> str:
 
 def trials(record: FileRecord, mask: Callable[[str], str]) -> Generator[Trial, FileRecord, list[Finding]]:
     suspicion = codec.decode(Suspicion, record.facts[_NAME]) if _NAME in record.facts else Suspicion()
-    start = int(time.time())
-    if suspicion == Suspicion() or not (control := _outcome((yield Trial(start)))):
+    still = Trial(int(time.time()), suspicion.may_follow_process)
+    if suspicion == Suspicion() or not (control := _outcome((yield still))):
         return []
     findings: dict[tuple[str, str], Finding] = {}
     for causes, steps in ((suspicion.draws, (1, 2)), (control.accidents, (1,))):
         for step in steps if causes else ():
-            trial = Trial(start, causes, step)
+            trial = still._replace(moved=causes, step=step)
             if differences := list(_differences(control, _outcome((yield trial)))):
                 blamed = yield from _blame(control, trial)
                 for difference in differences:

@@ -21,6 +21,7 @@ else:
 
 
 def work(value: object = None, **context: object) -> object:
+    print(len(context), isinstance(value, str), sorted(context), any(context), open(f"{value}"))  # noqa: SIM115
     return value
 
 

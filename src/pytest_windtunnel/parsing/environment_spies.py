@@ -47,6 +47,9 @@ def watch_environment(
 
     def read(real: Callable[..., Any], environ: object, name: Any) -> Any:
         __tracebackhide__ = True
+        if isinstance(name, str) and not walking:
+            on_read(name)
+            return real(environ, name)
         frame = outer_caller()[0]
         # This package reads by bytes what is not to count.
         if isinstance(name, str) or (isinstance(name, bytes) and _package(frame) != "pytest_windtunnel"):

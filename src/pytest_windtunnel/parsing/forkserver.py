@@ -46,7 +46,7 @@ new_interpreter_main(*arguments)
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
 # From this many files on, it pays to rehearse again after a preload, and to tidy the server's memory.
-_SEVERAL, _MANY = 8, 50
+_SEVERAL, _MANY = 8, 40
 
 
 class Channel:

@@ -325,7 +325,7 @@ class _Batch:
     def run(self, paths: list[str], seconds: float | None) -> Iterator[FileRecord]:
         deadline = time.monotonic() + (seconds or float("inf"))
         self._first_job = self._make_job(paths[0])
-        self._root.server.tell("rehearse", self._first_job, 0)
+        self._root.server.tell("rehearse", self._first_job, len(paths))
         self._plan(paths)
         self._fill()
         while self._children or self._branchings:

@@ -30,7 +30,7 @@ Imports = dict[str, frozenset[str]]
 # A lighter library does not split the files that may share a heavy one.
 HEAVY_SECONDS = 0.05
 # What a server must save to pay for itself.
-_LEAST_SAVING = 0.1
+_LEAST_SAVING = 0.04
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 

@@ -48,7 +48,7 @@ class UserCode:
 
     def __contains__(self, path: str) -> bool:
         if path not in self._known:
-            owner = next((mine for prefix, mine in self._owners if path.startswith(prefix)), None)
+            owner = next((mine for prefix, mine in self._owners if f"{path}/".startswith(prefix)), None)
             self._known[path] = os.path.isabs(path) if owner is None else owner
         return self._known[path]
 
