@@ -7,6 +7,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 from pytest_windtunnel.checks.catalog import INTEGRITY
 from pytest_windtunnel.parsing.placeholders import unseeded_lookups
@@ -35,8 +36,10 @@ def for_terminal(text: str) -> str:
 
 def relative(text: str, settings: Settings) -> str:
     """Paths below the root lose their prefix, wherever they stand in the text."""
-    prefix = os.path.join(settings.root, "")
-    return text if prefix == os.sep else re.sub(rf"(?<![\w./-]){re.escape(prefix)}", "", text)
+    prefix = f"{settings.root}{os.sep}"
+    return (
+        re.sub(rf"(?<![\w./-]){re.escape(prefix)}", "", text) if prefix in text and prefix != "//" else text
+    )
 
 
 def place(location: Location, settings: Settings) -> str:
@@ -48,8 +51,17 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+class _Tie(NamedTuple):
+    """The last part of a sort key, so that only findings which agree in all else are spelt out."""
+
+    finding: Finding
+
+    def __lt__(self, other: Any) -> bool:
+        return repr(self) < repr(other)
+
+
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(set(findings), key=lambda f: (f.location.path, f.location.line or 0, f.message, repr(f)))
+    return sorted(set(findings), key=lambda f: (f.location.path, f.location.line or 0, f.message, _Tie(f)))
 
 
 def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:

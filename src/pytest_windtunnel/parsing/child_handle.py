@@ -124,7 +124,8 @@ class ChildHandle:
     def is_done(self) -> bool:
         if self._record:
             return True
-        if self.open and time.monotonic() < self._looked_at + TICK:
+        # Asking waits for the fork server, which may be busy forking.
+        if self.open and time.monotonic() < self._looked_at + (TICK if self._has_timed_out else 6 * TICK):
             return False
         self._looked_at = time.monotonic()
         # The end of its pipes proves nothing: it may have closed them, or a process that it started may hold them.

@@ -257,6 +257,7 @@ class CorpusProvider:
     def _parse_folder(self, known: Mapping[str, FileRecord]) -> ParsedFolder:
         """`known` holds the records that need no second parse."""
         started, pool = time.perf_counter(), self.pool
+        pool.expect(self.folder, self._job)
         listing = self.list_folder(self.folder) if self.folder.exists() else Listing()
         cache, jobs = self._cache, {path: replace(self._job, path=path) for path in listing.files}
         left_out = [FileRecord(path, is_left_out=True) for path in jobs if self.settings.reason_to_skip(path)]

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,9 @@ class Pool:
         self._reaper: Reaper | None = None
         self._started: ServerStart | None = None
         self._is_starting = False
+        # What can be done for the first parse while Airflow loads, and the reader that it fills.
+        self._chores: Iterator[object] = iter(())
+        self._reader: preload.ImportReader | None = None
         self._open(in_new_interpreter=False)
 
     def refresh(self, is_current: Callable[[dict[str, str] | None], bool]) -> None:
@@ -131,12 +135,23 @@ class Pool:
             with contextlib.suppress(ServerLost):
                 self._server.tell("start")
 
+    def expect(self, folder: Path, job: Job) -> None:
+        """The wait for Airflow is then spent on reading the folder's imports and on loading the job's checks."""
+        if not self._started:
+            reader = self._reader = preload.ImportReader(self.import_folders(job.root))
+            paths = (os.path.join(at, name) for at, _, names in os.walk(folder) for name in names)
+            hooks = (check.hook("trials") for check in job.checks)
+            self._chores = chain(hooks, map(reader.read_ahead, filter(_is_small_module, paths)))
+
     @property
     def started(self) -> ServerStart:
         self.start()
         began = time.monotonic()
         try:
             with self._closing_on_error():
+                for _ in () if self._started else self._chores:
+                    if self._server.channel.has_message():
+                        break
                 self._started = self._started or self._server.hear()
         except ServerLost:
             # Some libraries do not survive a fork, which is no fault of the project.
@@ -150,6 +165,10 @@ class Pool:
         """The folders of the user's that a Dag file below `root` can import from."""
         folders = dict.fromkeys((*self.state.path, root))
         return [folder for folder in folders if os.path.join(folder, "") in self.user_code]
+
+    def import_reader(self, root: str) -> preload.ImportReader:
+        reader, self._reader, folders = self._reader, None, self.import_folders(root)
+        return reader if reader and reader.folders == folders else preload.ImportReader(folders)
 
     def list_folder(self, folder: Path) -> Listing:
         self.started  # noqa: B018
@@ -352,7 +371,7 @@ class _Batch:
             new.server.close()
 
     def _plan(self, paths: list[str]) -> None:
-        reader = preload.ImportReader(self._pool.import_folders(self._first_job.root))
+        reader = self._pool.import_reader(self._first_job.root)
         files = {path: reader.imports_of(path) for path in paths}
         self._root.server.tell(
             "compile_helpers", [path for path, users in reader.helpers.items() if users > 1]
@@ -485,6 +504,10 @@ class _Batch:
         else:
             node.queue.appendleft(file)
         return None
+
+
+def _is_small_module(path: str) -> bool:
+    return path.endswith(".py") and os.path.isfile(path) and os.path.getsize(path) < 200_000
 
 
 def _missing_from(server: _ServerHandle, files: dict[str, preload.Imports]) -> dict[str, preload.Imports]:

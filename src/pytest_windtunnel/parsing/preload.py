@@ -46,10 +46,14 @@ class ImportReader:
     """Reads which libraries a file imports unconditionally, itself or through the user's helpers."""
 
     def __init__(self, folders: Sequence[str]) -> None:
-        self._folders = folders
+        self.folders = folders
         self._steps: dict[str, list[_Step]] = {}
         self._files: dict[str, list[str] | None] = {}
         self.helpers: dict[str, int] = {}
+
+    def read_ahead(self, path: str) -> None:
+        if path not in self._steps:
+            self._steps[path] = list(self._read(path))
 
     def imports_of(self, path: str) -> Imports:
         imports: Imports = {}
@@ -57,8 +61,7 @@ class ImportReader:
 
         def visit(file: str) -> None:
             nonlocal used
-            if file not in self._steps:
-                self._steps[file] = list(self._read(file))
+            self.read_ahead(file)
             for step in self._steps[file]:
                 if step.library:
                     imports.setdefault(step.library, used)
@@ -111,7 +114,7 @@ class ImportReader:
         else:
             if dotted not in self._files:
                 top = module.partition(".")[0]
-                stems = [os.path.join(folder, top) for folder in self._folders if top != "airflow"]
+                stems = [os.path.join(folder, top) for folder in self.folders if top != "airflow"]
                 stem = next(
                     (stem for stem in stems if os.path.isdir(stem) or os.path.isfile(f"{stem}.py")), None
                 )
