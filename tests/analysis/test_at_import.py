@@ -212,7 +212,7 @@ def test_a_value_that_is_fixed_or_cannot_be_traced_is_not(code):
 def test_a_set_is_suspect_where_the_import_may_see_its_order(code, is_suspect):
     walker = walked(code)
     walker.follow_loose_ends()
-    assert bool(walker.accidents) == is_suspect
+    assert walker.may_follow_process == is_suspect
 
 
 WRAPPERS = [

@@ -98,6 +98,29 @@ def test_a_change_to_what_all_files_share_empties_the_cache(project):
     assert not parsed(project, **env)[0]
 
 
+def test_an_edit_to_a_package_that_airflow_loads_for_itself_empties_the_cache(project):
+    project.write(
+        {"dags/a.py": healthy("a", LOGGED), "site-packages/naming/__init__.py": "def host(): return 'a'"}
+    )
+    env = {"PYTHONPATH": str(project.path / "site-packages")}
+    policies = "[airflow.policy]\nnaming = naming"
+    project.write({"site-packages/naming-1.dist-info/entry_points.txt": policies})
+    project.write({"site-packages/naming-1.dist-info/METADATA": "Name: naming\nVersion: 1"})
+    assert [parsed(project, **env)[0] for _ in range(2)] == [{"a"}, set()]
+    project.write({"site-packages/naming/__init__.py": "def host(): return 'bb'"})
+    assert parsed(project, **env)[0] == {"a"}
+
+
+def test_nothing_is_cached_if_a_conftest_asks_a_program_as_it_loads(project):
+    project.write(
+        {"dags/a.py": healthy("a", LOGGED), "conftest.py": "import subprocess\nsubprocess.run(['true'])"}
+    )
+    parsed(project)
+    files, run = parsed(project, "-v")
+    assert files == {"a"}
+    assert "dags/a.py - a conftest runs a program (at conftest.py:2)" in run.output
+
+
 def test_a_parse_that_used_a_program_the_network_or_the_clock_or_died_is_never_cached(project):
     project.write(
         {

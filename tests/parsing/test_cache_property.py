@@ -102,6 +102,10 @@ KINDS = {
         text("site-packages/edited/__init__.py", "VALUE = 1", "VALUE = 22"),
     ),
     "native": ("ctypes.CDLL(None).access(b'teams/flag', 0)", present("teams/flag")),
+    "native_outside": (
+        "ctypes.CDLL(None).access(os.environb[b'DATA'] + b'/deep/flag', 0)",
+        present("../data/deep/flag"),
+    ),
 }
 if importlib.util.find_spec("pydantic_settings"):
     KINDS["typed_settings"] = "__import__('typed').VALUE", variable("ACME_RETRIES")
@@ -123,6 +127,7 @@ def edit_a_dag_or_its_data(project, env, chance):
 
 def test_after_any_edits_a_cached_run_finds_what_a_cold_run_finds(project):
     chance, env = random.Random(8), {"PYTHONPATH": str(project.path / "site-packages")}
+    env["DATA"] = str(project.write({"../data/old": ""}).path.parent / "data")
     project.write({name: texts[0] for name, texts in CONTENTS.items()} | LIBRARIES)
     project.write({f"dags/{kind}.py": source(WITNESS.format(seen)) for kind, (seen, _) in KINDS.items()})
     project.write({"dags/steady.py": healthy("steady"), "dags/kit/__init__.py": "", "walked/deep/old": ""})

@@ -1,6 +1,8 @@
 """Fan-out and sampling change how long a parse takes, and nothing else."""
 
 import hashlib
+import itertools
+import os
 import random
 import re
 
@@ -104,3 +106,12 @@ def test_the_checks_share_one_serialization_and_without_them_there_is_none(proje
     once = project.read("count")
     project.ini(airflow_dag_snapshot_dir="snapshots").smoke("--airflow-smoke-update").expect(0)
     assert project.read("count") == once * 2
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+def test_by_default_as_many_files_are_parsed_at_once_as_the_process_has_cores(project):
+    log = "import time; print('+', file=open('log', 'a')); time.sleep(0.5); print('-', file=open('log', 'a'))"
+    project.write({f"dags/f{n}.py": healthy(f"dag_{n}", log) for n in range(6)})
+    project.ini(airflow_config="dag_processor.parsing_processes = 1").smoke("-k", "integrity").expect(0)
+    running = itertools.accumulate(1 if mark == "+" else -1 for mark in project.read("log").split())
+    assert max(running) == min(4, len(os.sched_getaffinity(0)))

@@ -52,7 +52,10 @@ SLEEPER = """
 @pytest.fixture(scope="module")
 def hostile(new_project):
     project = new_project().ini(
-        airflow_dag_parse_timeout=3, airflow_config="dag_processor.parsing_processes = 4"
+        airflow_dag_parse_timeout=3,
+        airflow_dag_bag_fanout=True,
+        airflow_dag_bag_fanout_workers=4,
+        airflow_dag_bag_fanout_min_files=1,
     )
     project.write({f"dags/{name}.py": healthy(name, code) for name, (code, _) in HOSTILE.items()})
     project.write({f"dags/ok_{name}.py": healthy(f"ok_{name}", code) for name, code in HARMLESS.items()})

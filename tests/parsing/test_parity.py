@@ -112,3 +112,18 @@ def test_dag_ids_and_failing_files_equal_those_of_the_dag_processor(project, dat
     assert {"syntax.py", "forbidden.py", "unregistered.py"} <= refused
     assert dag_ids == stored
     assert {Path(path).name for path in failing} == refused
+
+
+def test_a_file_finds_the_certificates_that_it_loads_and_hears_of_a_damaged_file(project):
+    context = "import certifi, ssl; context = ssl.create_default_context(cafile={})"
+    project.write(
+        {
+            "dags/good.py": healthy(
+                "good", context.format("certifi.where()") + "\nassert context.get_ca_certs()"
+            )
+        }
+    )
+    project.write({"dags/bad.py": healthy("bad", context.format("__file__"))})
+    failure = project.smoke("-k", "integrity").expect(1).failures["test_dag_bag_integrity"]
+    assert "dags/bad.py:2: SSLError" in failure
+    assert "good" not in failure

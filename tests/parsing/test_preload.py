@@ -87,6 +87,13 @@ def test_a_library_that_hangs_or_exits_fails_only_the_files_that_import_it(proje
     assert "c.py" not in failure
 
 
+def test_a_file_that_is_parsed_many_times_imports_its_own_library_twice(project):
+    varying = healthy("a", "import heavy", "schedule=None, description=str(datetime.now().year // 1000)")
+    project.write({"site-packages/heavy.py": LOG + "import time; time.sleep(0.3)", "dags/a.py": varying})
+    project.smoke("-k", "version", env={"PYTHONPATH": "site-packages"}).expect(0)
+    assert project.read("imports").split() == ["heavy"] * 2
+
+
 def test_the_time_of_a_preloaded_library_still_counts_against_each_file(project):
     project.write({f"dags/{name}.py": healthy(name, "import slow") for name in "ab"})
     project.ini(airflow_dag_parse_timeout=50, airflow_dag_parse_slowpoke_ratio=0.01)

@@ -20,12 +20,19 @@ def lasting_objects() -> Iterator[None]:
     Collecting among them costs a quarter of the import's time, and as much again when pytest ends, so they
     are set aside.
     """
+    with without_collecting():
+        yield
+        if "airflow" in sys.modules:
+            gc.freeze()
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """For code that makes many objects and no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
-        if "airflow" in sys.modules:
-            gc.freeze()
     finally:
         if was_enabled:
             gc.enable()
@@ -63,14 +70,8 @@ class ImportWatch:
         if self._before:
             self._before()
         module.__loader__ = module.__spec__.loader = loader  # type: ignore[union-attr]
-        # An import makes objects that stay, and collecting among them costs a fifth of its time.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
+        with without_collecting():
             loader.exec_module(module)
-        finally:
-            if collecting:
-                gc.enable()
         self.cancel()
         if self._after:
             self._after()

@@ -55,7 +55,7 @@ def folders_of(inputs: Iterable[str]) -> set[str]:
         if os.path.isabs(path) and kind != "edits":
             paths.add(os.path.dirname(path))
             paths.update([path] if kind in ("names", "members") else [])
-            paths.update(folders_below([path]) if kind == "file" and os.path.isdir(path) else [])
+            paths.update(folders_below([path]) if kind in ("file", "tree") and os.path.isdir(path) else [])
             paths.update([os.path.dirname(os.path.realpath(path))] if os.path.islink(path) else [])
     return set(map(_nearest_folder, paths))
 

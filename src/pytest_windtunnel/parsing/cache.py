@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.fingerprints import DATA, Fingerprints, Unknowable, digest
+from pytest_windtunnel.parsing.input_tracing import InputTrace
 from pytest_windtunnel.parsing.jobs import Job, StartState
 from pytest_windtunnel.parsing.pool import Pool
 from pytest_windtunnel.parsing.records import FileRecord, Listing, Location, Miss, ServerStart
@@ -46,6 +47,7 @@ _CHANGED = {
     "data": "a data file changed that native code may read",
     "names": "a folder changed",
     "members": "a folder changed",
+    "tree": "a folder changed that native code may read",
     "edits": "an installed file was edited",
     "module": "a module came or went",
 }
@@ -58,20 +60,26 @@ class ParseCache:
     """Entries hold the key of the run that wrote them and the inputs that their parse read. Both must be unchanged."""
 
     def __init__(
-        self, folder: Path, pool: Pool, conftest_inputs: Mapping[str, str], reports: Sequence[str | None] = ()
+        self, folder: Path, pool: Pool, conftests: InputTrace, reports: Sequence[str | None] = ()
     ) -> None:
         """`reports` are files that the run writes, which are no data of the project's."""
-        state = pool.state
+        state, conftest_inputs = pool.state, conftests.inputs
         self.store = Store(folder, project_prints(state, [str(folder.parents[1]), *reports]))
         self._pool = pool
         self._run_key = _run_key(state, conftest_inputs)
         # Native code that a conftest has loaded is there for every file to use.
         self._shared = {DATA: ""} if DATA in conftest_inputs else {}
         self._misses: dict[str, Miss] = {}
+        # What a conftest has learnt in a way that cannot be checked may decide what it patches.
+        self._blind_spot = (reason := conftests.unrepeatable) and replace(
+            reason, reason=f"a conftest {reason.reason}"
+        )
 
     @cached_property
     def _key(self) -> Key | None:
         """The run's key, and what local settings and plugins read. None if they did something opaque."""
+        if self._blind_spot:
+            return None
         if not isinstance(found := self.store.get("start", self._run_key, ServerStart), Miss):
             inputs = found[1]
         elif (traced := self._pool.started.inputs) is not None:
@@ -91,7 +99,9 @@ class ParseCache:
 
     def get(self, job: Job) -> FileRecord | None:
         if not self._key:
-            self._misses[job.path] = Miss("a plugin or the local settings cannot be traced")
+            self._misses[job.path] = self._blind_spot or Miss(
+                "a plugin or the local settings cannot be traced"
+            )
         elif isinstance(found := self.store.get(repr(job), self._key, FileRecord), Miss):
             self._misses[job.path] = found
         elif found[0].is_slow(self._pool.state.settings.slowpoke_ratio):

@@ -117,7 +117,7 @@ def _with_inputs(record: FileRecord, file: ParsedFile, trace: InputTrace, preloa
     """With what the parse read, or else with the reason why the same inputs may give another record."""
     if file.is_dated or file.unsteady:
         trace.note_today()
-    trace.note_native_reads(record.sources, preloaded.inputs or {})
+    trace.note_native_reads(record.sources, file.lookups.secrets, preloaded.inputs or {})
     inputs, read_at = joined(preloaded.inputs, trace.checkable), preloaded.read_at | trace.read_at
     reasons = [
         trace.unrepeatable,

@@ -16,6 +16,7 @@ from types import MappingProxyType
 
 import pytest
 
+from pytest_windtunnel.compat.onimport import without_collecting
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.cache import ParseCache, project_prints
@@ -111,7 +112,7 @@ class CorpusProvider:
         if watch and early.trace:
             self._cache = self._memory = ParseMemory(pool, self._prints(state), early.trace.inputs)
         elif trace and folder:
-            self._cache = ParseCache(folder, pool, trace.inputs, [getattr(config.option, "xmlpath", None)])
+            self._cache = ParseCache(folder, pool, trace, [getattr(config.option, "xmlpath", None)])
             # A full cache is pruned after the run that filled it, when nobody is reading.
             config.add_cleanup(self._cache.store.prune)
         return pool
@@ -263,9 +264,12 @@ class CorpusProvider:
         left_out = [FileRecord(path, is_left_out=True) for path in jobs if self.settings.reason_to_skip(path)]
         for left in left_out:
             del jobs[left.path]
-        reused = {
-            path: record for path in jobs if (record := known.get(path) or (cache and cache.get(jobs[path])))
-        }
+        with without_collecting():
+            reused = {
+                path: record
+                for path in jobs
+                if (record := known.get(path) or (cache and cache.get(jobs[path])))
+            }
         sample = _Sample(self._sample_size, self.settings)
         for record in reused.values():
             sample.add(record)

@@ -87,6 +87,10 @@ class Fingerprints:
             raise Unknowable(path)
         return _content(path)
 
+    def _tree(self, path: str) -> str:
+        # It is no part of a checkout, so its time stamps last, and it may be vast.
+        return _tree([path], lambda member, status: True, largest=-1)
+
     def _data(self, subject: str) -> str:
         outputs = set()
         # The files that pytest has open include the one that its output is sent to.
@@ -130,10 +134,12 @@ class Fingerprints:
     def _module(self, stem: str) -> str:
         return "".join("y" if os.path.exists(stem + ending) else "n" for ending in _MODULE_ENDINGS)
 
-    def _edits(self, folder: str) -> str:
-        """The files of an installed package that were written after the last install. The key covers the rest."""
-        installed = _last_install(site[0]) if (site := SITE.match(folder)) else 0
-        with os.scandir(folder) as entries:
+    def _edits(self, path: str) -> str:
+        """A module, or the files of a package, if written after the last install. The key covers the rest."""
+        installed = _last_install(site[0]) if (site := SITE.match(path)) else 0
+        if path.endswith(".py"):
+            return _content(path) if os.stat(path).st_mtime > installed else ""
+        with os.scandir(path) as entries:
             edited = [entry for entry in entries if entry.is_file() and entry.stat().st_mtime > installed]
         return digest(repr(sorted((entry.name, _content(entry.path)) for entry in edited))) if edited else ""
 
@@ -165,7 +171,9 @@ def _entries(folder: str) -> list[tuple[str, bool, bool, bool]]:
         ]
 
 
-def _tree(folders: Iterable[str], counts: Callable[[str, os.stat_result], bool]) -> str:
+def _tree(
+    folders: Iterable[str], counts: Callable[[str, os.stat_result], bool], largest: int = _LARGEST_MEMBER
+) -> str:
     """The files below the folders, through links. `counts` chooses among files and folders alike."""
     seen: set[tuple[int, int]] = set()
     visited = 0
@@ -179,7 +187,7 @@ def _tree(folders: Iterable[str], counts: Callable[[str, os.stat_result], bool])
             if not counts(path, status := os.stat(path)):
                 return
             if stat.S_ISREG(status.st_mode):
-                is_large = status.st_size > _LARGEST_MEMBER
+                is_large = status.st_size > largest
                 yield name, (status.st_size, status.st_ctime_ns) if is_large else _content(path)
             elif stat.S_ISDIR(status.st_mode) and _identity(status) not in seen:
                 seen.add(_identity(status))

@@ -7,7 +7,7 @@ import pathlib
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
@@ -50,6 +50,7 @@ _EVENTS = {
     "import",
     "ctypes.dlopen",
     "sqlite3.connect",
+    "socket.connect",
     *_LISTINGS,
     *_TEMPORARY,
     *_CHANGES,
@@ -59,6 +60,7 @@ _EVENTS = {
 _IMPORTERS = ("_frozen_importlib", "importlib._bootstrap", "importlib.metadata", "importlib_metadata")
 _READS_TIMES = {"stat", "lstat", "getmtime", "getctime", "getatime"}
 _SYSTEM = ("/proc/", "/sys/", "/dev/fd", "/dev/null", "/dev/tty", "/dev/stdout", "/dev/stderr")
+_PATHS = re.compile(rb"""["'](\.{0,2}/[^"'\n\0]+)(?=["'])""")
 # Native code counts where it is loaded for the user. These open files, and so count whoever has loaded them.
 _FILE_READERS = ("pyarrow", "duckdb", "polars", "lxml")
 
@@ -75,6 +77,8 @@ class InputTrace:
         # The first thing that the code did whose answer the next run cannot check.
         self.unrepeatable: Miss | None = None
         self._appended: set[str] = set()
+        # The variables that the user's code has read itself.
+        self._own_variables: set[str] = set()
         self._temporary: tuple[str, ...] = ()
         self._busy = threading.local()
 
@@ -113,10 +117,12 @@ class InputTrace:
     def note_today(self) -> None:
         self.notice(self._note, "day:")
 
-    def note_native_reads(self, sources: Iterable[str], preloaded: Mapping[str, str]) -> None:
-        """Native code opens files unseen: those of the project, or others that the source or a variable names."""
+    def note_native_reads(
+        self, sources: Iterable[str], values: Collection[str], preloaded: Mapping[str, str]
+    ) -> None:
+        """Native code opens files unseen: the project's, or those that the source, a variable or a Variable names."""
         if DATA in self.inputs or DATA in preloaded or any(name in sys.modules for name in _FILE_READERS):
-            self.notice(self._named, sources)
+            self.notice(self._named, sources, values)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         self.notice(self._sought, name, path)
@@ -157,6 +163,10 @@ class InputTrace:
             # A library that is loading asks what machine this is, as croniter does with `file`.
             if not is_library_loading(frame, self._user_code):
                 self._give_up("runs a program")
+        elif event == "socket.connect":
+            # A Dag file's connections have spies of their own, which hear C drivers too.
+            if self._only_user:
+                self._give_up("uses the network")
         elif args[0] != ":memory:" and self._subject(args[0]):
             self._give_up("opens a SQLite file")
 
@@ -180,21 +190,45 @@ class InputTrace:
         if not self._is_for_airflow():
             self._note(DATA)
 
-    def _named(self, sources: Iterable[str]) -> None:
+    def _named(self, sources: Iterable[str], values: Collection[str]) -> None:
         self._note(DATA)
-        paths = [self._prints.environ.get(name[4:], "") for name in self.inputs if name.startswith("env:")]
-        for source in sources:
-            paths += map(
-                os.fsdecode, re.findall(rb"""["'](\.{0,2}/[^"'\n\0]+)(?=["'])""", read_source(source))
-            )
-        for path in filter(os.path.isfile, paths):
+        variables = [self._variable(name[4:]) for name in self.inputs if name.startswith("env:")]
+        texts = [os.fsdecode(text) for source in sources for text in _PATHS.findall(read_source(source))]
+        for path in filter(os.path.isfile, (*variables, *texts)):
             self._path("file", path)
+        # A library's own variables name no folder of data.
+        for text in (*map(self._variable, self._own_variables), *texts):
+            # The rest of the name may be computed.
+            start, *rest = re.split(r"[{%*]", text)
+            if os.path.isdir(folder := os.path.dirname(start) if rest else start) and self._is_outside(
+                folder
+            ):
+                self._path("tree", folder)
+        if any(os.path.exists(value) and self._is_outside(value) for value in values):
+            # An entry would have to name it.
+            self._give_up("uses native code, and a Variable that names a path outside the project")
+
+    def _variable(self, name: str) -> str:
+        return self._prints.environ.get(name, "")
+
+    def _is_outside(self, path: str) -> bool:
+        """Of the project. A folder that holds so much else that it never stays the same does not count."""
+        real, project = (os.path.join(os.path.realpath(name), "") for name in (path, os.getcwd()))
+        shared = (self._prints.home, project, sys.prefix, os.path.expanduser("~"), "/tmp", "/dev", "/proc")
+        is_above = any(os.path.join(os.path.realpath(name), "").startswith(real) for name in shared)
+        return (
+            os.path.isabs(path) and not is_above and not real.startswith((project, f"{self._prints.home}/"))
+        )
 
     def _sought(self, name: str, path: Any) -> None:
         for folder in sys.path if path is None else list(path):
             self._path("module", stem := os.path.join(folder, name.rpartition(".")[2]))
             if SITE.match(stem) and not self._is_for_airflow():
                 self._note(f"edits:{stem if os.path.isdir(stem) else folder}")
+            elif SITE.match(stem):
+                # These are over a thousand, so only the module itself counts.
+                for file in filter(os.path.isfile, (f"{stem}.py", f"{stem}/__init__.py")):
+                    self._note(f"edits:{file}")
 
     def _expand(self, real: Callable[..., Any], path: Any) -> Any:
         __tracebackhide__ = True
@@ -223,6 +257,9 @@ class InputTrace:
         # Airflow's options are many, and all of them are part of the cache's key.
         if not name.startswith("AIRFLOW__"):
             self.notice(self._note, f"env:{name}")
+            self._own_variables.update(
+                [name] if outer_caller()[0].f_code.co_filename in self._user_code else []
+            )
 
     def _walked(self, part: str) -> None:
         self.notice(self._note, f"environ:{part}")
