@@ -15,19 +15,18 @@ from typing import Any
 
 @contextmanager
 def lasting_objects() -> Iterator[None]:
-    """For code that imports Airflow, which makes a million objects that never die.
+    """For code that makes many objects that never die, as the import of Airflow does.
 
-    Collecting among them costs a quarter of the import's time, and as much again when pytest ends, so they
+    Collecting among them costs a quarter of the time, and as much again when pytest ends, so they
     are set aside.
     """
-    with without_collecting():
+    with _without_collecting():
         yield
-        if "airflow" in sys.modules:
-            gc.freeze()
+        gc.freeze()
 
 
 @contextmanager
-def without_collecting() -> Iterator[None]:
+def _without_collecting() -> Iterator[None]:
     """For code that makes many objects and no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -70,7 +69,7 @@ class ImportWatch:
         if self._before:
             self._before()
         module.__loader__ = module.__spec__.loader = loader  # type: ignore[union-attr]
-        with without_collecting():
+        with _without_collecting():
             loader.exec_module(module)
         self.cancel()
         if self._after:

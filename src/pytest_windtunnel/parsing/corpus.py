@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
@@ -16,7 +16,7 @@ from types import MappingProxyType
 
 import pytest
 
-from pytest_windtunnel.compat.onimport import without_collecting
+from pytest_windtunnel.compat.onimport import lasting_objects
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.cache import ParseCache, project_prints
@@ -264,7 +264,7 @@ class CorpusProvider:
         left_out = [FileRecord(path, is_left_out=True) for path in jobs if self.settings.reason_to_skip(path)]
         for left in left_out:
             del jobs[left.path]
-        with without_collecting():
+        with lasting_objects() if isinstance(cache, ParseCache) else nullcontext():
             reused = {
                 path: record
                 for path in jobs
