@@ -79,6 +79,10 @@ def bash(command, more=""):
 FAILING = {
     "keyword_of_a_variable": Spelling("'default_var'", bash("{{ var.json.get('a', default_var=1) }}")),
     "method_of_the_runs_id": Spelling("'splt'", bash("{{ dag_run.run_id.splt('_') }}")),
+    "in_a_dag_of_mapped_tasks": Spelling(
+        "'strftim'",
+        "BashOperator.partial(task_id='t').expand(bash_command=['{{ logical_date.strftim() }}'])",
+    ),
     "method_of_a_text": Spelling("'str object' has no attribute 'strftime'", bash("{{ ds.strftime('%Y') }}")),
     "method_of_a_date": Spelling("'strftme'", bash("{{ data_interval_end.strftme('%Y') }}")),
     "attribute_after_a_call": Spelling("'yeer'", bash("{{ macros.datetime(2025, 1, 1).yeer }}")),

@@ -24,9 +24,8 @@ class SampleRun:
     def _context(self) -> dict[str, Any]:
         run = self._file.next_run(self._dag)
         interval = tuple(run.data_interval) if run else (_ANY_DAY, _ANY_DAY + timedelta(days=1))
-        tasks = self._dag.tasks
-        task = next((task for task in tasks if not operators.expand_inputs(task)), None)
-        return context.sample_context(self._dag, task, interval) if task else {}
+        task = next((task for task in self._dag.tasks if not operators.expand_inputs(task)), None)
+        return context.sample_context(self._dag, task, interval)
 
     def members_lacking(self, role: str, name: str) -> list[str] | None:
         """If the context's `ti`, `dag_run` or `dag` has no attribute of that name, those that it has."""
@@ -51,10 +50,9 @@ class SampleRun:
         values |= {key: Opaque(real[key], known) for key in _OBJECTS if key in real}
         connection = Opaque(context.connection_class()(conn_id="sample", conn_type="generic"))
         values |= {"dag": dag, "macros": names.macros}
-        if real:
-            kinds = {"value": UNKNOWN_TEXT, "json": STAND_IN}
-            values["var"] = {kind: _any_key(real["var"][kind], value) for kind, value in kinds.items()}
-            values["conn"] = _any_key(real["conn"], connection)
+        kinds = {"value": UNKNOWN_TEXT, "json": STAND_IN}
+        values["var"] = {kind: _any_key(real["var"][kind], value) for kind, value in kinds.items()}
+        values["conn"] = _any_key(real["conn"], connection)
         return values
 
     def values(self, task: Any, *, with_params: bool) -> dict[str, Any]:

@@ -44,10 +44,9 @@ from pytest_windtunnel.analysis.values import (
     texts,
 )
 from pytest_windtunnel.compat import context, library, operators, timetables
-from pytest_windtunnel.compat.context import Absence
+from pytest_windtunnel.compat.context import RETURN_KEY, Absence
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
-RETURN_VALUE = "return_value"
 _PYTHON = ("PythonOperator", "PythonSensor", "_BashDecoratedOperator")
 _CALLING = ("execute", "execute_callable", "determine_kwargs", "poke", "choose_branch")
 _BEFORE = ("pre_execute", "on_execute_callback")
@@ -698,7 +697,7 @@ class _TaskWalker(Interpreter):
 
     def _pull(self, arguments: Arguments) -> None:
         ids, dag_id = arguments.get(0, "task_ids", NONE), only(arguments.get(1, "dag_id", NONE))
-        key = only(arguments.get(2, "key", (RETURN_VALUE,)))
+        key = only(arguments.get(2, "key", (RETURN_KEY,)))
         if dag_id is not None and type(dag_id) is not str:
             return
         named = arguments.named.items

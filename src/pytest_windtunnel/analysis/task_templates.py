@@ -13,9 +13,10 @@ import jinja2
 from jinja2 import nodes
 
 from pytest_windtunnel.analysis import jinja
-from pytest_windtunnel.analysis.task_code import RETURN_VALUE, Pull, Site, TaskCode, declared_params
+from pytest_windtunnel.analysis.task_code import Pull, Site, TaskCode, declared_params
 from pytest_windtunnel.analysis.values import Doubt, Places
 from pytest_windtunnel.compat import context, operators
+from pytest_windtunnel.compat.context import RETURN_KEY
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
 RETURNED_COMMAND = "the returned command"
@@ -321,7 +322,7 @@ def _pulls_in(template: Template, field_path: str) -> Iterator[Pull]:
         site = Site(
             "", field_path, template.at(call.lineno), Doubt(is_conditional, caught=doubt == jinja.GUARDED)
         )
-        key = RETURN_VALUE if "key" not in given else key if type(key) is str else None
+        key = RETURN_KEY if "key" not in given else key if type(key) is str else None
         is_of_other_runs = "include_prior_dates" in given or "run_id" in given
         for source in ids if isinstance(ids, list) else [ids]:
             if source is None or type(source) is str:
@@ -340,5 +341,5 @@ def pulls_of(file: ParsedFile, dag: Any, task: Any) -> Iterator[tuple[Pull, str]
             yield pull, "callback" if pull.site.is_callback else "during"
     for xcom in fields.xcoms if task and (fields := templates.fields(task)) else ():
         # Passing on a result that is None is a common way to order tasks.
-        if type(xcom).__name__ == "PlainXComArg" and xcom.key != RETURN_VALUE:
+        if type(xcom).__name__ == "PlainXComArg" and xcom.key != RETURN_KEY:
             yield Pull(Site("", ""), xcom.operator.task_id, xcom.operator.dag_id, xcom.key), "before"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pytest_windtunnel.checks import import_advice
+from pytest_windtunnel.checks import import_advice, upgrade_advice
 from pytest_windtunnel.compat import timetables
 from pytest_windtunnel.parsing.jobs import TIMED_OUT
 from pytest_windtunnel.parsing.records import DagCorpus, Failure, FileRecord, Finding, Location
@@ -60,11 +60,12 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
                     "Give each Dag its own id. In production the two files overwrite each other on every parse.",
                 )
     for source, error in sorted(folder.listing.plugin_errors.items()):
-        fix = "Airflow carries on without it, so what it registers is missing."
+        fix = "Airflow carries on without it, so what it registers is missing. "
+        fix += upgrade_advice.for_error(error, source)
         yield Finding(
             Location(source),
             f"the plugin does not load: {error}",
-            fix,
+            fix.strip(),
             warning=True,
             cause=error,
             subject=("plugin",),
@@ -79,11 +80,17 @@ def _failure(failure: Failure, record: FileRecord, settings: Settings) -> Findin
         message = f"Dag {failure.dag_id!r} is refused: {message}"
     if failure.kind in ("timeout", "crash", "exit", "SystemExit", "EOFError") or settings.verbose:
         detail += f"\nIts output:\n{record.output}" if record.output.strip() else ""
-    # Only the same words from the same helper, or the same missing package, are sure to be one fault.
-    cause = failure.missing_module or (failure.location.via and f"{failure.location.via} {message}")
+    # Only the same old spelling, missing package, or words from one helper are sure to be one fault.
+    in_helper = f"{failure.location.via} {message}" if failure.location.via else None
+    cause = import_advice.new_spelling(failure) or failure.missing_module or in_helper
     fix = import_advice.fix_for(failure, record, settings)
     return Finding(
-        failure.location, message, fix, cause=cause or None, frames=failure.frames, detail=detail.strip()
+        failure.location,
+        message,
+        fix,
+        cause=cause,
+        frames=failure.frames,
+        detail=detail.strip(),
     )
 
 

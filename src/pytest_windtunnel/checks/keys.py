@@ -18,10 +18,9 @@ from pytest_windtunnel.analysis.values import UNKNOWN, Named, Value, texts
 from pytest_windtunnel.checks import wording
 from pytest_windtunnel.compat import library, operators
 from pytest_windtunnel.parsing import codec
-from pytest_windtunnel.parsing.masking import written_in
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import DagCorpus, Finding, Location
-from pytest_windtunnel.sandbox.seeds import PREFIXES, read_seeds
+from pytest_windtunnel.sandbox.seeds import PREFIXES, read_seeds, variable_for
 from pytest_windtunnel.settings import Settings
 
 _NAME = "test_keys_exist"
@@ -68,7 +67,7 @@ class _Exports:
         self.kinds = set() if settings.secrets_backend else named
 
     def value(self, kind: str, key: str) -> str | None:
-        return os.environ.get(PREFIXES[kind] + key.upper()) or self._values[kind].get(key)
+        return os.environ.get(variable_for(kind, key)) or self._values[kind].get(key)
 
     def keys(self, kind: str) -> list[str]:
         prefix = PREFIXES[kind]
@@ -144,7 +143,7 @@ def _given_ids(file: ParsedFile, owner: Any) -> Iterator[str]:
     for cls, arguments in holders:
         for name, key in arguments.items():
             is_id = name.endswith("conn_id") and isinstance(key, str)
-            if is_id and (key not in _default_ids(cls) or key in file.shared(_source)):
+            if is_id and (key not in _default_ids(cls) or key in file.source_text):
                 yield key
 
 
@@ -154,10 +153,6 @@ def _default_ids(cls: type) -> set[object]:
         parameter for init in constructors for parameter in inspect.signature(init).parameters.values()
     )
     return {parameter.default for parameter in parameters if isinstance(parameter.default, str)}
-
-
-def _source(file: ParsedFile) -> str:
-    return written_in(file.sources)
 
 
 def _in_templates(file: ParsedFile, dag: Any, task: Any) -> Iterator[tuple[Location, str, tuple[str, ...]]]:

@@ -12,11 +12,12 @@ from itertools import islice, product
 from typing import Any
 
 from pytest_windtunnel.analysis.program import statements
-from pytest_windtunnel.analysis.task_code import RETURN_VALUE, Pull, TaskCode, rendered
+from pytest_windtunnel.analysis.task_code import Pull, TaskCode, rendered
 from pytest_windtunnel.analysis.task_templates import TaskTemplates, pulls_of
 from pytest_windtunnel.analysis.values import Many, Table, Vague, Value, either, flattened, is_text, members
 from pytest_windtunnel.checks import wording
 from pytest_windtunnel.compat import operators
+from pytest_windtunnel.compat.context import RETURN_KEY
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import Finding, Location
@@ -147,7 +148,7 @@ def _pull(file: ParsedFile, reference: _Reference, pull: Pull, code: _SharedCode
         keys = _pushed(file, task, file.shared(TaskCode).of(task).pushes) if task else None
     is_pushed = keys is None or key is None or key in keys or file.is_placeholder(keys)
     if source is None:
-        is_own = moment != "before" and is_pushed and keys != [] and key != RETURN_VALUE
+        is_own = moment != "before" and is_pushed and keys != [] and key != RETURN_KEY
         if AIRFLOW >= (3, 0) and not (is_own or pull.is_of_other_runs or moment == "callback"):
             problem = f"pulls {'an XCom' if key is None else repr(key)} without task_ids, and so gets None"
             yield finding(
@@ -160,14 +161,14 @@ def _pull(file: ParsedFile, reference: _Reference, pull: Pull, code: _SharedCode
             yield finding(problem, fix, warning=_may_exist(file, source))
     elif not is_pushed and key is not None and keys is not None:
         fix = wording.suggestion(key, keys) + f"It pushes {', '.join(map(repr, keys)) or 'nothing'}."
-        fix += " To push each key of a returned dict, set multiple_outputs=True." * (RETURN_VALUE in keys)
+        fix += " To push each key of a returned dict, set multiple_outputs=True." * (RETURN_KEY in keys)
         yield finding(f"pulls {key!r} from {source!r}, which never pushes it", fix)
     elif task and moment != "callback" and not pull.is_of_other_runs:
         fix = f"Make {source!r} upstream of it."
         # Code that several tasks run, or that gathers what there is, may expect some None.
         may_be_meant |= code.has_several_users or doubt.conditional
         if source == task.task_id:
-            if moment == "before" or key == RETURN_VALUE:
+            if moment == "before" or key == RETURN_KEY:
                 yield finding(
                     "pulls from itself before it has pushed, and so gets None", "Name another task."
                 )
@@ -195,9 +196,9 @@ def _all_keys(file: ParsedFile, task: Any) -> list[str] | None:
     if not returns or cls.__name__ == "EmptyOperator" or operators.values_of(task, "do_xcom_push") == [False]:
         return keys
     if not (getattr(task, "multiple_outputs", False) or any(operators.values_of(task, "multiple_outputs"))):
-        return [*keys, RETURN_VALUE]
+        return [*keys, RETURN_KEY]
     if all(type(table) is Table and not table.is_open for table in returns):
-        return sorted({*keys, RETURN_VALUE, *(str(key) for table in returns for key in table.items)})
+        return sorted({*keys, RETURN_KEY, *(str(key) for table in returns for key in table.items)})
     return None
 
 

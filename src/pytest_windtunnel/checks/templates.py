@@ -16,10 +16,9 @@ from pytest_windtunnel.analysis.sample_run import SampleRun, sample_runs
 from pytest_windtunnel.analysis.task_code import Braces, TaskCode
 from pytest_windtunnel.analysis.task_templates import Fields, TaskTemplates, Template
 from pytest_windtunnel.analysis.values import Places
-from pytest_windtunnel.checks import wording
+from pytest_windtunnel.checks import upgrade_advice, wording
 from pytest_windtunnel.compat import context, operators, timetables
 from pytest_windtunnel.compat.context import Absence
-from pytest_windtunnel.parsing.masking import written_in
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import Finding
 
@@ -214,7 +213,7 @@ def _judge_read(
     if name not in names.keys:
         problem = f"reads {name!r}, {context.absence(name).value}"
         if context.absence(name) is Absence.REMOVED:
-            return _Fault(problem, wording.replacement(name), word=name)
+            return _Fault(problem, upgrade_advice.replacement(name), word=name)
         near = wording.suggestion(name, names.keys | environment.globals.keys())
         return _Fault(problem, f"{near}Declare it in params or user_defined_macros. {_RAW}", absent=name)
     if checked < 2:
@@ -250,7 +249,7 @@ def _judge_read(
             absent=member,
         )
     if name in _OWNERS and (members := run.members_lacking(_OWNERS[name], member)):
-        problem, fix = wording.lack(member, run.class_name(_OWNERS[name]), members)
+        problem, fix = upgrade_advice.lack(member, run.class_name(_OWNERS[name]), members)
         return _Fault(f"reads {name}.{member}, {problem}", fix, absent=member)
     return None
 
@@ -261,7 +260,7 @@ def _undated(name: str, runs: str, is_conditional: bool) -> _Fault:
     )
     return _Fault(
         f"reads {name!r}, {reason}",
-        wording.replacement(name, Absence.UNDATED),
+        upgrade_advice.replacement(name, Absence.UNDATED),
         runs == "some" or is_conditional,
     )
 
@@ -341,15 +340,11 @@ def _eaten(text: str, file: ParsedFile) -> Iterator[str]:
     for match in _SINGLE.finditer(_JINJA.sub("", text)):
         if context.is_key_on_any_version(match[2]):
             # `{ds}` may well be meant for str.format, so it takes two signs of three.
-            source = file.shared(_python_source)
+            source = file.source_text
             was_doubled = f"{{{match[0]}}}" in source
             is_as_written = re.search(rf"(?<!\{{){re.escape(match[0])}", source)
             if was_doubled + bool(match[1]) + (not is_as_written) >= 2:
                 yield match[0]
-
-
-def _python_source(file: ParsedFile) -> str:
-    return written_in(path for path in file.sources if path.endswith(".py"))
 
 
 def _outside_fields(task: Any, fields: Fields) -> Iterator[tuple[str, str]]:

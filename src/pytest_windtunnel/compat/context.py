@@ -18,6 +18,8 @@ _EMPTY_DATABASE = SimpleNamespace(scalar=lambda query: None)
 _FOR_CALLBACKS = frozenset({"exception", "reason", "try_number"})
 # Airflow 3 still declares these, and sets them nowhere.
 _NEVER_SET = frozenset({"test_mode", "expanded_ti_count", "start_date"} if AIRFLOW >= (3, 0) else ())
+# The XCom key of what a task returns.
+RETURN_KEY = "return_value"
 DATE_KEYS = frozenset(
     {"logical_date", "ds", "ds_nodash", "ts", "ts_nodash", "ts_nodash_with_tz"}
     | {f"data_interval_{end}" for end in ("start", "end")}
@@ -67,8 +69,11 @@ def isolated_keys(cls: type) -> tuple[frozenset[str], frozenset[str]]:
 def sample_context(dag: Any, task: Any, interval: tuple[datetime, datetime]) -> dict[str, Any]:
     """Airflow's own context for a scheduled run, made with no database and no supervisor.
 
-    It has no params and no plugin's macros, for which the task SDK would run every plugin again.
+    It has no params and no plugin's macros, for which the task SDK would run every plugin again. A mapped
+    task has no context before it is expanded, so `task` may be None.
     """
+    if task is None:
+        task = names.EmptyOperator(task_id="sample", dag=names.DAG(dag.dag_id, schedule=None))
     with replaced(names.macro_integrator, "integrate_macros_plugins", lambda: None):
         return _sample_context(dag, task, interval)
 

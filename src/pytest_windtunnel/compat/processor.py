@@ -19,6 +19,8 @@ from pytest_windtunnel.compat.version import AIRFLOW
 
 _SECTION = "dag_processor" if AIRFLOW >= (3, 0) else "scheduler"
 BUNDLE = "dags-folder"
+# Airflow runs a Dag file as the module `unusual_prefix_<hash of its path>_<stem>`.
+GENERATED = "unusual_prefix_"
 
 
 def safe_mode() -> bool:

@@ -29,16 +29,7 @@ _UNTRACED = ("TZ", "LANG", "LC_", "PYTHON", "LD_", "AIRFLOW__", "_AIRFLOW")
 # The options that no child reads.
 _NOT_FOR_CHILDREN = (
     *("smoke", "disabled", "accept", "report", "baseline", "fanout", "retention", "home_parent", "db_url"),
-    *(
-        "pools",
-        "external_",
-        "sample_",
-        "slowpoke_ratio",
-        "dag_folder",
-        "collect_folder",
-        "strict",
-        "skip_files",
-    ),
+    *("pools", "external_", "sample_", "slowpoke_ratio", "dag_folder", "collect_folder", "strict", "skip_"),
 )
 _CHANGED = {
     "day": "the day changed",

@@ -190,7 +190,7 @@ class _ForkServer:
                 codec.dumps(
                     child.parse(job, state, UserCode([sample]), preload.Preloaded(), lambda *said: None)
                 )
-            for name in [name for name in sys.modules if name.startswith("unusual_prefix_")]:
+            for name in [name for name in sys.modules if name.startswith(processor.GENERATED)]:
                 del sys.modules[name]
             self._rehearsed[work] = abc.get_cache_token()
         # A collection in a child would otherwise copy every page that holds an object.

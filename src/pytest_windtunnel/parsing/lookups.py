@@ -27,7 +27,7 @@ from pytest_windtunnel.parsing.placeholders import PlaceholderPolicy
 from pytest_windtunnel.parsing.records import SecretsLookup
 from pytest_windtunnel.parsing.user_code import Locator, read_source
 from pytest_windtunnel.sandbox.secret_lookups import type_as_written
-from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds
+from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds, variable_for
 
 # Of the `Variable.get` in progress, which the backend is not told.
 _GIVEN_DEFAULT: ContextVar[tuple[object, ...]] = ContextVar("given_default", default=())
@@ -80,7 +80,7 @@ class Lookups:
         ) -> Any:
             __tracebackhide__ = True
             found = real(backend, conn_id, *args, **kwargs)
-            if found and not os.environ.get(PREFIXES["connection"] + conn_id.upper()):
+            if found and not os.environ.get(variable_for("connection", conn_id)):
                 found.conn_type = type_as_written(self._seeds["connection"], conn_id) or found.conn_type
             return found
 

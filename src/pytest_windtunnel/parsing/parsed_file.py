@@ -194,6 +194,11 @@ class ParsedFile:
         return tuple(sorted({*self.trees, *self.modules.values(), *failed, *self.template_files.values()}))
 
     @cached_property
+    def source_text(self) -> str:
+        """The text of the user's modules that it imported."""
+        return masking.written_in(path for path in self.sources if path.endswith(".py"))
+
+    @cached_property
     def masker(self) -> masking.Masker:
         """For a check that compares with masked text, or cuts text. All else is masked when the record arrives."""
         return masking.Masker(
@@ -368,9 +373,8 @@ def _describe_task(task: Any, location: Location) -> CorpusTask:
     mapped_over = [
         value for given in inputs for value in (given.values() if isinstance(given, dict) else [given])
     ]
-    # Airflow names a Dag file's module `unusual_prefix_<hash of its path>_<stem>`.
     module = (
-        cls.__module__.split("_", 3)[3] if cls.__module__.startswith("unusual_prefix_") else cls.__module__
+        cls.__module__.split("_", 3)[3] if cls.__module__.startswith(processor.GENERATED) else cls.__module__
     )
     email, timeout = task.email or (), task.execution_timeout
     return CorpusTask(

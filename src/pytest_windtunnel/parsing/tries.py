@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Generator
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -10,7 +11,9 @@ from pytest_windtunnel.parsing import masking
 from pytest_windtunnel.parsing.input_tracing import joined
 from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState
 from pytest_windtunnel.parsing.placeholders import furthest
-from pytest_windtunnel.parsing.records import FileRecord, Finding
+from pytest_windtunnel.parsing.records import Failure, FileRecord, Finding
+
+_MISFIT = re.compile("unexpected keyword argument|Invalid arguments were passed")
 
 
 class Try(NamedTuple):
@@ -104,8 +107,11 @@ class Tries:
             answer = result.record
 
     def _is_in_doubt(self, latest: Result, record: FileRecord) -> bool:
-        """Libraries that came in another order can do anything, except take a module away or spoil its syntax."""
-        is_odd = any(
-            not failure.missing_module and failure.kind != "SyntaxError" for failure in record.failures
-        )
+        is_odd = not all(map(_is_the_files_own, record.failures))
         return latest.was_preloaded and (is_odd or record.is_slow(self._state.settings.slowpoke_ratio))
+
+
+def _is_the_files_own(failure: Failure) -> bool:
+    """Libraries that came in another order take away no module, name or parameter, and spoil no syntax."""
+    is_misfit = failure.kind == "TypeError" and bool(_MISFIT.search(failure.message))
+    return bool(failure.missing_module) or is_misfit or failure.kind in ("SyntaxError", "NameError")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
+from pytest_windtunnel.compat import operators
 from pytest_windtunnel.running import assets, dags, instances, runs, scheduler
 from pytest_windtunnel.running.dags import StoredDags
 from pytest_windtunnel.running.driver import drive
@@ -154,7 +155,7 @@ class DagMaker:
         __tracebackhide__ = True
         for task in made.dag.tasks:
             if type(task.dag) is SerializedDagProxy:  # From `Operator(dag=dag)`.
-                object.__setattr__(task, "dag" if dags.is_mapped(task) else "_dag", made.dag)
+                object.__setattr__(task, "dag" if operators.is_mapped(task) else "_dag", made.dag)
         made.serialized = None
         made.row = self._stored_dags.store(
             made.dag,

@@ -17,7 +17,6 @@ from pytest_windtunnel.compat.version import AIRFLOW
 
 # The current test's Dags as their authors wrote them. The database keeps no code to run.
 authored: dict[str, Any] = {}
-FOLDER_BUNDLE = "dags-folder"
 
 
 def new(dag_id: str, **arguments: Any) -> Any:
@@ -44,10 +43,6 @@ def is_operator(value: Any) -> bool:
     return isinstance(value, names.BaseOperator | names.MappedOperator) and not (
         value.has_dag() and isinstance(value.dag, names.SerializedDAG)
     )
-
-
-def is_mapped(task: Any) -> bool:
-    return isinstance(task, names.MappedOperator)
 
 
 def locate(dag: Any, fileloc: str, relative_fileloc: str | None = None) -> None:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from pytest_windtunnel.compat.context import RETURN_KEY
 from pytest_windtunnel.errors import DagRunDriveError
 from pytest_windtunnel.running import attempts, instances, runs, scheduler, stubs, triggerer
 from pytest_windtunnel.running.clock import NEVER_MET, Clock, now, skipping_waits
 from pytest_windtunnel.running.following import TRIGGERS, WAITS, OtherDags, link_of, take_turns
-from pytest_windtunnel.running.outcomes import RETURN_KEY, Attempt, DagRunResult, TaskResult, task_key
+from pytest_windtunnel.running.outcomes import Attempt, DagRunResult, TaskResult, task_key
 from pytest_windtunnel.running.stubs import Stubs, StubTable
 from pytest_windtunnel.running.workers import prepare_dag_runs, worker
 from pytest_windtunnel.sandbox import database

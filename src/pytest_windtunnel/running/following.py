@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import select
 
-from pytest_windtunnel.compat import names, operators, timetables
+from pytest_windtunnel.compat import names, operators, processor, timetables
 from pytest_windtunnel.running import assets, dags, runs
 from pytest_windtunnel.running.clock import aware, now
 from pytest_windtunnel.running.isolation import fresh_copy, isolated
@@ -48,7 +48,7 @@ class OtherDags:
         """Store the Dag and, to follow it, all that it can lead to. Returns the scheduler's view of it."""
         __tracebackhide__ = True
         self.included[dag.dag_id] = dag
-        stored = self._stored_dags.store(dag, dags.FOLDER_BUNDLE, None, self._session, is_paused=False).dag
+        stored = self._stored_dags.store(dag, processor.BUNDLE, None, self._session, is_paused=False).dag
         if self.follows:
             for task in filter(link_of, dag.tasks):
                 target = _literal_target(task)

@@ -14,6 +14,7 @@ from typing import Any
 import pytest
 from _pytest.outcomes import OutcomeException
 
+from pytest_windtunnel.compat import operators
 from pytest_windtunnel.compat.alarm import alarm_kept
 from pytest_windtunnel.errors import DagRunDriveError
 from pytest_windtunnel.running import dags, logs, patches
@@ -80,7 +81,7 @@ def pass_on_interruption(error: BaseException | None) -> None:
 def fresh_copy(task: Any) -> Any:
     """A copy to render: Airflow renders nested objects in place, which a later run would see."""
     task = copy.copy(task)
-    if dags.is_mapped(task):
+    if operators.is_mapped(task):
         task.partial_kwargs = dict(task.partial_kwargs)
         fields = task.partial_kwargs
     else:

@@ -18,12 +18,11 @@ from types import CellType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any
 
 from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.parsing.user_code import UserCode, forget_module
 from pytest_windtunnel.sandbox import lifecycle
 from pytest_windtunnel.sandbox.layout import bundle_root
 
-# Airflow runs a Dag file under a name that starts with this.
-GENERATED = "unusual_prefix_"
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 _CONTAINERS = (dict, list, set, deque)
 _CACHE = type(functools.cache(len))

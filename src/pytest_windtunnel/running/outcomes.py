@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-RETURN_KEY = "return_value"
 _GOOD_ENDS = ("success", "skipped")
 
 

@@ -22,8 +22,9 @@ from weakref import WeakKeyDictionary
 from pytest_windtunnel.compat.onimport import FileImportWatch
 from pytest_windtunnel.compat.operators import definer
 from pytest_windtunnel.compat.patching import replaced
+from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.parsing.user_code import UserCode
-from pytest_windtunnel.running.memory import GENERATED, are_identical, real_path, users_file
+from pytest_windtunnel.running.memory import are_identical, real_path, users_file
 from pytest_windtunnel.sandbox.home import Sandbox
 
 # As far as `patch("orders.s3.meta.client")` reaches.

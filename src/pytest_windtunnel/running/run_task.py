@@ -7,17 +7,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from pytest_windtunnel.running import attempts, dags, task_inputs
+from pytest_windtunnel.compat import operators
+from pytest_windtunnel.compat.context import RETURN_KEY
+from pytest_windtunnel.running import attempts, task_inputs
 from pytest_windtunnel.running.clock import skipping_waits
 from pytest_windtunnel.running.dags import StoredDags
 from pytest_windtunnel.running.isolation import inside_task, pass_on_interruption
 from pytest_windtunnel.running.memory import memory_restored
-from pytest_windtunnel.running.outcomes import RETURN_KEY, TaskRunResult
+from pytest_windtunnel.running.outcomes import TaskRunResult
 from pytest_windtunnel.running.runs import UNSET
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
 from pytest_windtunnel.running.workers import prepare_models, worker
 from pytest_windtunnel.sandbox import database
 from pytest_windtunnel.sandbox.home import Sandbox
+from pytest_windtunnel.sandbox.seeds import variable_for
 
 
 class SingleTaskRunner:
@@ -50,9 +53,9 @@ class SingleTaskRunner:
                 stack.enter_context(memory_restored(original))
             # The call's own values come first, even before the environment's.
             for name in inputs.variables:
-                os.environ.pop(f"AIRFLOW_VAR_{name.upper()}", None)
+                os.environ.pop(variable_for("variable", name), None)
             for name in inputs.connections:
-                os.environ.pop(f"AIRFLOW_CONN_{name.upper()}", None)
+                os.environ.pop(variable_for("connection", name), None)
             if worker().NEEDS_DATABASE:
                 prepare_models()
                 database.session().commit()
@@ -221,7 +224,7 @@ class TaskContext:
     ) -> Iterator[TaskContextHandle]:
         """Enter the task's context, in which the test may call `execute` or anything else."""
         __tracebackhide__ = True
-        if not render and dags.is_mapped(task_inputs.operator_in(task)):
+        if not render and operators.is_mapped(task_inputs.operator_in(task)):
             raise ValueError("A mapped task becomes an operator by rendering: drop render=False.")
         with self._runner.prepared(task, arguments, self._fixture) as (ti, inputs):
             context = ti.get_template_context()

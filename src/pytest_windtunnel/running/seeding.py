@@ -12,6 +12,7 @@ from sqlalchemy import delete, select
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.sandbox import database, secret_lookups
 from pytest_windtunnel.sandbox.secret_lookups import LookupLog
+from pytest_windtunnel.sandbox.seeds import variable_for
 
 _TEXT_FIELDS = ("conn_type", "host", "login", "password", "schema", "description", "extra")
 _LONGEST_ID = 250
@@ -103,16 +104,15 @@ def _is_json_object(text: str) -> bool:
         return False
 
 
-def _check_free(ids: Iterable[str], kind: str, prefix: str, stored: Callable[[Any], set[str]]) -> None:
+def _check_free(ids: Iterable[str], kind: str, stored: Callable[[Any], set[str]]) -> None:
     __tracebackhide__ = True
     taken = stored(database.session())
     for name in ids:
         if name in taken:
             raise ValueError(f"{kind} {name!r} is already in the database.")
-        if prefix + name.upper() in os.environ:
+        if (variable := variable_for(kind.lower(), name)) in os.environ:
             raise ValueError(
-                f"{prefix}{name.upper()} is set and would hide {kind} {name!r}: "
-                "remove it with monkeypatch.delenv()."
+                f"{variable} is set and would hide {kind} {name!r}: remove it with monkeypatch.delenv()."
             )
 
 
@@ -125,7 +125,7 @@ class AirflowVariables:
         __tracebackhide__ = True
         checked = checked_variables(variables)
         self._lookups.note_all("variable", checked)
-        _check_free(checked, "Variable", "AIRFLOW_VAR_", _stored_variables)
+        _check_free(checked, "Variable", _stored_variables)
         store_variables(checked, database.session())
 
 
@@ -138,7 +138,7 @@ class AirflowConnections:
         __tracebackhide__ = True
         checked = checked_connections(connections)
         self._lookups.note_all("connection", checked)
-        _check_free(checked, "Connection", "AIRFLOW_CONN_", _stored_connections)
+        _check_free(checked, "Connection", _stored_connections)
         store_connections(checked, database.session())
 
 

@@ -14,8 +14,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.running.clock import now
-from pytest_windtunnel.running.memory import GENERATED, real_path
+from pytest_windtunnel.running.memory import real_path
 from pytest_windtunnel.running.outcomes import task_key
 
 Answer = Callable[[Any], Any]

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
+from pytest_windtunnel.compat import operators
+from pytest_windtunnel.compat.context import RETURN_KEY
 from pytest_windtunnel.running import assets, dags, runs
 from pytest_windtunnel.running.clock import aware, now
 from pytest_windtunnel.running.isolation import fresh_copy
-from pytest_windtunnel.running.outcomes import RETURN_KEY
 from pytest_windtunnel.running.runs import DEFAULT_DATE
 from pytest_windtunnel.running.seeding import checked_connections, checked_variables
 from pytest_windtunnel.running.workers import worker
@@ -106,7 +107,7 @@ def inputs_for(
     ti_id: Any = None,
 ) -> TaskInputs:
     __tracebackhide__ = True
-    if dags.is_mapped(task) and map_index < 0:
+    if operators.is_mapped(task) and map_index < 0:
         raise ValueError(f"Task {task.task_id!r} is mapped: pass map_index to choose an instance.")
     started = now()
     run = {"run_type": run_type or "manual", "logical_date": started}
@@ -166,7 +167,9 @@ def _seed(inputs: TaskInputs, task: Any, name: Any, value: Any) -> None:
 
 
 def _has_instances(task: Any) -> bool:
-    return task is not None and (dags.is_mapped(task) or task.get_closest_mapped_task_group() is not None)
+    return task is not None and (
+        operators.is_mapped(task) or task.get_closest_mapped_task_group() is not None
+    )
 
 
 def create_runtime_ti(

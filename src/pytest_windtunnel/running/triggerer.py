@@ -10,12 +10,13 @@ from typing import Any
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.alarm import real_seconds
+from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.errors import TriggerExecutionError
 from pytest_windtunnel.running import attempts, scheduler
 from pytest_windtunnel.running.clock import now
 from pytest_windtunnel.running.isolation import isolated
-from pytest_windtunnel.running.memory import GENERATED, dag_folder, real_path, users_file
+from pytest_windtunnel.running.memory import dag_folder, real_path, users_file
 from pytest_windtunnel.running.network_guard import network_guarded
 from pytest_windtunnel.running.outcomes import task_key
 from pytest_windtunnel.running.workers import worker

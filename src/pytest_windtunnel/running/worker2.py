@@ -23,11 +23,12 @@ from airflow.utils.state import DagRunState, TaskInstanceState
 from sqlalchemy import insert, select
 
 from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.context import RETURN_KEY
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.running import dags, runs, scheduler, seeding
 from pytest_windtunnel.running.clock import aware, now
-from pytest_windtunnel.running.outcomes import RETURN_KEY, Attempt
+from pytest_windtunnel.running.outcomes import Attempt
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
 from pytest_windtunnel.sandbox import database
 

@@ -167,11 +167,9 @@ def parse_config(path: Path | None) -> configparser.RawConfigParser:
     return parser
 
 
-def read_config(path: Path | None) -> configparser.RawConfigParser:
+def without_guarded(team: configparser.RawConfigParser) -> configparser.RawConfigParser:
     """The team's airflow.cfg, less what the sandbox guards."""
-    parser = parse_config(path)
-    for section in parser.sections():
-        for key in parser.options(section):
-            if is_guarded(section, key):
-                parser.remove_option(section, key)
+    parser = parse_config(None)
+    for section in team.sections():
+        parser[section] = {key: value for key, value in team.items(section) if not is_guarded(section, key)}
     return parser

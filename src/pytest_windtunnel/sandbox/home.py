@@ -77,7 +77,8 @@ class Sandbox:
             name: value for name, value in os.environ.items() if value != self._exported.get(name)
         }
         self.layout = find_layout(self.settings, {**self._theirs, **self._imported})
-        self._config = environment.read_config(self.layout.airflow_cfg)
+        self._team_config = environment.parse_config(self.layout.airflow_cfg)
+        self._config = environment.without_guarded(self._team_config)
         self._furnish()
         self.export_options()
 
@@ -93,11 +94,14 @@ class Sandbox:
     def parsing_options(self) -> dict[str, str]:
         """What differs for a process that runs no test: it reads the team's folders, which findings name."""
         dags, plugins = self._folders(copied=frozenset())
-        team = environment.parse_config(self.layout.airflow_cfg)
 
         def theirs(section: str, key: str) -> str | None:
             name = environment.variable_name(section, key)
-            return self._chosen.get(name) or self._theirs.get(name) or team.get(section, key, fallback=None)
+            return (
+                self._chosen.get(name)
+                or self._theirs.get(name)
+                or self._team_config.get(section, key, fallback=None)
+            )
 
         return {
             "AIRFLOW__CORE__DAGS_FOLDER": str(dags),

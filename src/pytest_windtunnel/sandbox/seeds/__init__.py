@@ -12,6 +12,11 @@ from pytest_windtunnel.settings import Settings
 PREFIXES = {"variable": "AIRFLOW_VAR_", "connection": "AIRFLOW_CONN_"}
 
 
+def variable_for(kind: str, key: str) -> str:
+    """The environment variable that sets a "variable" or a "connection"."""
+    return PREFIXES[kind] + key.upper()
+
+
 class Values(dict[str, str]):
     """An entry named like an environment variable answers to its key in any case, as in Airflow."""
 
