@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from airflow.sdk import dag, task
+from airflow.sdk import Variable, dag, task
 from common import DEFAULT_ARGS
 
 
-def fetch_orders(day):
+def fetch_orders(url, day):
     raise NotImplementedError("Ask your shop's API here. The tests stub the task that calls this.")
 
 
@@ -14,7 +14,7 @@ def fetch_orders(day):
 def orders():
     @task
     def extract(ds=None):
-        return fetch_orders(ds)
+        return fetch_orders(Variable.get("shop_url"), ds)
 
     @task.branch
     def any_orders(rows):

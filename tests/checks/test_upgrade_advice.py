@@ -37,6 +37,8 @@ OLD = {
 IN_A_TASK = """
     def work():
         from airflow.operators.python_operator import BranchPythonOperator
+        from airflow.models import DagRun
+        DagRun.find(dag_id="late")
     with DAG("late", schedule=None) as late:
         PythonOperator(task_id="t", python_callable=work)
 """
@@ -67,3 +69,4 @@ def test_so_do_a_plugin_and_an_import_in_a_task(run):
     assert re.search(r"is missing. Write `from airflow\.[\w.]+ import BaseHook`.$", run.output, re.MULTILINE)
     wanted = "Write `from airflow.providers.standard.operators.python import BranchPythonOperator`."
     assert wanted in run.failures["test_callables_can_run"]
+    assert "Use `ti.get_dr_count(...)`" in run.failures["test_callables_can_run"]

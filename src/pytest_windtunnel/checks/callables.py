@@ -29,7 +29,6 @@ from pytest_windtunnel.parsing.records import Finding
 
 _ISOLATED = ("_BasePythonVirtualenvOperator", "_DockerDecoratedOperator", "_KubernetesDecoratedOperator")
 _PASSED = {1: "the context", 2: "the context and the result", 5: "five arguments"}
-_NO_ORM = "Use the methods of `ti`, such as get_dr_count and get_task_states, or the REST API."
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
@@ -167,7 +166,8 @@ def _database_access(call: task_code.Call) -> str | None:
 
 
 def _no_database(name: str) -> Fault:
-    return Fault(f"uses {name}, but Airflow 3 gives it no access to the metadata database", _NO_ORM)
+    fix = upgrade_advice.for_query(name, context.object_class("ti"))
+    return Fault(f"uses {name}, but Airflow 3 gives it no access to the metadata database", fix)
 
 
 def _trigger(file: ParsedFile, cls: Any) -> Fault | None:

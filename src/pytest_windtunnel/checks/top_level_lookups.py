@@ -27,17 +27,21 @@ def check_file(file: ParsedFile) -> Iterator[Finding]:
         if _LOOKUP.fullmatch(call.name) and not any((path, line) in places for line in lines):
             fix = _VARIABLE_FIX if "Variable" in call.name else _CONNECTION_FIX
             message, about = f"{call.text} runs on every parse", call.literal or call.spelling
-            yield Finding(Location(path, first), message, fix.format(".<name>"), subject=(about,))
+            access = _access(call.literal) if isinstance(call.literal, str) else ".<name>"
+            yield Finding(Location(path, first), message, fix.format(access), subject=(about,))
+
+
+def _access(key: str) -> str:
+    return f".{key}" if key.isidentifier() else f".get({key!r})"
 
 
 def _intercepted(lookup: SecretsLookup) -> Finding:
     key = json.dumps(lookup.key, ensure_ascii=False)
     is_variable = lookup.kind == "variable"
-    access = f".{lookup.key}" if lookup.key.isidentifier() else f".get({lookup.key!r})"
     return Finding(
         lookup.location,
         f"{'Variable.get' if is_variable else 'get_connection'}({key}) runs on every parse",
-        (_VARIABLE_FIX if is_variable else _CONNECTION_FIX).format(access),
+        (_VARIABLE_FIX if is_variable else _CONNECTION_FIX).format(_access(lookup.key)),
         cause=f"{lookup.kind} {key}",
         subject=(lookup.key,),
     )

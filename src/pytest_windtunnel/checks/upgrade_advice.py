@@ -70,6 +70,15 @@ _RENAMED = {
     "BigQueryExecuteQueryOperator": "BigQueryInsertJobOperator",
     **{f"{database}Operator": "SQLExecuteQueryOperator" for database in _SQL},
 }
+# The method of `ti` that answers what a query of the database did.
+_QUERIES = {
+    "DagRun.find": "get_dr_count",
+    "DagRun.get_previous_dagrun": "get_previous_dagrun",
+    "DagRun.get_task_instances": "get_task_states",
+    "DagRun.get_task_instance": "get_task_states",
+    "DagModel.get_dagmodel": "get_dag",
+    "DagModel.get_current": "get_dag",
+}
 _GONE = {
     "days_ago": "In place of days_ago, give a fixed date such as `pendulum.datetime(2025, 1, 1)`.",
     "apply_defaults": "Drop apply_defaults, which every operator has by itself.",
@@ -91,6 +100,13 @@ def lack(name: str, class_name: str, members: list[str]) -> tuple[str, str]:
         return "which Airflow 3 removed", replacement(name)
     fix = wording.suggestion(name, (member for member in members if not member.startswith("_")))
     return f"which {class_name} does not have", fix or "Read it from another object of the context."
+
+
+def for_query(name: str, instance: type) -> str:
+    """`instance` is the class of the context's `ti`."""
+    if hasattr(instance, method := _QUERIES.get(name, "")):
+        return f"Use `ti.{method}(...)`, or the REST API."
+    return "Use the methods of `ti`, such as get_dr_count and get_task_states, or the REST API."
 
 
 def for_error(message: str, path: str) -> str:
