@@ -55,6 +55,23 @@ FILES = {
             def render_template_fields(self, context, jinja_env=None):
                 super().render_template_fields({{**context, "region": "eu"}}, jinja_env)
 
+        class Counts(Upload):
+            def render_template_fields(self, context, jinja_env=None):
+                "A size is a number."
+                super().render_template_fields(context, jinja_env=jinja_env)
+                self.source = int(self.source)
+
+        class AddsName(Counts):
+            def render_template_fields(self, context, jinja_env=None):
+                context["region"] = "eu"
+                super().render_template_fields(context, jinja_env)
+
+        class OwnFilter(Upload):
+            def get_template_env(self, dag=None):
+                environment = super().get_template_env(dag)
+                environment.filters["quoted"] = repr
+                return environment
+
         class RendersLater(Upload):
             def execute(self, context):
                 return self.render_template(self.target, context)
@@ -77,6 +94,9 @@ def bash(command, more=""):
 
 
 FAILING = {
+    "operator_that_only_converts_the_result": Spelling(
+        "'sise'", "Counts(task_id='t', source='{{ sise }}')", before=OURS
+    ),
     "keyword_of_a_variable": Spelling("'default_var'", bash("{{ var.json.get('a', default_var=1) }}")),
     "method_of_the_runs_id": Spelling("'splt'", bash("{{ dag_run.run_id.splt('_') }}")),
     "in_a_dag_of_mapped_tasks": Spelling(
@@ -272,6 +292,8 @@ SILENT = {
     ),
     "label_from_the_task": fine(bash("ls", "map_index_template='{{ my_label }}'")),
     "operator_with_its_own_context": fine("OwnContext(task_id='t', source='{{ region }}')", before=OURS),
+    "operator_that_adds_a_name": fine("AddsName(task_id='t', source='{{ region }}')", before=OURS),
+    "operator_that_adds_a_filter": fine("OwnFilter(task_id='t', source='{{ ds | quoted }}')", before=OURS),
     "operator_that_renders_later": fine("RendersLater(task_id='t', target='{{ ds }}')", before=OURS),
     "mapped_operator_with_its_fields": fine("Upload.partial(task_id='t').expand(target=['a'])", before=OURS),
     "notifier_reading_the_exception": fine(

@@ -15,18 +15,11 @@ from jinja2 import nodes
 from pytest_windtunnel.analysis import jinja
 from pytest_windtunnel.analysis.task_code import Pull, Site, TaskCode, declared_params
 from pytest_windtunnel.analysis.values import Doubt, Places
-from pytest_windtunnel.compat import context, operators
+from pytest_windtunnel.compat import context, operators, rendering
 from pytest_windtunnel.compat.context import RETURN_KEY
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
 RETURNED_COMMAND = "the returned command"
-_RENDERING = (
-    "render_template_fields",
-    "render_template",
-    "_do_render_template_fields",
-    "get_template_env",
-    "_render",
-)
 _SETTING_ANY = ("setattr", "__dict__", "vars", "__setattr__")
 _ABSENT = object()
 _DEEPEST_INCLUDE = 6
@@ -81,7 +74,7 @@ class TaskTemplates:
     def fields(self, task: Any) -> Fields | None:
         """None for a task that renders in its own way."""
         if id(task) not in self._fields:
-            is_usual = not operators.overrides(operators.class_of(task), *_RENDERING)
+            is_usual = rendering.is_usual(operators.class_of(task))
             self._fields[id(task)] = _fields_of(task) if is_usual else None
         return self._fields[id(task)]
 
@@ -90,13 +83,9 @@ class TaskTemplates:
         for argument, notifier, count in operators.callbacks(owner) if self._notified else ():
             cls: Any = type(notifier)
             is_first = self._notified[id(dag), id(notifier)] is owner
-            is_usual = "BaseNotifier" in operators.lineage(cls) and count == 1
-            if (
-                is_first
-                and is_usual
-                and not operators.overrides(cls, *_RENDERING, "__call__", "_update_context")
-            ):
-                (fields := Fields()).add_fields(notifier, f"{argument}.")
+            is_usual = "BaseNotifier" in operators.lineage(cls) and count == 1 and rendering.is_usual(cls)
+            if is_first and is_usual and not operators.overrides(cls, "__call__", "_update_context"):
+                (fields := Fields(cls)).add_fields(notifier, f"{argument}.")
                 yield notifier, fields
 
     def of(self, dag: Any, task: Any) -> Iterator[tuple[str, Template]]:
@@ -205,6 +194,7 @@ class TemplateReader:
 class Fields:
     """The values in the templated fields of a task or a notifier, walked as Airflow will when it renders them."""
 
+    cls: type
     # Each with the path of its field, such as `env['NAME']`.
     texts: list[tuple[str, str]] = field(default_factory=list)
     xcoms: list[Any] = field(default_factory=list)
@@ -248,13 +238,13 @@ class Fields:
         elif isinstance(value, list | tuple | set):
             for member in value:
                 self.add(path, member)
-        elif type(value).__name__ == "V1EnvVar" and path == "env_vars":
-            # The Kubernetes operators render these although they have no template_fields.
-            self.add(f"{path}[{value.name!r}]", value.value)
         elif callable(value):
             return
         elif operators.definer(type(value), "template_fields") or "template_fields" in _attributes(value):
             self.add_fields(value, f"{path}.")
+        elif names := rendering.nested_fields(self.cls, value):
+            for name in names:
+                self.add(f"{path}.{name}", getattr(value, name, None))
         elif operators.lineage(type(value)) == frozenset():
             self.passed_over += [
                 (f"{path}.{name}", text) for name, text in _attributes(value).items() if type(text) is str
@@ -271,7 +261,7 @@ def _field_names(owner: Any) -> list[str]:
 
 
 def _fields_of(task: Any) -> Fields:
-    fields = Fields()
+    fields = Fields(operators.class_of(task))
     if not operators.is_mapped(task):
         fields.add_fields(task)
         return fields
