@@ -20,7 +20,7 @@ MATRIX = {
     "3.0": "3.12",
     "3.1": "3.13",
     "3.2": "3.12",
-    "3.3": "3.13",
+    "3.3": "3.14",
 }
 PINS = {
     "2.10": ("pytest==7.4.*", "pytest-xdist==3.5.*"),
@@ -73,6 +73,13 @@ def tests(session):
 def subset(session, airflow):
     """A telling part of the suite on an older Airflow."""
     run_tests(session, airflow, paths=SUBSET)
+
+
+@nox.session
+def kubernetes(session):
+    """The tests that need the Kubernetes provider, whose presence would slow all others."""
+    install(session, ".[test]", NEWEST, "apache-airflow-providers-cncf-kubernetes")
+    session.run("pytest", "tests/checks/test_pod_templates.py")
 
 
 @nox.session

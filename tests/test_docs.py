@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shlex
 import shutil
 from pathlib import Path
 
@@ -66,6 +67,24 @@ def test_the_example_project_passes(project):
 
 
 @newest_only
+@pytest.mark.parametrize("page", ["ci.md", "upgrading.md"])
+def test_the_commands_of_a_recipe_pass_on_the_example_project(project, page):
+    shutil.copytree(ROOT / "examples", project.path, dirs_exist_ok=True)
+    commands = re.findall(
+        r"(?m)^(?:\$| +-| +- run:| +entry:) (?:\S+/)?pytest\b(.*)", (DOCS / page).read_text()
+    )
+    assert len(commands) > 2
+    for command in commands:
+        assert "15 passed" in project.run(*shlex.split(command), "-m", "smoke").expect(0).output
+
+
+def test_the_manual_names_every_public_module():
+    modules = {path.stem for path in (ROOT / "src" / "pytest_windtunnel").glob("*.py")}
+    named = set(re.findall(r"`pytest_windtunnel\.(\w+)` \|", (DOCS / "moving.md").read_text()))
+    assert named == modules - {"__init__", "plugin", "settings"}
+
+
+@newest_only
 def test_the_readmes_unit_test_passes(project):
     shutil.copytree(ROOT / "examples" / "dags", project.path / "dags")
     project.write(files_in((ROOT / "README.md").read_text()))
@@ -75,15 +94,10 @@ def test_the_readmes_unit_test_passes(project):
 @newest_only
 def test_the_readme_shows_real_output(project):
     shutil.copytree(ROOT / "examples", project.path, dirs_exist_ok=True)
-    report = project.read("dags/report.py").replace("params.region", "params.area")
-    lookup = "from airflow.sdk import Variable\n\nREGION = Variable.get('region', 'eu')\n"
-    project.write(
-        {
-            "dags/report.py": report,
-            "dags/common/__init__.py": lookup + project.read("dags/common/__init__.py"),
-        }
-    )
-    output = project.run("-m", "smoke").expect(1).output
+    report = project.read("dags/report.py").replace("{{ ds }}", "{{ logical_date.strftim('%F') }}")
+    orders = project.read("dags/orders.py").replace("return fetch_orders", "return fetch_order")
+    project.write({"dags/report.py": report, "dags/orders.py": orders.replace("shop_url", "shop_uri")})
+    output = project.run("-m", "smoke", "-o", "airflow_smoke_strict=true").expect(1).output
     shown = (ROOT / "README.md").read_text().partition("```text\n")[2].partition("```")[0].splitlines()
     assert len(shown) > 5
     assert [line for line in shown if re.sub(r" in [\d.]+ ?s\b.*", "", line).strip("_ ") not in output] == []

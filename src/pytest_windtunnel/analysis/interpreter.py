@@ -172,7 +172,9 @@ class Interpreter:
         return UNKNOWN
 
     def resolved(self, value: Value) -> Value:
-        found = tuple(self.program.resolve(each.name) if type(each) is Named else each for each in value)
+        found = tuple(
+            self.program.resolve(choice.name) if type(choice) is Named else choice for choice in value
+        )
         return self.undefer(found[0]) if type(only(found)) is Deferred else found
 
     def attribute(self, owner: Any, name: str) -> Value:
@@ -210,7 +212,7 @@ class Interpreter:
                     return Vague.ANYTHING
                 return Bound(function, instance) if instance and "staticmethod" not in kinds else function
         inherited = (self._member(base, name, instance) for base in cls.bases)
-        return next((each for each in inherited if each is not Vague.ANYTHING), Vague.ANYTHING)
+        return next((member for member in inherited if member is not Vague.ANYTHING), Vague.ANYTHING)
 
     def item(self, owner: Any, key: Value) -> Value:
         return operations.item(owner, key)
@@ -253,7 +255,7 @@ class Interpreter:
 
     def _value_JoinedStr(self, node: ast.JoinedStr) -> Value:
         parts = [self.value(part) for part in node.values]
-        return operations.compute(lambda *each: "".join(map(str, each)), parts, TEXT)
+        return operations.compute(lambda *texts: "".join(map(str, texts)), parts, TEXT)
 
     def _value_FormattedValue(self, node: ast.FormattedValue) -> Value:
         self.use(value := self.value(node.value), needed=node.format_spec is not None)
@@ -323,7 +325,9 @@ class Interpreter:
                 if self.truth(value) is decisive:
                     return (decisive,) if found else value
                 if self.truth(value) is None:
-                    found.append(tuple(each for each in value if self.truth((each,)) is not (not decisive)))
+                    found.append(
+                        tuple(choice for choice in value if self.truth((choice,)) is not (not decisive))
+                    )
                     self._doubt_after(operand)
             return either([*found, self.value(node.values[-1])])
 
@@ -361,9 +365,9 @@ class Interpreter:
 
     def _value_Call(self, node: ast.Call) -> Value:
         callees, arguments = self.value(node.func), Arguments()
-        for each in node.args:
-            value = self.value(each.value if type(each) is ast.Starred else each)
-            if type(each) is not ast.Starred and not arguments.is_open:
+        for argument in node.args:
+            value = self.value(argument.value if type(argument) is ast.Starred else argument)
+            if type(argument) is not ast.Starred and not arguments.is_open:
                 arguments.positional.append(value)
             elif type(many := only(value)) is Many and many.is_exact and not arguments.is_open:
                 arguments.positional += many.items
@@ -398,8 +402,8 @@ class Interpreter:
             fits = type(many) is Many and many.is_exact and len(many.items) == len(target.elts)
             if not fits:
                 self.escape(value)
-            for index, each in enumerate(target.elts):
-                self.bind(each, many.items[index] if fits else UNKNOWN)
+            for index, element in enumerate(target.elts):
+                self.bind(element, many.items[index] if fits else UNKNOWN)
         elif isinstance(target, ast.Starred):
             self.bind(target.value, UNKNOWN)
         elif isinstance(target, ast.Attribute | ast.Subscript):
@@ -464,13 +468,13 @@ class Interpreter:
         self.bind(node.target, self.value(ast.BinOp(node.target, node.op, node.value)))
 
     def _run_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
-        decorators = tuple(each for decorator in node.decorator_list for each in self.value(decorator))
+        decorators = tuple(choice for decorator in node.decorator_list for choice in self.value(decorator))
         self.scope.names[node.name] = (Function(node, self.scope, decorators),)
 
     _run_AsyncFunctionDef = _run_FunctionDef
 
     def _run_ClassDef(self, node: ast.ClassDef) -> None:
-        bases = tuple(each for base in node.bases for each in self.value(base))
+        bases = tuple(choice for base in node.bases for choice in self.value(base))
         self.scope.names[node.name] = (Class(node, self.scope, bases),)
 
     def _run_If(self, node: ast.If) -> bool:
@@ -510,9 +514,9 @@ class Interpreter:
             name: _merged([end[name] for end in ends if name in end]) for name in set().union(*ends)
         }
         if any(
-            isinstance(each, ast.Return | ast.Continue | ast.Break)
+            isinstance(statement, ast.Return | ast.Continue | ast.Break)
             for arm in arms
-            for each in statements(arm)
+            for statement in statements(arm)
         ):
             # What follows is the other arm in all but indentation.
             self.doubt = self.doubt.adding(reasons)
@@ -595,9 +599,9 @@ class Interpreter:
             )
             return self.call(function, arguments.after((owner,)))
         if kind is functools.partial:
-            named = {name: (each,) for name, each in callee.keywords.items()} | arguments.named.items
+            named = {name: (given,) for name, given in callee.keywords.items()} | arguments.named.items
             arguments = replace(arguments, named=replace(arguments.named, items=named))
-            return self.call(callee.func, arguments.after(*((each,) for each in callee.args)))
+            return self.call(callee.func, arguments.after(*((given,) for given in callee.args)))
         if kind is Function:
             return self.enter(callee, Arguments(is_open=True) if callee.decorators else arguments, None)
         if kind is FunctionType and (function := self.program.function(callee)):
@@ -642,7 +646,7 @@ class Interpreter:
         if cls is str:
             self.use(first, needed=False)
             return operations.compute(str, [first], TEXT)
-        if any(cls is each for each in (list, tuple, set)):
+        if any(cls is kind for kind in (list, tuple, set)):
             return (Many([members(first)] if arguments.positional else [], is_exact=False),)
         made = Made(cls, arguments, self.places)
         constructor = only(self.attribute(made, "__init__"))
@@ -675,17 +679,17 @@ class Interpreter:
         self, node: FunctionNode, given: Arguments, live: FunctionType | None
     ) -> dict[str, Value]:
         spec, named = node.args, dict(given.named.items)
-        ordered = [each.arg for each in (*spec.posonlyargs, *spec.args)]
-        keywords = [each.arg for each in spec.kwonlyargs]
+        ordered = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
+        keywords = [parameter.arg for parameter in spec.kwonlyargs]
         if live:
             values = dict(zip(ordered[::-1], (live.__defaults__ or ())[::-1], strict=False))
-            defaults = {name: (each,) for name, each in (values | (live.__kwdefaults__ or {})).items()}
+            defaults = {name: (default,) for name, default in (values | (live.__kwdefaults__ or {})).items()}
         else:
             nodes = (
                 *zip(ordered[::-1], spec.defaults[::-1], strict=False),
                 *zip(keywords, spec.kw_defaults, strict=True),
             )
-            defaults = {name: self.value(each) for name, each in nodes if each}
+            defaults = {name: self.value(default) for name, default in nodes if default}
         bound = dict(zip(ordered, given.positional, strict=False))
         for name in (*ordered[len(bound) :], *keywords):
             if name in named:
@@ -698,7 +702,7 @@ class Interpreter:
             rest = given.positional[len(ordered) :]
             bound[spec.vararg.arg] = (Many([*rest, UNKNOWN] if given.is_open else rest, not given.is_open),)
         if spec.kwarg:
-            others = {name: each for name, each in named.items() if given.named.role or name not in bound}
+            others = {name: value for name, value in named.items() if given.named.role or name not in bound}
             bound[spec.kwarg.arg] = (Table(others, given.named.is_open, given.named.role),)
         return bound
 
@@ -746,5 +750,7 @@ def _asks_version(test: ast.expr) -> bool:
 
 def _words(node: ast.AST | None) -> set[str]:
     return (
-        {getattr(each, "id", None) or getattr(each, "attr", "") for each in ast.walk(node)} if node else set()
+        {getattr(inner, "id", None) or getattr(inner, "attr", "") for inner in ast.walk(node)}
+        if node
+        else set()
     )

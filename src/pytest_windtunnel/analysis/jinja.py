@@ -54,12 +54,12 @@ def outline(template: nodes.Template, *, skipped_blocks: frozenset[str] = frozen
 def constant(node: nodes.Node | None, found: Outline) -> Any:
     """Its value if it is a literal, and else the node itself."""
     if isinstance(node, nodes.List | nodes.Tuple):
-        return [constant(each, found) for each in node.items]
+        return [constant(element, found) for element in node.items]
     if isinstance(node, nodes.Name):
         return found.constants.get(node.name, node)
     if isinstance(node, nodes.Concat | nodes.Add):
-        parts = [constant(each, found) for each in node.iter_child_nodes()]
-        return "".join(parts) if all(isinstance(each, str) for each in parts) else node
+        parts = [constant(child, found) for child in node.iter_child_nodes()]
+        return "".join(parts) if all(isinstance(part, str) for part in parts) else node
     return node.value if isinstance(node, nodes.Const) else node
 
 
@@ -148,7 +148,7 @@ class _Reader:
             found.includes.append(Use(node, doubt))
             found.assigned.add(getattr(node, "target", ""))
             found.assigned.update(
-                each if type(each) is str else each[1] for each in getattr(node, "names", ())
+                alias if type(alias) is str else alias[1] for alias in getattr(node, "names", ())
             )
         elif isinstance(node, nodes.Macro):
             found.assigned.add(node.name)

@@ -42,7 +42,9 @@ _LONGEST_TEXT = 100_000
 
 def compute(function: Callable[..., Any], operands: Sequence[Value], otherwise: Value = UNKNOWN) -> Value:
     """Only one operand may have several choices: two that vary together would give pairs that never occur."""
-    if sum(len(each) > 1 for each in operands) > 1 or not all(is_scalar(x) for v in operands for x in v):
+    if sum(len(operand) > 1 for operand in operands) > 1 or not all(
+        is_scalar(x) for v in operands for x in v
+    ):
         return otherwise
     try:
         return either((function(*choice),) for choice in itertools.product(*operands))
@@ -85,12 +87,12 @@ def compare(kind: ast.cmpop, left: Value, right: Value) -> Value:
 
 
 def combine(kind: ast.operator, left: Value, right: Value) -> Value:
-    is_string = all(is_text(each) or each is Vague.TEXT for each in left)
+    is_string = all(is_text(choice) or choice is Vague.TEXT for choice in left)
     if isinstance(kind, ast.Add):
         if all(type(only(side)) in (Many, list, tuple) for side in (left, right)):
             return (Many([members(left), members(right)], is_exact=False),)
         total = compute(operator.add, [left, right], TEXT if is_string else UNKNOWN)
-        return TEXT if any(is_text(each) and len(each) > _LONGEST_TEXT for each in total) else total
+        return TEXT if any(is_text(choice) and len(choice) > _LONGEST_TEXT for choice in total) else total
     if isinstance(kind, ast.Mod) and is_string:
         parts = only(right).items if type(only(right)) is Many else [right]
         return compute(lambda text, *values: text % values, [left, *parts], TEXT)
@@ -105,36 +107,36 @@ def item(owner: Any, key: Value, default: Value | None = None) -> Value:
         is_known = owner.is_exact and type(index) is int and -len(owner.items) <= index < len(owner.items)
         return owner.items[index] if is_known else _guessed(members((owner,)))
     if type(owner) in (list, tuple):
-        return item(Many([(each,) for each in owner]), key)
+        return item(Many([(member,) for member in owner]), key)
     if type(owner) is dict:
         # A module's dictionary may gain keys while the task runs.
-        if all(is_scalar(each) and each in owner for each in key):
-            return either((owner[each],) for each in key)
+        if all(is_scalar(choice) and choice in owner for choice in key):
+            return either((owner[choice],) for choice in key)
         return (
             UNKNOWN if all(map(is_scalar, key)) else either([_guessed(tuple(owner.values())), default or ()])
         )
     if type(owner) is not Table:
         return UNKNOWN
     if all(map(is_scalar, key)):
-        return either(owner.items.get(each, UNKNOWN if owner.is_open else fallback) for each in key)
+        return either(owner.items.get(choice, UNKNOWN if owner.is_open else fallback) for choice in key)
     if owner.is_open or owner.role:
         return UNKNOWN
     return either([_guessed(either(owner.items.values())), default or ()])
 
 
 def _guessed(value: Value) -> Value:
-    def guess(each: Any) -> Any:
-        if type(each) in (list, tuple, Many):
-            return Many([tuple(map(guess_text, members((each,))))], is_exact=False)
-        return guess_text(each)
+    def guess(member: Any) -> Any:
+        if type(member) in (list, tuple, Many):
+            return Many([tuple(map(guess_text, members((member,))))], is_exact=False)
+        return guess_text(member)
 
-    def guess_text(each: Any) -> Any:
+    def guess_text(member: Any) -> Any:
         return (
-            Guess(each)
-            if is_text(each)
+            Guess(member)
+            if is_text(member)
             else Vague.ANYTHING
-            if type(each) in (dict, Table, list, tuple, Many)
-            else each
+            if type(member) in (dict, Table, list, tuple, Many)
+            else member
         )
 
     return tuple(map(guess, value)) or UNKNOWN

@@ -218,7 +218,7 @@ def names_bound_by(node: ast.AST) -> list[str]:
 
 
 def first_line(node: ast.stmt) -> int:
-    return min([node.lineno, *(each.lineno for each in getattr(node, "decorator_list", ()))])
+    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
 
 
 def live_attribute(owner: Any, name: str, instance: Any = _ABSENT) -> Any:

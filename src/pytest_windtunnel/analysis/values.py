@@ -79,7 +79,7 @@ class Arguments:
 
     def everything(self) -> Value:
         spread = [(self.named,)] if self.named.role else self.named.items.values()
-        return tuple(each for value in (*self.positional, *spread) for each in value)
+        return tuple(choice for value in (*self.positional, *spread) for choice in value)
 
 
 @dataclass(eq=False)
@@ -179,26 +179,27 @@ def only(value: Value) -> Any:
 
 def texts(value: Value) -> list[str] | None:
     """The strings that it may be, unless it may be anything else."""
-    return list(value) if all(type(each) is str for each in value) else None
+    return list(value) if all(type(choice) is str for choice in value) else None
 
 
 def flattened(value: Value) -> Value:
     """Each choice, or for a collection its members."""
     return either(
-        members((each,)) if type(each) in (Many, list, tuple, set, frozenset) else (each,) for each in value
+        members((choice,)) if type(choice) in (Many, list, tuple, set, frozenset) else (choice,)
+        for choice in value
     )
 
 
 def members(value: Value) -> Value:
     """What iterating over it may give."""
     found: list[Value] = []
-    for each in value:
-        if type(each) is Many:
-            found += each.items
-        elif type(each) in (list, tuple, set, frozenset, dict) and each:
-            found.append(tuple(sorted(each, key=str) if type(each) in (set, frozenset) else each))
-        elif type(each) is Table and not each.is_open:
-            found.append(tuple(each.items))
+    for choice in value:
+        if type(choice) is Many:
+            found += choice.items
+        elif type(choice) in (list, tuple, set, frozenset, dict) and choice:
+            found.append(tuple(sorted(choice, key=str) if type(choice) in (set, frozenset) else choice))
+        elif type(choice) is Table and not choice.is_open:
+            found.append(tuple(choice.items))
         else:
             found.append(UNKNOWN)
     return either(found)

@@ -77,9 +77,11 @@ def expansions(task: Any) -> list[dict[str, list[Any]]] | None:
         return [{}]
     value = task._get_specified_expand_input().value
     if isinstance(value, dict):
-        return [{name: list(each) if type(each) in (list, tuple) else [each] for name, each in value.items()}]
-    if isinstance(value, list | tuple) and all(isinstance(each, dict) for each in value):
-        return [{name: [member] for name, member in each.items()} for each in value]
+        return [
+            {name: list(given) if type(given) in (list, tuple) else [given] for name, given in value.items()}
+        ]
+    if isinstance(value, list | tuple) and all(isinstance(arguments, dict) for arguments in value):
+        return [{name: [member] for name, member in arguments.items()} for arguments in value]
     return None
 
 
@@ -103,7 +105,7 @@ def values_of(task: Any, name: str) -> list[Any]:
     if name == "python_callable" and expands_callable(task):
         return [task.python_callable]
     sets = [] if expands_callable(task) else expansions(task) or []
-    mapped = [value for each in sets for value in each.get(name, ())]
+    mapped = [value for arguments in sets for value in arguments.get(name, ())]
     return mapped or ([task.partial_kwargs[name]] if name in task.partial_kwargs else [])
 
 
@@ -115,4 +117,6 @@ def callbacks(owner: Any) -> Iterator[tuple[str, Any, int]]:
         is_attribute = is_dag or (has_attributes and name in _CALLBACKS)
         value = getattr(owner, name, None) if is_attribute else arguments.get(name)
         if value:
-            yield from ((name, each, count) for each in (value if type(value) in (list, tuple) else [value]))
+            yield from (
+                (name, callback, count) for callback in (value if type(value) in (list, tuple) else [value])
+            )

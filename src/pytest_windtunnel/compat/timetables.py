@@ -68,9 +68,9 @@ def logical_dates(dag: Any) -> list[dict[str, Any]] | None:
     if name not in ("CronTriggerTimetable", "CronDataIntervalTimetable", "MultipleCronTriggerTimetable"):
         return None
     series = []
-    for each in _setting(timetable, "timetables") or [timetable]:
-        expression, zone = _setting(each, "expression"), _setting(each, "timezone")
-        interval = _setting(each, "interval") or timedelta()
+    for part in _setting(timetable, "timetables") or [timetable]:
+        expression, zone = _setting(part, "expression"), _setting(part, "timezone")
+        interval = _setting(part, "interval") or timedelta()
         if not isinstance(interval, timedelta):
             return None
         cron = names.cron_presets.get(expression, expression)
@@ -81,7 +81,7 @@ def logical_dates(dag: Any) -> list[dict[str, Any]] | None:
 
 
 def _steps(dag: Any, delta: Any, back: Any) -> list[dict[str, Any]] | None:
-    start = min(filter(None, (each.start_date for each in (dag, *dag.tasks))), default=None)
+    start = min(filter(None, (dated.start_date for dated in (dag, *dag.tasks))), default=None)
     if start and dag.catchup and type(delta) is type(back) is timedelta and dag.timezone.name == "UTC":
         return [{"every": delta.total_seconds(), "from": (start - back).timestamp()}]
     return None

@@ -49,7 +49,7 @@ def match(
                     del texts[text]
                 used.setdefault(finding, []).append(Entry(*key, text, is_sentence=True))
         # Only a finding that has no entry yet may take one that is merely like it.
-        wanting = [each for each in waiting if fits is _is_same or each[0] not in used]
+        wanting = [wish for wish in waiting if fits is _is_same or wish[0] not in used]
     return used
 
 

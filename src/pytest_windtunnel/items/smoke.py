@@ -96,12 +96,12 @@ class SmokePlugin:
     def _seconds(self) -> float:
         """Enough for every file to use its whole timeout, and as much again."""
         option = self._provider.sandbox.option("core", "dagbag_import_timeout") or ""
-        each = (
+        per_file = (
             float(option)
             if re.fullmatch(r"\d+\.?\d*", option) and float(option)
             else self._settings.parse_timeout
         )
-        total = each * max(1, _count_python_files(self._provider.folder))
+        total = per_file * max(1, _count_python_files(self._provider.folder))
         return total + max(30, total)
 
 

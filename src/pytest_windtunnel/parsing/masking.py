@@ -126,7 +126,8 @@ class Masker:
         while match := self._start.search(text, position):
             start = match.start()
             found, label = max(
-                (self._secret_at(text, start, *each) for each in self._spellings[match[0]]), key=_length
+                (self._secret_at(text, start, *spelling) for spelling in self._spellings[match[0]]),
+                key=_length,
             )
             if found and not re.search(_pattern(found), self._public()):
                 pieces += [text[done:start], label]

@@ -105,7 +105,7 @@ class PlaceholderPolicy:
             return None
         if trouble.message.endswith("default_args must be a dict"):
             # Airflow 2 does not say what it got: a member of that name, or else a whole JSON Variable.
-            wholes = [name_of("json", name_of(each.key)) for each in reversed(record.placeholders)]
+            wholes = [name_of("json", name_of(lookup.key)) for lookup in reversed(record.placeholders)]
             for name in [*(name_of("default_args", whole) for whole in wholes), *wholes]:
                 if name not in self.forms:
                     return replace(

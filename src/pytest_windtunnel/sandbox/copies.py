@@ -19,7 +19,7 @@ from pytest_windtunnel.sandbox.directory import PREFIX
 
 FOLDERS = ("dags", "plugins", "config", "include")
 # What tools keep beside the team's files. It can be far larger than they are.
-TOOL_FOLDERS = ("__pycache__", ".git", "node_modules")
+TOOL_FOLDERS = ("__pycache__", ".cache", ".git", "node_modules")
 TOOL_MARKS = {"pyvenv.cfg", "CACHEDIR.TAG"}
 _SANDBOXES_OWN = (*FOLDERS, "airflow.cfg", "airflow.db", "logs", "local-settings")
 _GOES_UP = re.compile(rb"""["'/]\.\.["'/]|\bpardir\b""")

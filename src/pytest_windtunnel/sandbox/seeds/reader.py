@@ -31,8 +31,8 @@ def read_files(settings: Settings, into: Mapping[str, dict[str, Any]]) -> None:
         for path in getattr(settings, option):
             name = f"{OPTIONS[option].key}: {str(path).removeprefix(os.path.join(settings.root, ''))}"
             try:
-                for each, table in _tables(path, kind).items():
-                    _add(each, table, into[each])
+                for section, table in _tables(path, kind).items():
+                    _add(section, table, into[section])
             except OSError as error:
                 raise pytest.UsageError(f"{name} cannot be read: {error.strerror}") from None
             except RecursionError:
