@@ -153,6 +153,18 @@ def test_a_draw_that_reached_no_dag_or_is_a_finding_keeps_the_entry(project):
     assert "dags/fails.py - reads the clock (at dags/fails.py:2)" in second.output
 
 
+def test_a_folder_counts_as_read_only_if_it_could_be_opened(project):
+    folder = "import os, zipfile; here = os.path.dirname(__file__); "
+    project.write(
+        {
+            "dags/tried.py": healthy("tried", LOGGED + folder + "zipfile.is_zipfile(here)"),
+            "dags/opened.py": healthy("opened", LOGGED + folder + "os.open(here, os.O_RDONLY)"),
+        }
+    )
+    parsed(project)
+    assert parsed(project.write({"dags/notes.txt": ""}))[0] == {"opened"}
+
+
 def test_a_fresh_checkout_hits_and_each_miss_gives_its_reason_and_line(readers):
     parsed(readers)
     old = (readers.path / "dags").rename(readers.temp / "old")

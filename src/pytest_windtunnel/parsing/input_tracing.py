@@ -146,6 +146,9 @@ class InputTrace:
             self._path("write", os.path.join(os.path.dirname(self._temporary[-1]), "tmp"))
         elif module == "tempfile":
             pass
+        elif event == "open" and args[1] and self._subject(args[0]) and os.path.isdir(args[0]):
+            # Only `os.open`, which names no mode, can open a folder. Libraries try those of `sys.path` as zip files.
+            self._path("probe", args[0])
         elif event == "open":
             self._opened(args[0], args[2])
         elif event in _LISTINGS:
