@@ -77,6 +77,16 @@ def test_a_stubs_value_is_mapped_over_split_and_sent_with_the_outlets(run_dag):
     assert (xcoms["fetch"], xcoms["size"], xcoms["events"]) == (["a", "second", "c"], 3, 1)
 
 
+def test_a_stubbed_task_needs_no_label_that_its_own_work_would_have_set(run_dag):
+    with new_dag() as dag:
+        task(task_id="fetch", map_index_template="{{ set_by_the_task }}")(lambda name: boom()).expand(
+            name=["a"]
+        )
+        task(task_id="real", map_index_template="{{ set_by_nobody }}")(lambda name: name).expand(name=["a"])
+    result = run_dag(dag, stub={"fetch": 1})
+    assert result == {"fetch[0]": succeeded(), "real[0]": failed(match="set_by_nobody")}
+
+
 def test_a_stubs_value_is_branched_on(run_dag):
     with new_dag() as dag:
         task.branch(task_id="choose")(boom)() >> [step("left"), step("right")]

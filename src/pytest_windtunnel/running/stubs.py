@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+import jinja2
+
 from pytest_windtunnel.compat import names, operators
 from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.running.clock import now
@@ -81,9 +83,20 @@ def _answer(value: Any) -> Answer:
         if isinstance(value, type) and issubclass(value, BaseException):
             raise value
         context["task"] = context["ti"].task  # On Airflow 3.0 it is not the rendered one.
-        return value(context) if callable(value) else value
+        result = value(context) if callable(value) else value
+        _drop_unknown_label(context)
+        return result
 
     return answer
+
+
+def _drop_unknown_label(context: Any) -> None:
+    """`map_index_template` is rendered last, and may read names that the task's own work would have set."""
+    if template := context.get("map_index_template"):
+        try:
+            context["task"].dag.get_template_env().from_string(template).render(context)
+        except jinja2.UndefinedError:
+            context["map_index_template"] = None
 
 
 def install(operator: Any, answer: Answer) -> None:
