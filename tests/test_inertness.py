@@ -75,7 +75,7 @@ AIRFLOW_PROBE = """
 
 
 def with_and_without(project, *args, status=1):
-    volatile = r"(?m)^plugins:.*$|in \d+\.\d+s.*|=+"
+    volatile = r"(?m)^plugins:.*$|^\S+Z |in \d+\.\d+s.*|=+"
     runs = (project.run(*args, *flags).expect(status) for flags in ([], ["-pno:pytest_windtunnel"]))
     return [re.sub(volatile, "", run.output) for run in runs]
 
