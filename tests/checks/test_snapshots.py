@@ -96,19 +96,22 @@ def test_updating_a_sample_is_refused_and_the_flag_enables_nothing(project):
     assert not (project.path / "snapshots").exists()
 
 
-@pytest.mark.parametrize("names_its_file", [True, False])
-def test_a_run_of_one_subfolder_neither_misses_nor_drops_the_snapshots_of_the_others(project, names_its_file):
-    project.write({"dags/sales/refunds.py": healthy("refunds"), "dags/sales/gone.py": healthy("gone")})
+def test_a_run_of_one_subfolder_neither_misses_nor_drops_the_snapshots_of_the_others(project):
+    paths = "older", "sales/refunds", "sales/gone", "sales/older_gone"
+    project.write({f"dags/{path}.py": healthy(path.removeprefix("sales/")) for path in paths})
     check(project, "--airflow-smoke-update").expect(0)
-    for name, content in () if names_its_file else snapshots(project).items():
-        older = {key: value for key, value in json.loads(content).items() if key != "windtunnel_source"}
+    # As 0.1.0 wrote them, without their Dag's file.
+    for name in "older.json", "older_gone.json":
+        older = json.loads(snapshots(project)[name])
+        del older["windtunnel_source"]
         project.write({f"snapshots/{name}": json.dumps(older)})
     check(project, "--dag-folder=dags/sales").expect(0)
-    (project.path / "dags/sales/gone.py").unlink()
+    for name in "gone.py", "older_gone.py":
+        (project.path / "dags/sales" / name).unlink()
     check(project, "--dag-folder=dags/sales", "--airflow-smoke-update").expect(0)
-    assert snapshots(project).keys() == {"orders.json", "refunds.json", *["gone.json"] * (not names_its_file)}
+    assert snapshots(project).keys() == {"orders.json", "older.json", "refunds.json", "older_gone.json"}
     check(project, "--airflow-smoke-update").expect(0)
-    assert snapshots(project).keys() == {"orders.json", "refunds.json"}
+    assert snapshots(project).keys() == {"orders.json", "older.json", "refunds.json"}
 
 
 def test_a_value_or_a_placeholder_hides_no_change_beside_it_and_is_no_change_itself(project):
