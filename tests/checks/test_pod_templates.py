@@ -18,11 +18,13 @@ def pod(says, arguments):
 FAILING = {
     "argument": pod("'dss'", "arguments=['{{ dss }}']"),
     "method": pod("'strftim'", "cmds=['{{ logical_date.strftim() }}']"),
-    "environment_as_a_dict": pod("'dss'", "env_vars={'DAY': '{{ dss }}'}"),
-    "environment_as_objects": pod("'dss'", "env_vars=[k8s.V1EnvVar(name='DAY', value='{{ dss }}')]"),
+    "environment_as_a_dict": pod("env_vars['DAY'] of", "env_vars={'DAY': '{{ dss }}'}"),
+    "environment_as_objects": pod(
+        "env_vars['DAY'] of", "env_vars=[k8s.V1EnvVar(name='DAY', value='{{ dss }}')]"
+    ),
     "limit": pod("'sise'", "container_resources=k8s.V1ResourceRequirements(limits={'cpu': '{{ sise }}'})"),
     "claim_of_a_volume": pod(
-        "volumes.persistent_volume_claim.claim_name",
+        "volumes['a'].persistent_volume_claim.claim_name",
         "volumes=[k8s.V1Volume(name='a', persistent_volume_claim="
         "k8s.V1PersistentVolumeClaimVolumeSource(claim_name='{{ dss }}'))]",
     ),

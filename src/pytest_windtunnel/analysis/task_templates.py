@@ -243,8 +243,10 @@ class Fields:
         elif operators.definer(type(value), "template_fields") or "template_fields" in _attributes(value):
             self.add_fields(value, f"{path}.")
         elif names := rendering.nested_fields(self.cls, value):
+            # An environment variable has the same path as in a dict, whichever form the provider keeps.
+            owner = f"{path}[{value.name!r}]" if "name" in names else path
             for name in names:
-                self.add(f"{path}.{name}", getattr(value, name, None))
+                self.add(owner if name == "value" else f"{owner}.{name}", getattr(value, name, None))
         elif operators.lineage(type(value)) == frozenset():
             self.passed_over += [
                 (f"{path}.{name}", text) for name, text in _attributes(value).items() if type(text) is str
