@@ -116,14 +116,15 @@ def test_last_failed_runs_the_failed_item_again(project):
 
 
 def test_a_long_parse_shows_progress_on_a_terminal(project):
+    # Three rounds even on four cores.
     project.write(
-        {f"dags/slow_{n}.py": healthy(f"slow_{n}", "import time; time.sleep(0.7)") for n in range(5)}
+        {f"dags/slow_{n}.py": healthy(f"slow_{n}", "import time; time.sleep(0.7)") for n in range(10)}
     )
     ours, theirs = pty.openpty()
     run = project.start(
         "--airflow-smoke", "--dag-folder=dags", INTEGRITY, stdout=theirs, stderr=subprocess.DEVNULL
     )
     assert run.wait(120) == 0
-    assert re.search(rb"parsing Dag files: \d/6", os.read(ours, 1 << 16))
+    assert re.search(rb"parsing Dag files: \d+/11", os.read(ours, 1 << 16))
     os.close(ours)
     os.close(theirs)
