@@ -43,9 +43,7 @@ class Program:
     ) -> None:
         """With `load`, which gives a library's object by its dotted name or None, loaded modules count too."""
         self.user_code = user_code
-        self._folders = [
-            folder for folder in search_path if reads_libraries or os.path.join(folder, "") in user_code
-        ]
+        self._folders = [folder for folder in search_path if reads_libraries or folder in user_code]
         self._load = load
         self._trees: dict[str, ast.Module] = {}
         self._definitions: dict[str, dict[tuple[int, str], FunctionNode]] = {}

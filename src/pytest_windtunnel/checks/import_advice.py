@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from pytest_windtunnel.checks import upgrade_advice
 from pytest_windtunnel.parsing.placeholder_values import holds_placeholder
 from pytest_windtunnel.parsing.placeholders import UNREACHABLE, keys_to_seed
 from pytest_windtunnel.parsing.records import Failure, FileRecord
@@ -49,8 +48,6 @@ _KEYS_NAMED = 8
 
 
 def fix_for(failure: Failure, record: FileRecord, settings: Settings) -> str:
-    if spelling := new_spelling(failure):
-        return spelling
     if failure.missing_module and not holds_placeholder(failure.missing_module):
         return _missing_module(failure.missing_module, settings)
     if _SYSTEM_LIBRARY.search(failure.message):
@@ -78,10 +75,6 @@ def fix_for(failure: Failure, record: FileRecord, settings: Settings) -> str:
         if keys
         else fix
     )
-
-
-def new_spelling(failure: Failure) -> str:
-    return upgrade_advice.for_error(failure.message, (failure.location.via or failure.location).path)
 
 
 def listed(keys: Sequence[str]) -> str:

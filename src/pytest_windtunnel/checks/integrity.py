@@ -82,8 +82,9 @@ def _failure(failure: Failure, record: FileRecord, settings: Settings) -> Findin
         detail += f"\nIts output:\n{record.output}" if record.output.strip() else ""
     # Only the same old spelling, missing package, or words from one helper are sure to be one fault.
     in_helper = f"{failure.location.via} {message}" if failure.location.via else None
-    cause = import_advice.new_spelling(failure) or failure.missing_module or in_helper
-    fix = import_advice.fix_for(failure, record, settings)
+    spelling = upgrade_advice.for_error(failure.message, (failure.location.via or failure.location).path)
+    cause = spelling or failure.missing_module or in_helper
+    fix = spelling or import_advice.fix_for(failure, record, settings)
     return Finding(
         failure.location,
         message,

@@ -12,6 +12,7 @@ from pathlib import Path
 from pytest_windtunnel.checks import wording
 from pytest_windtunnel.compat.context import Absence
 from pytest_windtunnel.compat.version import AIRFLOW
+from pytest_windtunnel.parsing.tries import MISFIT
 from pytest_windtunnel.parsing.user_code import parse_source, read_source
 
 # Keys of the context, and attributes of its objects.
@@ -119,7 +120,7 @@ def for_error(message: str, path: str) -> str:
         r"cannot import name '(\w+)' from 'airflow|'airflow[\w.]*' has no attribute '(\w+)'", message
     ):
         return for_name(name[1] or name[2])
-    if re.search("unexpected keyword argument|Invalid arguments were passed", message):
+    if MISFIT.search(message):
         keywords = dict.fromkeys(re.findall(r"(?:argument |[{,] ?)'(\w+)'", message))
         return " ".join(filter(None, map(for_argument, keywords)))
     return ""
@@ -137,8 +138,10 @@ def for_argument(keyword: str) -> str:
 
 def for_name(name: str) -> str:
     """For a class or a function that was imported from a place where Airflow no longer has it."""
-    if AIRFLOW < (3, 0) or name in _GONE:
-        return _GONE[name] if AIRFLOW >= (3, 0) else ""
+    if AIRFLOW < (3, 0):
+        return ""
+    if name in _GONE:
+        return _GONE[name]
     new = _RENAMED.get(name, name)
     advice = f"`from {module} import {new}`" if (module := _module_of(new)) else ""
     if new != name:

@@ -163,7 +163,7 @@ class _ForkServer:
     def forget_folders(self) -> None:
         """The import system remembers which folders of `sys.path` are missing, and what the others hold."""
         for folder in list(sys.path_importer_cache):
-            if os.path.join(folder, "") in self._user_code:
+            if folder in self._user_code:
                 del sys.path_importer_cache[folder]
 
     def compile_helpers(self, paths: list[str]) -> None:

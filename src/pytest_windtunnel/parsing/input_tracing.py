@@ -146,7 +146,7 @@ class InputTrace:
             self._path("write", os.path.join(os.path.dirname(self._temporary[-1]), "tmp"))
         elif module == "tempfile":
             pass
-        elif event == "open" and args[1] and self._subject(args[0]) and os.path.isdir(args[0]):
+        elif event == "open" and args[1] and os.path.isdir(args[0]):
             # Only `os.open`, which names no mode, can open a folder. Libraries try those of `sys.path` as zip files.
             self._path("probe", args[0])
         elif event == "open":
@@ -288,7 +288,7 @@ class InputTrace:
         if path.startswith(f"{home}/"):
             # The sandbox is new on every run, and so are its copies of the user's folders.
             return f"<home>{path.removeprefix(home)}"
-        return path if plain != home and os.path.join(plain, "") in self._user_code else None
+        return path if plain != home and plain in self._user_code else None
 
     def _note(self, name: str) -> None:
         if name not in self.inputs:

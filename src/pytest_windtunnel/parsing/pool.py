@@ -164,7 +164,7 @@ class Pool:
     def import_folders(self, root: str) -> list[str]:
         """The folders of the user's that a Dag file below `root` can import from."""
         folders = dict.fromkeys((*self.state.path, root))
-        return [folder for folder in folders if os.path.join(folder, "") in self.user_code]
+        return [folder for folder in folders if folder in self.user_code]
 
     def import_reader(self, root: str) -> preload.ImportReader:
         reader, self._reader, folders = self._reader, None, self.import_folders(root)

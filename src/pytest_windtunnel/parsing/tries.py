@@ -13,7 +13,8 @@ from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState
 from pytest_windtunnel.parsing.placeholders import furthest
 from pytest_windtunnel.parsing.records import Failure, FileRecord, Finding
 
-_MISFIT = re.compile("unexpected keyword argument|Invalid arguments were passed")
+# Python's and Airflow's words for an argument that the callee does not take.
+MISFIT = re.compile("unexpected keyword argument|Invalid arguments were passed")
 
 
 class Try(NamedTuple):
@@ -113,5 +114,5 @@ class Tries:
 
 def _is_the_files_own(failure: Failure) -> bool:
     """Libraries that came in another order take away no module, name or parameter, and spoil no syntax."""
-    is_misfit = failure.kind == "TypeError" and bool(_MISFIT.search(failure.message))
+    is_misfit = failure.kind == "TypeError" and bool(MISFIT.search(failure.message))
     return bool(failure.missing_module) or is_misfit or failure.kind in ("SyntaxError", "NameError")
