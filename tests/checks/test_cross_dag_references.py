@@ -3,7 +3,7 @@ import random
 import pytest
 from checks.spellings import ON_3, Spelling, Verdicts, each, fine
 
-from pytest_windtunnel.checks import cross_dag
+from pytest_windtunnel.checks import cross_dag_references
 
 ITEM = "test_cross_dag_references"
 EMPTY = "EmptyOperator(task_id='t')"
@@ -179,4 +179,4 @@ def test_two_crons_meet_exactly_when_a_search_of_every_hour_says_so():
             for hours, days in sides
         ]
         expected = any((hour - delta) % 168 in theirs for hour in ours)
-        assert cross_dag.ever_meet(*series, delta * 3600) == expected, (series, delta)
+        assert cross_dag_references.ever_meet(*series, delta * 3600) == expected, (series, delta)

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 from checks.spellings import Spelling, Verdicts, each, fine
 
-from pytest_windtunnel.parsing.network_spies import driver_address
+from pytest_windtunnel.parsing.spies.network_spies import driver_address
 
 ITEM = "test_no_top_level_network"
 EMPTY = "EmptyOperator(task_id='t')"

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from pytest_windtunnel import Finding, Location
 from pytest_windtunnel.compat.version import AIRFLOW
-from pytest_windtunnel.items import acceptance, baseline
-from pytest_windtunnel.items.acceptance import checked_entries
 from pytest_windtunnel.parsing.corpus import assemble
 from pytest_windtunnel.parsing.records import CorpusDag, Failure, FileRecord, Listing, ParsedFolder
+from pytest_windtunnel.reports import acceptance, baseline
+from pytest_windtunnel.reports.acceptance import checked_entries
 from pytest_windtunnel.settings import Settings
 from support import healthy, source
 

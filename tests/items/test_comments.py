@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_windtunnel.items.comments import WHOLE_FILE, names_by_line
+from pytest_windtunnel.reports.comments import WHOLE_FILE, names_by_line
 from support import healthy, source
 
 C = "# windtunnel: ignore[test_x]"

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_windtunnel import Finding, Location
-from pytest_windtunnel.checks import dag_graph
-from pytest_windtunnel.items import ci_reports, markdown, terminal
-from pytest_windtunnel.items.rows import Row, Tally
+from pytest_windtunnel.checks.shared import dag_graph
+from pytest_windtunnel.reports import ci_reports, markdown, terminal
+from pytest_windtunnel.reports.rows import Row, Tally
 from pytest_windtunnel.settings import Settings
 from support import healthy, source
 

@@ -5,9 +5,9 @@ import socket
 import pytest
 
 from pytest_windtunnel.compat.version import AIRFLOW
-from pytest_windtunnel.parsing.cache import Store
-from pytest_windtunnel.parsing.fingerprints import Fingerprints
+from pytest_windtunnel.parsing.cache.disk_store import Store
 from pytest_windtunnel.parsing.records import Miss, ServerStart
+from pytest_windtunnel.parsing.spies.fingerprints import Fingerprints
 from support import healthy
 
 LOGGED = "import os; print(os.path.basename(__file__)[:-3], file=open('parses', 'a'))\n"

@@ -19,7 +19,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import missing
 
 from pytest_windtunnel.compat import names
-from pytest_windtunnel.parsing.placeholder_values import MARK, holds_placeholder
+from pytest_windtunnel.parsing.lookups.placeholder_values import MARK, holds_placeholder
 from pytest_windtunnel.parsing.user_code import UserCode
 
 # Text that is made from it cannot be judged either.

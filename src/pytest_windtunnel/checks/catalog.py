@@ -78,29 +78,32 @@ class Check:
 
 
 CATALOG = (
-    Check(INTEGRITY, "integrity", in_folder=True, db_test=True),
-    Check(ROUNDTRIP, "roundtrip", serializes=True),
-    Check("test_schedule_sanity", "schedule", serializes=True),
-    Check("test_pool_references_exist", "pools", in_folder=True, db_test=True),
+    Check(INTEGRITY, "dag_bag_integrity", in_folder=True, db_test=True),
+    Check(ROUNDTRIP, "dag_serialization_roundtrip", serializes=True),
+    Check("test_schedule_sanity", "schedule_sanity", serializes=True),
+    Check("test_pool_references_exist", "pool_references_exist", in_folder=True, db_test=True),
     Check(
         "test_no_top_level_variable_access",
-        "top_level_lookups",
+        "no_top_level_variable_access",
         lambda s: s.forbid_variable_access,
         habit=True,
         by_helper=True,
     ),
-    Check("test_no_top_level_io", "top_level_io", lambda s: s.forbid_io, habit=True),
+    Check("test_no_top_level_io", "no_top_level_io", lambda s: s.forbid_io, habit=True),
     Check(
-        "test_no_runtime_varying_dag_args", "varying_arguments", lambda s: s.forbid_varying_args, habit=True
+        "test_no_runtime_varying_dag_args",
+        "no_runtime_varying_dag_args",
+        lambda s: s.forbid_varying_args,
+        habit=True,
     ),
-    Check("test_templates_render", "templates"),
-    Check("test_task_references_exist", "task_references"),
-    Check(CROSS_DAG, "cross_dag", in_folder=True),
-    Check("test_callables_can_run", "callables"),
-    Check("test_keys_exist", "keys", in_folder=True),
-    Check("test_dag_version_is_stable", "versions", habit=True),
-    Check("test_no_lost_dags", "lost_dags", in_folder=True),
-    Check("test_no_top_level_network", "top_level_network", habit=True, by_helper=True),
+    Check("test_templates_render", "templates_render"),
+    Check("test_task_references_exist", "task_references_exist"),
+    Check(CROSS_DAG, "cross_dag_references", in_folder=True),
+    Check("test_callables_can_run", "callables_can_run"),
+    Check("test_keys_exist", "keys_exist", in_folder=True),
+    Check("test_dag_version_is_stable", "dag_version_is_stable", habit=True),
+    Check("test_no_lost_dags", "no_lost_dags", in_folder=True),
+    Check("test_no_top_level_network", "no_top_level_network", habit=True, by_helper=True),
     Check("test_forbid_catchup", "house_style:catchup", lambda s: s.forbid_catchup, habit=True),
     Check(
         "test_no_unbounded_expand",
@@ -113,7 +116,14 @@ CATALOG = (
     Check(
         "test_forbid_default_owner", "house_style:default_owner", lambda s: s.forbid_default_owner, habit=True
     ),
-    Check(SNAPSHOT, "snapshot", lambda s: s.snapshot_dir, in_folder=True, serializes=True, habit=True),
+    Check(
+        SNAPSHOT,
+        "dag_serialization_snapshot",
+        lambda s: s.snapshot_dir,
+        in_folder=True,
+        serializes=True,
+        habit=True,
+    ),
 )
 BUILT_IN = {check.name: check for check in CATALOG}
 

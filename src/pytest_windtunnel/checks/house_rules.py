@@ -12,7 +12,7 @@ import pytest
 
 from pytest_windtunnel.checks.catalog import Check
 from pytest_windtunnel.errors import WindtunnelError
-from pytest_windtunnel.parsing.placeholders import fields_rest_on_placeholders, in_doubt
+from pytest_windtunnel.parsing.lookups.placeholders import fields_rest_on_placeholders, in_doubt
 from pytest_windtunnel.parsing.records import DagCorpus, Finding
 from pytest_windtunnel.settings import Settings
 

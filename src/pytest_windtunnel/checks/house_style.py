@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from pytest_windtunnel.analysis.at_import import walk_import
 from pytest_windtunnel.analysis.values import is_scalar, only
-from pytest_windtunnel.checks.wording import subject
+from pytest_windtunnel.checks.shared.wording import subject
+from pytest_windtunnel.parsing.lookups.placeholders import in_doubt
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.placeholders import in_doubt
 from pytest_windtunnel.parsing.records import Finding
 
 

@@ -15,7 +15,7 @@ from pytest_windtunnel.analysis import task_code
 from pytest_windtunnel.analysis.libraries import Absent, Libraries
 from pytest_windtunnel.analysis.program import module_name
 from pytest_windtunnel.analysis.values import Arguments, Function, Named, Scope
-from pytest_windtunnel.checks import upgrade_advice, wording
+from pytest_windtunnel.checks.shared import upgrade_advice, wording
 from pytest_windtunnel.compat import operators, patching
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 

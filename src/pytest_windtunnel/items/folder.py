@@ -14,11 +14,12 @@ import pytest
 
 from pytest_windtunnel.compat.version import VERSION
 from pytest_windtunnel.errors import SmokeWarning
-from pytest_windtunnel.items import scope, terminal
-from pytest_windtunnel.items.terminal import unseeded_keys
+from pytest_windtunnel.items import scope
 from pytest_windtunnel.items.verdict import FindingsItem
 from pytest_windtunnel.parsing.corpus import log, provider_of
 from pytest_windtunnel.parsing.records import FileRecord
+from pytest_windtunnel.reports import terminal
+from pytest_windtunnel.reports.terminal import unseeded_keys
 
 
 class FolderPlugin:

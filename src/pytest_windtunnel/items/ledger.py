@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_windtunnel.items import scope, terminal
-from pytest_windtunnel.items.baseline import VERSION, Baseline, Entry, baseline_of, path_of
+from pytest_windtunnel.items import scope
 from pytest_windtunnel.parsing.codec import write_atomically
+from pytest_windtunnel.reports import terminal
+from pytest_windtunnel.reports.baseline import VERSION, Baseline, Entry, baseline_of, path_of
 from pytest_windtunnel.settings import Settings
 
 _STALE_SHOWN = 5

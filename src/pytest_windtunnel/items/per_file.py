@@ -15,11 +15,12 @@ import pytest
 from pytest_windtunnel.checks.catalog import BUILT_IN, INTEGRITY, ROUNDTRIP, Check
 from pytest_windtunnel.checks.param_cases import MalformedCases, read_cases
 from pytest_windtunnel.errors import WindtunnelError
-from pytest_windtunnel.items import scope, terminal
+from pytest_windtunnel.items import scope
 from pytest_windtunnel.items.verdict import FindingsItem
 from pytest_windtunnel.parsing.corpus import assemble, provider_of
 from pytest_windtunnel.parsing.jobs import Job
 from pytest_windtunnel.parsing.records import DagCorpus, Finding, Listing, Location, ParsedFolder
+from pytest_windtunnel.reports import terminal
 
 
 class _Unusable(pytest.Collector):

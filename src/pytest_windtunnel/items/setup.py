@@ -42,15 +42,15 @@ def register(config: pytest.Config, settings: Settings) -> None:
     if settings.watch:
         _register_watch(config, settings)
     from pytest_windtunnel.items.folder import FolderPlugin
-    from pytest_windtunnel.items.summary import SummaryPlugin
+    from pytest_windtunnel.reports.summary import SummaryPlugin
 
     config.pluginmanager.register(FolderPlugin(config))
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(SummaryPlugin(config, settings))
     # These write files, so that a run must have one of each.
     if (settings.smoke or settings.collect_folder) and not hasattr(config, "workerinput"):
-        from pytest_windtunnel.items.ci_reports import ReportsPlugin
         from pytest_windtunnel.items.ledger import LedgerPlugin
+        from pytest_windtunnel.reports.ci_reports import ReportsPlugin
 
         config.pluginmanager.register(LedgerPlugin(config, settings))
         config.pluginmanager.register(ReportsPlugin(settings))

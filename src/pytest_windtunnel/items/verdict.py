@@ -13,14 +13,14 @@ import pytest
 
 from pytest_windtunnel import errors
 from pytest_windtunnel.checks.catalog import is_by_helper
-from pytest_windtunnel.checks.integrity import SLOW
-from pytest_windtunnel.items import acceptance, terminal
-from pytest_windtunnel.items.baseline import baseline_of, steady
-from pytest_windtunnel.items.comments import Comments
-from pytest_windtunnel.items.rows import Row, rows_for
-from pytest_windtunnel.items.terminal import unseeded_keys
+from pytest_windtunnel.checks.dag_bag_integrity import SLOW
 from pytest_windtunnel.parsing.corpus import provider_of
 from pytest_windtunnel.parsing.records import DagCorpus, Finding, Location
+from pytest_windtunnel.reports import acceptance, terminal
+from pytest_windtunnel.reports.baseline import baseline_of, steady
+from pytest_windtunnel.reports.comments import Comments
+from pytest_windtunnel.reports.rows import Row, rows_for
+from pytest_windtunnel.reports.terminal import unseeded_keys
 
 # pytest spends four lines on each warning, so more than this many share one.
 _OWN_WARNINGS = 3

@@ -15,14 +15,15 @@ from pathlib import Path
 import pytest
 
 from pytest_windtunnel.errors import WindtunnelError
-from pytest_windtunnel.items import baseline, scope, terminal
+from pytest_windtunnel.items import scope
 from pytest_windtunnel.items.changes import changes_in, folders_below, folders_of
 from pytest_windtunnel.items.restart import AFRESH, RestartPlugin, interrupt_once
 from pytest_windtunnel.items.smoke import CatalogItem
+from pytest_windtunnel.parsing.cache.memory_store import UNKNOWABLE, Snapshot
 from pytest_windtunnel.parsing.corpus import provider_of
-from pytest_windtunnel.parsing.fingerprints import DATA
-from pytest_windtunnel.parsing.memory import UNKNOWABLE, Snapshot
-from pytest_windtunnel.parsing.reaper import fork
+from pytest_windtunnel.parsing.processes.reaper import fork
+from pytest_windtunnel.parsing.spies.fingerprints import DATA
+from pytest_windtunnel.reports import baseline, terminal
 from pytest_windtunnel.settings import Settings
 
 _FINISH = "pytest_sessionfinish"

@@ -19,12 +19,11 @@ import pytest
 from pytest_windtunnel.compat.onimport import lasting_objects
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing import codec
-from pytest_windtunnel.parsing.cache import ParseCache, project_prints
-from pytest_windtunnel.parsing.fingerprints import DATA, Fingerprints, digest
-from pytest_windtunnel.parsing.input_tracing import InputTrace
+from pytest_windtunnel.parsing.cache.disk_store import ParseCache, project_prints
+from pytest_windtunnel.parsing.cache.memory_store import ParseMemory, Snapshot
 from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState, sample_rank
-from pytest_windtunnel.parsing.memory import ParseMemory, Snapshot
-from pytest_windtunnel.parsing.pool import Pool, usable_cores
+from pytest_windtunnel.parsing.processes.pool import Pool, usable_cores
+from pytest_windtunnel.parsing.processes.reset_process import WRAP_HOOK
 from pytest_windtunnel.parsing.records import (
     CorpusDag,
     CorpusDagFileStat,
@@ -33,7 +32,8 @@ from pytest_windtunnel.parsing.records import (
     Listing,
     ParsedFolder,
 )
-from pytest_windtunnel.parsing.reset_process import WRAP_HOOK
+from pytest_windtunnel.parsing.spies.fingerprints import DATA, Fingerprints, digest
+from pytest_windtunnel.parsing.spies.input_tracing import InputTrace
 from pytest_windtunnel.parsing.user_code import UserCode
 from pytest_windtunnel.sandbox.layout import bundle_root
 from pytest_windtunnel.sandbox.lifecycle import sandbox_of

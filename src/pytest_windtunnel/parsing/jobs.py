@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from pytest_windtunnel.parsing.placeholders import PlaceholderPolicy
+from pytest_windtunnel.parsing.lookups.placeholders import PlaceholderPolicy
 from pytest_windtunnel.sandbox.seeds import Seeds
 from pytest_windtunnel.settings import Settings
 

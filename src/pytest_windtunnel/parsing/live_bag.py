@@ -23,8 +23,8 @@ from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing.corpus import CorpusProvider
 from pytest_windtunnel.parsing.jobs import Job
+from pytest_windtunnel.parsing.lookups.placeholders import furthest
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.placeholders import furthest
 from pytest_windtunnel.parsing.records import FileRecord
 from pytest_windtunnel.parsing.user_code import forget_module, parse_source, read_source
 from pytest_windtunnel.sandbox.layout import bundle_root

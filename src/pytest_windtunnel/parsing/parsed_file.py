@@ -22,14 +22,15 @@ import jinja2
 
 from pytest_windtunnel.compat import names, operators, processor, timetables
 from pytest_windtunnel.compat.patching import wrapped
-from pytest_windtunnel.parsing import masking, placeholders
-from pytest_windtunnel.parsing.clock_spies import watch_clock
-from pytest_windtunnel.parsing.environment_spies import watch_environment
+from pytest_windtunnel.parsing import masking
 from pytest_windtunnel.parsing.jobs import TIMED_OUT, Job, StartState, sample_rank
-from pytest_windtunnel.parsing.lookups import Lookups
-from pytest_windtunnel.parsing.network_spies import Attempt, connections_of, open_sockets, watch_network
-from pytest_windtunnel.parsing.placeholder_values import holds_placeholder
+from pytest_windtunnel.parsing.lookups import placeholders
+from pytest_windtunnel.parsing.lookups.answers import Lookups
+from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placeholder
 from pytest_windtunnel.parsing.records import CorpusDag, CorpusTask, Failure, FileRecord, Finding, Location
+from pytest_windtunnel.parsing.spies.clock_spies import watch_clock
+from pytest_windtunnel.parsing.spies.environment_spies import watch_environment
+from pytest_windtunnel.parsing.spies.network_spies import Attempt, connections_of, open_sockets, watch_network
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import Locator, UserCode, modules_after, read_source, shared_tree
 

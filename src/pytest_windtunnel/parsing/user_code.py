@@ -24,8 +24,8 @@ from pytest_windtunnel.parsing.records import Failure, Frame, Location
 _LONGEST_MESSAGE = 4000
 _Place = tuple[str, int]
 _SPIES = (
-    f"{__package__}.input_tracing",
-    f"{__package__}.environment_spies",
+    f"{__package__}.spies.input_tracing",
+    f"{__package__}.spies.environment_spies",
     "pytest_windtunnel.compat.patching",
 )
 _PLUMBING = ("os", "posixpath", "genericpath", "pathlib", "collections.abc", "_collections_abc", *_SPIES)

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 import pytest
 from sqlalchemy.engine import make_url
 
-from pytest_windtunnel.parsing.network_spies import (
+from pytest_windtunnel.parsing.spies.network_spies import (
     LOCAL_HOSTS,
     Attempt,
     connections_of,

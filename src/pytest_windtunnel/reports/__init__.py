@@ -1,0 +1,1 @@
+"""Findings in, text out: the baseline, ignore comments, the terminal, Markdown, SARIF and annotations."""
