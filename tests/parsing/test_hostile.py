@@ -92,8 +92,8 @@ def test_a_flood_of_output_keeps_its_head_and_tail(hostile):
     assert len(failure) < 20_000
 
 
-def test_a_file_that_dies_only_when_forked_passes_with_a_warning(hostile):
-    assert "ok_fork_unsafe.py:0: SmokeWarning: crashed with SIGABRT" in hostile[1].output
+def test_a_file_that_dies_only_when_forked_passes_without_a_word(hostile):
+    assert "ok_fork_unsafe" not in hostile[1].output
 
 
 def test_nothing_that_a_file_starts_outlives_the_run(hostile):

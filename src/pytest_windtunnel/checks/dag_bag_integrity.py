@@ -47,9 +47,6 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
     for record in folder.files:
         yield from (_failure(failure, record, settings) for failure in record.failures)
         yield from _slowness(record, settings)
-        yield from (
-            Finding(Location(record.path), note, warning=True, subject=("forked",)) for note in record.notes
-        )
         if record.excused:
             yield _needs_values(record.excused, record)
         for dag in record.dags:

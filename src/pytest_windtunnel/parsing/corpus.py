@@ -22,6 +22,7 @@ from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.cache.disk_store import ParseCache, project_prints
 from pytest_windtunnel.parsing.cache.memory_store import ParseMemory, Snapshot
 from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState, sample_rank
+from pytest_windtunnel.parsing.processes.conftest_replay import describe_call
 from pytest_windtunnel.parsing.processes.pool import Pool, usable_cores
 from pytest_windtunnel.parsing.processes.reset_process import WRAP_HOOK
 from pytest_windtunnel.parsing.records import (
@@ -234,6 +235,7 @@ class CorpusProvider:
                 dict.fromkeys([*conftests, *(hook.function.__code__.co_filename for hook in hooks)])
             ),
             wrap_hooks=tuple(hook.function for hook in reversed(hooks)),
+            pytest_call=describe_call(config, conftests),
         )
 
     def _shared_folder(self) -> ParsedFolder:

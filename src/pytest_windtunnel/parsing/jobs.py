@@ -55,6 +55,17 @@ def sample_rank(dag_id: str, settings: Settings) -> str:
 
 
 @dataclass(frozen=True, repr=False)
+class PytestCall:
+    """How a new interpreter loads the root conftest files as this run did."""
+
+    arguments: tuple[str, ...] = ()
+    # The pickled value of each of pytest's options.
+    options: dict[str, bytes] = field(default_factory=dict)
+    # pytest's `sys.path`, from which a conftest imports.
+    path: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
 class StartState:
     """The state that every parse starts from, taken once the root conftest files have run."""
 
@@ -71,6 +82,7 @@ class StartState:
     scratch: str | None = None
     # The modules that pytest and its plugins had loaded before any conftest.
     pytest_modules: frozenset[str] = frozenset()
-    # The files of conftests and of other plugins that wrap a parse, for an interpreter that did not inherit them.
+    # The files of conftests and of other plugins that wrap a parse.
     conftests: tuple[str, ...] = ()
     wrap_hooks: tuple[Callable[..., Any], ...] = ()
+    pytest_call: PytestCall = PytestCall()

@@ -187,8 +187,6 @@ class FileRecord:
     # The user's files that the parse imported or read as templates.
     sources: tuple[str, ...] = ()
     output: str = ""
-    # Things to warn of, such as that a second try was needed.
-    notes: tuple[str, ...] = ()
     # For the cache: fingerprints of what the parse read, or None if that cannot be checked later.
     inputs: dict[str, str] | None = None
     # The file and line that first read each input, and what the parse did that cannot be checked later.

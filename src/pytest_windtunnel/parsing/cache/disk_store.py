@@ -127,7 +127,7 @@ def project_prints(state: StartState, written: Sequence[str | None]) -> Fingerpr
 
 
 def reason_not_to_keep(record: FileRecord) -> Miss | None:
-    if record.notes or any(f.kind in ("timeout", "crash", "exit", "MemoryError") for f in record.failures):
+    if any(f.kind in ("timeout", "crash", "exit", "MemoryError") for f in record.failures):
         return Miss("crashed or timed out")
     if record.secrets:
         return Miss("holds a secret in a Dag", ", ".join(sorted(set(record.secrets.values()))))

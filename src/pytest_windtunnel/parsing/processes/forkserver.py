@@ -15,35 +15,25 @@ import faulthandler
 import gc
 import importlib.util
 import os
-import pickle
 import socket
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from pytest_windtunnel.compat import names, patching, processor
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.jobs import Job, StartState
-from pytest_windtunnel.parsing.processes import preload, reset_process
+from pytest_windtunnel.parsing.processes import conftest_replay, new_interpreter, preload, reset_process
 from pytest_windtunnel.parsing.processes.reaper import fork
 from pytest_windtunnel.parsing.records import Listing, ServerStart
 from pytest_windtunnel.parsing.spies.input_tracing import InputTrace
 from pytest_windtunnel.parsing.stopwatch import PATIENCE
 from pytest_windtunnel.parsing.user_code import UserCode, read_source, shared_tree
 
-_ENTRY = """\
-import pickle, sys
-with open(int(sys.argv[1]), "rb") as orders:
-    sys.path[:] = pickle.load(orders)
-    from pytest_windtunnel.parsing.processes.forkserver import new_interpreter_main
-    arguments = pickle.load(orders)
-new_interpreter_main(*arguments)
-"""
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
 # From this many files on, it pays to rehearse again after a preload, and to tidy the server's memory.
@@ -91,6 +81,7 @@ class Channel:
 
 def serve(state: StartState, fd: int) -> None:
     """Idles until the first message, and then answers with a ServerStart."""
+    reset_process.shed_pytest(state)
     channel = Channel(fd)
     with contextlib.suppress(EOFError, ConnectionError):
         channel.receive()
@@ -101,6 +92,7 @@ def serve(state: StartState, fd: int) -> None:
         faulthandler.cancel_dump_traceback_later()
         channel.send(started)
         server.answer_requests()
+    os._exit(0)
 
 
 class _ForkServer:
@@ -220,7 +212,9 @@ class _ForkServer:
         with contextlib.suppress(ConnectionError):
             os.write(channel, b"pid %d\n" % os.getpid())
         if in_new_interpreter:
-            become_new_interpreter(self._state, channel, is_child=True)
+            new_interpreter.become(
+                after_conftests(self._state, _parse_unforked, channel), self._state, [channel]
+            )
         child.run(self._state, self._user_code, self._preloaded, channel)
 
     def _be_branch(self, libraries: list[str], root: str, fd: int) -> None:
@@ -242,24 +236,13 @@ class _ForkServer:
             yield trace
 
 
-def become_new_interpreter(state: StartState, channel: int, *, is_child: bool) -> NoReturn:
-    """It then serves as a fork server, or parses one file."""
-    # A file without a name, since the state holds secrets.
-    with tempfile.TemporaryFile() as orders:
-        pickle.dump([*state.path, os.path.dirname(sys.modules["pytest_windtunnel"].__path__[0])], orders)
-        pickle.dump((replace(state, wrap_hooks=()), channel, is_child), orders)
-        orders.seek(0)
-        for fd in (orders.fileno(), channel):
-            os.set_inheritable(fd, True)
-        os.execve(sys.executable, [sys.executable, "-c", _ENTRY, str(orders.fileno())], state.environ)
+def after_conftests(state: StartState, main: Callable[..., None], fd: int) -> Callable[[], None]:
+    """What a new interpreter runs in place of `main(state, fd)`."""
+    return partial(conftest_replay.run_after_conftests, replace(state, wrap_hooks=()), partial(main, fd=fd))
 
 
-def new_interpreter_main(state: StartState, channel: int, is_child: bool) -> None:
+def _parse_unforked(state: StartState, fd: int) -> None:
     reset_process.shed_pytest(state)
-    state = reset_process.load_conftests(state)
-    if not is_child:
-        serve(state, channel)
-        os._exit(0)
     user_code = UserCode(state.folders)
     # What Airflow says as it starts is not the file's output.
     output = os.dup(1)
@@ -268,7 +251,7 @@ def new_interpreter_main(state: StartState, channel: int, is_child: bool) -> Non
     from pytest_windtunnel.parsing.processes import child
 
     _redirect_output(output)
-    child.run(state, user_code, preload.Preloaded(), channel)
+    child.run(state, user_code, preload.Preloaded(), fd)
 
 
 def _redirect_output(fd: int) -> None:

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from typing import Any
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing import masking
 from pytest_windtunnel.parsing.jobs import Job, StartState
-from pytest_windtunnel.parsing.processes import forkserver, preload, reset_process
+from pytest_windtunnel.parsing.processes import forkserver, new_interpreter, preload
 from pytest_windtunnel.parsing.processes.child_handle import TICK, ChildHandle
 from pytest_windtunnel.parsing.processes.reaper import Reaper
 from pytest_windtunnel.parsing.processes.tries import Result, Steps, Tries, Try
@@ -92,6 +92,7 @@ class Pool:
     """Forks a server at once, to freeze this moment's state. The server imports Airflow when first needed.
 
     If it is lost, a new interpreter takes its place, since another fork of pytest would no longer be clean.
+    Where forks are unsafe, the server is a new interpreter from the start.
     """
 
     def __init__(self, state: StartState, *, keeps_servers: bool = False) -> None:
@@ -108,7 +109,8 @@ class Pool:
         # What can be done for the first parse while Airflow loads, and the reader that it fills.
         self._chores: Iterator[object] = iter(())
         self._reader: preload.ImportReader | None = None
-        self._open(in_new_interpreter=False)
+        if new_interpreter.forks_are_safe():
+            self._open(in_new_interpreter=False)
 
     def refresh(self, is_current: Callable[[dict[str, str] | None], bool]) -> None:
         """After the project has changed: give up the servers that have died, or whose libraries read a changed file."""
@@ -235,18 +237,16 @@ class Pool:
         self._is_a_fork, self._is_starting = not in_new_interpreter, False
         self._started = None
 
-        def main() -> None:
-            if in_new_interpreter:
-                forkserver.become_new_interpreter(self.state, server.theirs, is_child=False)
-            reset_process.shed_pytest(self.state)
-            forkserver.serve(self.state, server.theirs)
-
+        main: Callable[[], None] = partial(forkserver.serve, self.state, server.theirs)
+        if in_new_interpreter:
+            main = forkserver.after_conftests(self.state, forkserver.serve, server.theirs)
         self._reaper = Reaper(
             main,
+            self.state,
             output=self._log.fileno(),
             ours=server.channel.fd,
             theirs=server.theirs,
-            scratch=self.state.scratch,
+            in_new_interpreter=in_new_interpreter,
         )
 
     @contextlib.contextmanager

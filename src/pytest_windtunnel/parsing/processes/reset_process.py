@@ -12,7 +12,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -64,28 +63,6 @@ def shed_pytest(state: StartState) -> None:
 
 def _is_pytests(thing: object) -> bool:
     return type(thing).__module__.startswith("_pytest.")
-
-
-def load_conftests(state: StartState) -> StartState:
-    """Repeat, in a new interpreter, the patches and hooks that a fork would have inherited."""
-    if state.conftests:
-        importlib.import_module("pytest")
-    pytest_modules, hooks = frozenset(sys.modules), []
-    for number, path in enumerate(state.conftests):
-        folder, name = os.path.split(path.removesuffix(".py"))
-        while os.path.exists(os.path.join(folder, "__init__.py")):
-            folder, package = os.path.split(folder)
-            name = f"{package}.{name}"
-        spec = importlib.util.spec_from_file_location(name if "." in name else f"{name}_{number}", path)
-        assert spec
-        assert spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        sys.path.insert(0, folder)
-        spec.loader.exec_module(module)
-        sys.path[:] = state.path
-        os.environ.update(state.environ)
-        hooks += [getattr(module, WRAP_HOOK)] if hasattr(module, WRAP_HOOK) else []
-    return replace(state, wrap_hooks=tuple(reversed(hooks)), pytest_modules=pytest_modules)
 
 
 def forget_pytests_packages(pytest_modules: frozenset[str], user_code: UserCode) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from pytest_windtunnel.parsing import masking
 from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState
 from pytest_windtunnel.parsing.lookups.placeholders import furthest
+from pytest_windtunnel.parsing.processes import new_interpreter
 from pytest_windtunnel.parsing.records import Failure, FileRecord, Finding
 from pytest_windtunnel.parsing.spies.input_tracing import joined
 
@@ -46,8 +47,7 @@ class Tries:
         self._inputs: dict[str, str] | None = {}
         self._secrets: masking.Secrets = {}
         self._at_root = False
-        # The signal that ended a forked try, after which the file gets new interpreters.
-        self._fatal_signal: str | None = None
+        self._in_new_interpreter = False
 
     def run(self, job: Job) -> Steps[FileRecord]:
         job, record = yield from self._settle(job)
@@ -58,14 +58,16 @@ class Tries:
 
     def _once(self, job: Job) -> Steps[Result]:
         while True:
-            result = yield Try(job, self._at_root, bool(self._fatal_signal))
+            result = yield Try(job, self._at_root, self._in_new_interpreter)
             self._secrets |= result.secrets
-            if not (result.is_disturbed or (result.fatal_signal and not self._fatal_signal)):
+            if not self._in_new_interpreter and _may_be_the_forks_fault(result):
+                self._at_root = self._in_new_interpreter = True
+            elif result.is_disturbed:
+                self._at_root = True
+            else:
                 # Each try decides what comes next, so the outcome rests on what all of them read.
                 self._inputs = joined(self._inputs, result.record.inputs)
                 return result
-            # Some libraries do not survive a fork, which is no fault of the file.
-            self._at_root, self._fatal_signal = True, result.fatal_signal
 
     def _settle(self, job: Job) -> Steps[tuple[Job, FileRecord]]:
         """The try that got furthest."""
@@ -86,9 +88,6 @@ class Tries:
             if not self._is_in_doubt(result, record):
                 break
             best, unconfirmed, self._at_root = None, record.failures or None, True
-        if self._fatal_signal and not result.fatal_signal:
-            note = f"crashed with {self._fatal_signal} in a forked process, and parsed in a new one"
-            record = replace(record, notes=(note,))
         return job, record if record.failures else replace(record, excused=job.placeholders.excused)
 
     def _trials(self, check: FileCheck, job: Job, record: FileRecord) -> Steps[list[Finding]]:
@@ -110,6 +109,14 @@ class Tries:
     def _is_in_doubt(self, latest: Result, record: FileRecord) -> bool:
         is_odd = not all(map(_is_the_files_own, record.failures))
         return latest.was_preloaded and (is_odd or record.is_slow(self._state.settings.slowpoke_ratio))
+
+
+def _may_be_the_forks_fault(result: Result) -> bool:
+    """Some libraries do not survive a fork. Where forks are unsafe, that may also show as a hang."""
+    if result.fatal_signal:
+        return True
+    has_hung = any(failure.kind == "timeout" for failure in result.record.failures)
+    return has_hung and not new_interpreter.forks_are_safe()
 
 
 def _is_the_files_own(failure: Failure) -> bool:
