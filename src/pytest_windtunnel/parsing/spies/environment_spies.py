@@ -2,37 +2,17 @@
 
 from __future__ import annotations
 
-import ast
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
-from typing import Any
 
 from pytest_windtunnel.compat.patching import wrapped
-from pytest_windtunnel.parsing.user_code import (
-    UserCode,
-    is_library_loading,
-    outer_caller,
-    read_source,
-    shared_tree,
-)
+from pytest_windtunnel.parsing.spies.environment_walks import EVERY_NAME, names_sought
+from pytest_windtunnel.parsing.user_code import UserCode, is_library_loading, outer_caller
 
-_EVERY_NAME = ("",)
-# Walks whose purpose does not show in their loop, by module.
-_SOUGHT = {
-    # Its options are all part of the cache's key.
-    "airflow": (),
-    "pytest_windtunnel": (),
-    # They copy the environment for a program that tells them about this machine, or to put it back later.
-    "platform": (),
-    "ctypes.util": (),
-    "git.cmd": (),
-    "unittest.mock": (),
-    "fsspec.config": ("FSSPEC_",),
-    "urllib.request": ("_PROXY",),
-}
+# The functions of `os` that read one variable by its name.
+_READS_BY_NAME = ("get", "getenv", "getenvb", "__contains__", "pop", "setdefault", "expandvars", "expanduser")
 
 
 @contextmanager
@@ -43,94 +23,61 @@ def watch_environment(
 
     That part is in upper case, and empty where any name may matter. What a walk passes over does not count as read.
     """
-    walking: dict[tuple[CodeType, int], tuple[str, ...]] = {}
-
-    def read(real: Callable[..., Any], environ: object, name: Any) -> Any:
-        __tracebackhide__ = True
-        if isinstance(name, str) and not walking:
-            on_read(name)
-            return real(environ, name)
-        frame = outer_caller()[0]
-        # This package reads by bytes what is not to count.
-        if isinstance(name, str) or (isinstance(name, bytes) and _package(frame) != "pytest_windtunnel"):
-            text = os.fsdecode(name)
-            if any(part in text.upper() for part in walking.get((frame.f_code, frame.f_lineno), _EVERY_NAME)):
-                on_read(text)
-        return real(environ, name)
-
-    def walk(real: Callable[..., Any], environ: object) -> Any:
-        frame = outer_caller()[0]
-        parts = tuple(part.upper() for part in _sought(frame))
-        # A library that copies the environment as it loads looks up no Variable by that.
-        is_idle = parts == _EVERY_NAME and is_library_loading(frame, user_code)
-        walking[frame.f_code, frame.f_lineno] = () if is_idle else parts
-        if on_walk:
-            for part in parts:
-                on_walk(part)
-        return real(environ)
-
-    with wrapped(type(os.environ), "__getitem__", read), wrapped(type(os.environ), "__iter__", walk):
+    spy = _EnvironmentSpy(user_code, on_read, on_walk)
+    environ_class = type(os.environ)
+    with (
+        wrapped(environ_class, "__getitem__", spy.read),
+        wrapped(environ_class, "__iter__", spy.walk),
+        wrapped(environ_class, "__repr__", spy.walk),
+    ):
         yield
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+class _EnvironmentSpy:
+    def __init__(
+        self, user_code: UserCode, on_read: Callable[[str], object], on_walk: Callable[[str], object] | None
+    ) -> None:
+        self._user_code = user_code
+        self._on_read = on_read
+        self._on_walk = on_walk
+        # What the latest walk at each line seeks.
+        self._walks: dict[tuple[CodeType, int], tuple[str, ...]] = {}
+
+    def read(self, real: Callable[..., object], environ: object, name: object) -> object:
+        __tracebackhide__ = True
+        if isinstance(name, str | bytes) and self._counts_as_read(name):
+            self._on_read(os.fsdecode(name))
+        return real(environ, name)
+
+    def walk(self, real: Callable[..., object], environ: object) -> object:
+        frame, _ = outer_caller()
+        parts = names_sought(frame)
+        self._walks[_line_of(frame)] = parts
+        if parts == EVERY_NAME and is_library_loading(frame, self._user_code):
+            # A library that copies the environment as it loads looks up no Variable by that.
+            self._walks[_line_of(frame)] = ()
+        if self._on_walk:
+            for part in parts:
+                self._on_walk(part)
+        return real(environ)
+
+    def _counts_as_read(self, name: str | bytes) -> bool:
+        if isinstance(name, str) and not self._walks:
+            return True
+        frame, called = outer_caller()
+        if isinstance(name, bytes) and _is_ours(frame):
+            # This package reads by bytes what is not to count.
+            return False
+        if called in _READS_BY_NAME:
+            return True
+        parts = self._walks.get(_line_of(frame), EVERY_NAME)
+        upper_name = os.fsdecode(name).upper()
+        return any(part in upper_name for part in parts)
 
 
-def _sought(frame: FrameType) -> tuple[str, ...]:
-    """Parts of the names that can matter to the walk in this frame."""
-    module, package = str(frame.f_globals.get("__name__")), _package(frame)
-    for known in (module, package):
-        if known in _SOUGHT and not module.startswith("airflow.providers."):
-            return _SOUGHT[known]
-    if package == "pydantic_settings":
-        return _settings_fields(frame)
-    if package == "dotenv" and isinstance(value := frame.f_locals.get("value"), str):
-        return tuple(re.findall(r"\$\{([^}:]*)", value))
-    return _prefixes(frame) or _EVERY_NAME
+def _line_of(frame: FrameType) -> tuple[CodeType, int]:
+    return frame.f_code, frame.f_lineno
 
 
-def _settings_fields(frame: FrameType | None) -> tuple[str, ...]:
-    while frame and _package(frame) == "pydantic_settings":
-        source = frame.f_locals.get("self")
-        if type(source).__name__ == "EnvSettingsSource" and hasattr(source, "env_prefix"):
-            prefix, fields = vars(source)["env_prefix"], vars(source)["settings_cls"].model_fields
-            aliases = [field.validation_alias or field.alias for field in fields.values()]
-            return (*(prefix + name for name in fields), *re.findall(r"'([^']*)'", repr(aliases)))
-        frame = frame.f_back
-    return _EVERY_NAME
-
-
-def _prefixes(frame: FrameType) -> tuple[str, ...]:
-    """Those of a loop over the environment that does nothing unless `name.startswith(...)`."""
-    for node in ast.walk(shared_tree(read_source(frame.f_code.co_filename))):
-        match node:
-            case (
-                ast.For(target, walked, [ast.If(test, _, [])])
-                | ast.DictComp(generators=[ast.comprehension(target, walked, [test, *_])])
-                | ast.ListComp(generators=[ast.comprehension(target, walked, [test, *_])])
-                | ast.SetComp(generators=[ast.comprehension(target, walked, [test, *_])])
-                | ast.GeneratorExp(generators=[ast.comprehension(target, walked, [test, *_])])
-            ) if node.lineno <= frame.f_lineno <= (walked.end_lineno or 0):
-                name = ast.unparse(target.elts[0] if isinstance(target, ast.Tuple) else target)
-                is_plain = re.fullmatch(r"(os\.)?environ(\.(items|keys)\(\))?", ast.unparse(walked))
-                match test:
-                    case ast.Call(ast.Attribute(ast.Name(tested), "startswith"), [given]) if (
-                        is_plain and tested == name
-                    ):
-                        return _texts(given, frame)
-    return ()
-
-
-def _texts(node: ast.expr, frame: FrameType) -> tuple[str, ...]:
-    match node:
-        case ast.Constant(value):
-            found: object = value
-        case ast.Name(name):
-            found = frame.f_locals.get(name, frame.f_globals.get(name))
-        case ast.Tuple(members):
-            found = tuple(getattr(member, "value", None) for member in members)
-        case _:
-            return ()
-    texts = found if isinstance(found, tuple) else (found,)
-    return texts if all(isinstance(text, str) for text in texts) else ()
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("pytest_windtunnel.")
