@@ -21,6 +21,7 @@ MATRIX = {
     "3.1": "3.13",
     "3.2": "3.12",
     "3.3": "3.14",
+    "3.4": "3.11",
 }
 PINS = {
     "2.10": ("pytest==7.4.*", "pytest-xdist==3.5.*"),
@@ -28,8 +29,22 @@ PINS = {
     "3.0": ("fastapi<0.118", "cadwyn<6"),
     "3.2": ("fastapi<0.137", "cadwyn<7", "svcs<26"),
 }
+# The default extras of the official image, but for ldap and mysql, which build against system libraries.
+IMAGE_EXTRAS = (
+    "aiobotocore,amazon,async,celery,cncf-kubernetes,common-io,common-messaging,docker,elasticsearch,fab,ftp,git,"
+    "google,google-auth,graphviz,grpc,hashicorp,http,microsoft-azure,odbc,openlineage,pandas,postgres,redis,"
+    "sendgrid,sftp,slack,snowflake,ssh,statsd,uv"
+)
+# The tests whose outcome installed providers can change.
+WITH_PROVIDERS = [
+    "tests/checks/test_pod_templates.py",
+    "tests/promises/test_cache_hits_in_ci.py",
+    "tests/running/test_network_guard.py",
+    "tests/test_inertness.py",
+]
 # The tests that reach the most of `compat` for their time.
 SUBSET = [
+    "tests/compat",
     "tests/parsing/test_parity.py",
     "tests/parsing/test_isolation.py",
     "tests/parsing/test_dag_corpus.py",
@@ -49,8 +64,15 @@ def install(session, *requirements):
     session.install(*requirements, env={"UV_COMPILE_BYTECODE": "1"})
 
 
+def airflow_requirements(airflow):
+    if airflow == "3.4":
+        # Its core is released, and the package that bundles it with providers is still a beta.
+        return ["--override", ".ci/airflow-3.4.txt", "apache-airflow==3.4.0b2"]
+    return [f"apache-airflow=={airflow}.*", *PINS.get(airflow, ())]
+
+
 def run_tests(session, airflow, paths=()):
-    install(session, ".[test]", f"apache-airflow=={airflow}.*", *PINS.get(airflow, ()))
+    install(session, ".[test]", *airflow_requirements(airflow))
     session.run("pytest", "-n", "auto", "--dist", "loadfile", *(session.posargs or paths))
 
 
@@ -64,22 +86,27 @@ def new_environment(session, folder, *requirements):
 
 @nox.session
 def tests(session):
-    """The whole suite, on the newest Airflow."""
+    """The whole suite, on Airflow 3.3."""
     run_tests(session, "3.3")
 
 
 @nox.session
-@nox.parametrize("airflow", ["2.11", "3.0"])
+@nox.parametrize("airflow", ["2.11", "3.0", "3.4"])
 def subset(session, airflow):
-    """A telling part of the suite on an older Airflow."""
+    """A telling part of the suite on another Airflow."""
     run_tests(session, airflow, paths=SUBSET)
 
 
 @nox.session
-def kubernetes(session):
-    """The tests that need the Kubernetes provider, whose presence would slow all others."""
-    install(session, ".[test]", NEWEST, "apache-airflow-providers-cncf-kubernetes")
-    session.run("pytest", "tests/checks/test_pod_templates.py")
+def image(session):
+    """The example and some tests among the providers of the official image, which would slow all others."""
+    # Most of these packages are never imported, so Python compiles the few that are.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    session.install(".[test]", NEWEST, f"apache-airflow[{IMAGE_EXTRAS}]")
+    project = shutil.copytree(ROOT / "examples", Path(session.create_tmp(), "project"), dirs_exist_ok=True)
+    with session.chdir(project):
+        session.run("pytest", "-q")
+    session.run("pytest", "-n", "auto", "--dist", "loadfile", *(session.posargs or WITH_PROVIDERS))
 
 
 @nox.session

@@ -52,3 +52,18 @@ def test_the_flag_starts_at_the_invocation_directory_and_beats_the_key_which_sta
     project.write({"dags/a.py": healthy("a"), "sub/dags/b.py": healthy("b")})
     assert "Dags: dags\n" in project.run("--collect-only", cwd="sub").expect(0).output
     assert "Dags: sub/dags\n" in project.run("--collect-only", "--dag-folder=dags", cwd="sub").output
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="needs pytest 9")
+@pytest.mark.parametrize("seconds", ["60", "60.0", '"60"'])
+def test_pytests_own_toml_table_may_give_a_number_or_its_text(project, seconds):
+    table = f"[tool.pytest]\nairflow_dag_parse_timeout = {seconds}\nairflow_home_retention_count = 2\n"
+    test = "import os\ndef test_own(): assert os.environ['AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT'] == '60.0'"
+    project.write({"pyproject.toml": table, "test_own.py": test}).run("-c", "pyproject.toml").expect(0)
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="needs pytest 9")
+@pytest.mark.parametrize("value", ["2.5", "true", "[2]"])
+def test_a_wrong_value_in_pytests_own_toml_table_names_the_key(project, value):
+    project.write({"pyproject.toml": f"[tool.pytest]\nairflow_home_retention_count = {value}\n"})
+    assert "airflow_home_retention_count: " in project.run("-c", "pyproject.toml").expect(4).output

@@ -5,6 +5,10 @@ class WindtunnelError(Exception):
     """The plugin cannot go on, and the message says what to change."""
 
 
+class MissingNameError(WindtunnelError):
+    """The installed Airflow lacks something that the plugin uses. That says nothing about your Dags."""
+
+
 class DagRunDriveError(RuntimeError):
     """A run cannot be taken any further."""
 

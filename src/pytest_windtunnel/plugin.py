@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_windtunnel import fixtures, hooks, settings
-from pytest_windtunnel.fixtures import markers
+from pytest_windtunnel.fixtures import markers, precedence
 from pytest_windtunnel.items import setup
 from pytest_windtunnel.sandbox import lifecycle
 
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     setup.refuse_rival(pluginmanager)
     pluginmanager.add_hookspecs(hooks)
+    taken = precedence.fixture_names(pluginmanager.get_plugins())
     for name in fixtures.MODULES:
         # Naming them in `pytest_plugins` would have their asserts rewritten.
-        pluginmanager.register(importlib.import_module(name), name)
+        module = importlib.import_module(name)
+        pluginmanager.register(precedence.without_fixtures(module, taken), name)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -59,6 +61,25 @@ def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
     lifecycle.lifecycle_of(session.config).failed = exitstatus not in clean
 
 
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    return _version_notes(config)
+
+
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    if kept := lifecycle.lifecycle_of(config).kept_directory:
+    # Again, since `-q` hides the header, and a run may first use Airflow long after it.
+    for note in _version_notes(config):
+        terminalreporter.line(note, yellow=True)
+    kept = lifecycle.lifecycle_of(config).kept_directory
+    if kept:
         terminalreporter.line(f"The run's Airflow home is kept: {kept}")
+
+
+def _version_notes(config: pytest.Config) -> list[str]:
+    """The line that names an Airflow newer than we know, if this run uses the plugin."""
+    if not lifecycle.lifecycle_of(config).opened:
+        return []
+    from pytest_windtunnel.compat.version import IS_UNTESTED, UNTESTED_NOTE
+
+    if IS_UNTESTED:
+        return [UNTESTED_NOTE]
+    return []

@@ -321,7 +321,7 @@ def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
         flagged = getattr(flags, f"windtunnel_{name}", None)
         source = "key" if flagged is None else "flag"
         try:
-            raw = config.getini(option.key) if flagged is None and option.key else flagged
+            raw = _read_key(config, option.key, option) if flagged is None and option.key else flagged
             if raw not in (None, "", []):
                 base = config.invocation_params.dir if source in option.from_cwd else config.rootpath
                 values[name] = _convert(option, raw, base)
@@ -341,6 +341,18 @@ def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
     # A watch holds its records in memory. One that began on cached records would have no library loaded.
     implied: dict[str, Any] = {"smoke": True, "cache": False} if values.get("watch") else {}
     return Settings(root=config.rootpath, given=frozenset(values), verbose=verbose, **values | implied, **extra)
+
+
+def _read_key(config: pytest.Config, key: str, option: Option) -> Any:
+    """The key's value in the configuration file, where pytest's own TOML table may give a number for a text."""
+    try:
+        return config.getini(key)
+    except (TypeError, pytest.UsageError):
+        if option.kind != "string":
+            raise
+    # Only pytest 9.2 and later can declare a key that takes either.
+    config._parser.addini(key, option.help, type="float", default="")
+    return config.getini(key)
 
 
 def _convert(option: Option, raw: Any, base: Path) -> Any:

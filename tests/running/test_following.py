@@ -11,6 +11,7 @@ from running.kit import (
     TriggerDagRunOperator,
     boom,
     new_dag,
+    since,
     step,
 )
 
@@ -143,3 +144,31 @@ def test_dags_that_start_one_another_for_ever_are_reported(run_dag, monkeypatch)
         TriggerDagRunOperator(task_id="start", trigger_dag_id="again")
     with pytest.raises(DagRunDriveError, match="in a circle"):
         run_dag(dag, follow=True)
+
+
+@since(3, 4)
+@pytest.mark.parametrize(("is_batched", "expected"), [(False, [1, 1]), (True, [2])])
+def test_each_asset_event_gets_a_run_unless_the_dag_batches_them(run_dag, dag_maker, is_batched, expected):
+    from airflow.sdk import AssetTriggeredTimetable
+
+    with dag_maker("reader", schedule=AssetTriggeredTimetable(assets=ORDERS, batch_asset_events=is_batched)):
+        step("count", lambda dag_run=None: len(dag_run.consumed_asset_events))
+    with new_dag() as dag:
+        step("first", outlets=[ORDERS])
+        step("second", outlets=[ORDERS])
+    assert [run["count"].xcom for run in run_dag(dag, follow=True).runs.values()] == expected
+
+
+@since(3, 4)
+def test_a_dag_that_assets_only_hold_back_gets_its_runs_from_the_clock(run_dag, dag_maker, next_runs):
+    from airflow.sdk import AssetAndTimeSchedule, CronTriggerTimetable
+
+    schedule = AssetAndTimeSchedule(
+        timetable=CronTriggerTimetable("0 6 * * *", timezone="UTC"), assets=ORDERS
+    )
+    with dag_maker("reader", schedule=schedule) as reader:
+        step("read")
+    with new_dag() as dag:
+        step("write", outlets=[ORDERS])
+    assert run_dag(dag, follow=True).runs == {}
+    assert next_runs(reader, after=DAY)[0].run_after == DAY + timedelta(hours=6)

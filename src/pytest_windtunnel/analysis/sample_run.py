@@ -68,6 +68,8 @@ class SampleRun:
                     if hasattr(declared, "get_param")
                 }
         own = {"task": Opaque(task, {"task_id": task.task_id}) if is_known else STAND_IN, "params": params}
+        if task is not None and operators.loop_of(task) is not None:
+            own["loop"] = STAND_IN
         return self._shared_values | own
 
 

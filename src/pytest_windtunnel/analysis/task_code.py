@@ -418,7 +418,8 @@ def rendered(value: Any, task: Any, depth: int = 0) -> Value:
 
 
 def _context_of(dag: Any, task: Any) -> Table:
-    keys = context.keys(dated=timetables.undated_runs(dag) != "all", callback=task is None)
+    in_loop = task is not None and operators.loop_of(task) is not None
+    keys = context.keys(dated=timetables.undated_runs(dag) != "all", callback=task is None, in_loop=in_loop)
     items: dict[str, Value] = dict.fromkeys(keys, UNKNOWN)
     items |= dict.fromkeys(keys & {"logical_date", "ds", "ts"}, (Vague.SOMETHING,))
     items |= {"ti": (Runtime.TI,), "task_instance": (Runtime.TI,), "dag_run": (Runtime.RUN,), "dag": (dag,)}

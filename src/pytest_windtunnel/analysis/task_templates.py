@@ -108,14 +108,15 @@ class TaskTemplates:
         if task is None or not (fields := self.fields(task)):
             return
         params = declared_params(dag, task)
-        names = Names(context.keys(), None if params is None else frozenset(params))
+        own_keys = context.keys(in_loop=operators.loop_of(task) is not None)
+        names = Names(own_keys, None if params is None else frozenset(params))
         yield from read(fields.texts, task.template_ext, names)
         if isinstance(label := operators.given(task).get("map_index_template"), str):
             # The task may put any name in the context before this one is rendered.
             yield from read([("map_index_template", label)], (), Names(None, None))
         if operators.is_a(task, "_BashDecoratedOperator"):
             body = self._file.shared(TaskCode).of(task)
-            keys = None if body.extra_keys is None else context.keys() | body.extra_keys
+            keys = None if body.extra_keys is None else own_keys | body.extra_keys
             commands = [(RETURNED_COMMAND, command) for command in body.returns if type(command) is str]
             yield from read(commands, task.template_ext, replace(names, keys=keys))
 

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_windtunnel.checks.shared import import_advice, upgrade_advice
 from pytest_windtunnel.compat import timetables
+from pytest_windtunnel.compat.version import IS_UNTESTED, UNTESTED_NOTE
+from pytest_windtunnel.errors import MissingNameError
 from pytest_windtunnel.parsing.jobs import TIMED_OUT
-from pytest_windtunnel.parsing.records import DagCorpus, Failure, FileRecord, Finding, Location
+from pytest_windtunnel.parsing.records import OWN_FAILURE, DagCorpus, Failure, FileRecord, Finding, Location
 from pytest_windtunnel.settings import Settings
 
 if TYPE_CHECKING:
@@ -72,6 +74,8 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
 
 
 def _failure(failure: Failure, record: FileRecord, settings: Settings) -> Finding:
+    if failure.kind in (OWN_FAILURE, MissingNameError.__name__):
+        return _own_failure(failure)
     message, _, detail = failure.message.partition("\n")
     if failure.dag_id:
         message = f"Dag {failure.dag_id!r} is refused: {message}"
@@ -90,6 +94,15 @@ def _failure(failure: Failure, record: FileRecord, settings: Settings) -> Findin
         frames=failure.frames,
         detail=detail.strip(),
     )
+
+
+def _own_failure(failure: Failure) -> Finding:
+    """The finding for a file that the plugin, through its own fault, could not check."""
+    message, _, detail = failure.message.partition("\n")
+    fix = "This is a failure of pytest-windtunnel, and the file may be right. Please report it."
+    if IS_UNTESTED and UNTESTED_NOTE not in message:
+        fix += f" {UNTESTED_NOTE}"
+    return Finding(failure.location, f"was not checked: {message}", fix, cause=message, detail=detail)
 
 
 def _needs_values(failure: Failure, record: FileRecord) -> Finding:

@@ -18,6 +18,8 @@ _EMPTY_DATABASE = SimpleNamespace(scalar=lambda query: None)
 _FOR_CALLBACKS = frozenset({"exception", "reason", "try_number"})
 # Airflow 3 still declares these, and sets them nowhere.
 _NEVER_SET = frozenset({"test_mode", "expanded_ti_count", "start_date"} if AIRFLOW >= (3, 0) else ())
+# From Airflow 3.4, only for the tasks of a loop.
+_LOOP_KEY = "loop"
 # The XCom key of what a task returns.
 RETURN_KEY = "return_value"
 DATE_KEYS = frozenset(
@@ -41,10 +43,16 @@ class Absence(enum.Enum):
 
 
 @functools.cache
-def keys(*, dated: bool = True, callback: bool = False) -> frozenset[str]:
-    declared = frozenset(names.KNOWN_CONTEXT_KEYS or names.Context.__annotations__)
-    present = declared if callback else declared - _FOR_CALLBACKS - _NEVER_SET
-    return present if dated else present - DATE_KEYS
+def keys(*, dated: bool = True, callback: bool = False, in_loop: bool = False) -> frozenset[str]:
+    """The keys of a task's context, or of a callback's."""
+    present = frozenset(names.KNOWN_CONTEXT_KEYS or names.Context.__annotations__)
+    if not callback:
+        present -= _FOR_CALLBACKS | _NEVER_SET
+    if not callback and not in_loop:
+        present -= {_LOOP_KEY}
+    if not dated:
+        present -= DATE_KEYS
+    return present
 
 
 def is_key_on_any_version(name: str) -> bool:
@@ -91,13 +99,13 @@ def _sample_context(dag: Any, task: Any, interval: tuple[datetime, datetime]) ->
         instance.dag_run = names.DagRun(**run, execution_date=start, data_interval=(start, end))
         instance.start_date = end
         with replaced(inspect.getmodule(names.TaskInstance), "process_params", lambda *args, **kwargs: {}):
-            return dict(instance.get_template_context(session=_EMPTY_DATABASE)._context)
+            return dict(names.read(instance.get_template_context(session=_EMPTY_DATABASE), "context_values"))
     dates = {"logical_date": start, "data_interval_start": start, "data_interval_end": end, "run_after": end}
     instance = _construct(
         names.RuntimeTaskInstance, run | {"task": task, "task_id": task.task_id, "try_number": 1}
     )
     dag_run = _construct(names.RuntimeDagRun, run | dates | {"consumed_asset_events": []})
-    instance._ti_context_from_server = _construct(names.comms.TIRunContext, {"dag_run": dag_run})
+    names.write(instance, "context_from_server", _construct(names.comms.TIRunContext, {"dag_run": dag_run}))
     with replaced(names.task_runner, "process_params", lambda *args, **kwargs: {}):
         return dict(instance.get_template_context())
 

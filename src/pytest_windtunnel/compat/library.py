@@ -49,7 +49,7 @@ def name_of(thing: Any) -> str:
 
 def is_task_function(thing: Any) -> bool:
     """A function under `@task`."""
-    return "_TaskDecorator" in lineage(type(thing))
+    return names.spelling("TaskDecorator") in lineage(type(thing))
 
 
 def is_task_decorator(thing: Any) -> bool:
@@ -94,16 +94,14 @@ def script_globals() -> frozenset[str]:
 
 def type_of_scheme(scheme: str) -> str:
     """The `conn_type` that Airflow gives a Connection whose URI starts so."""
-    return names.ConnectionModel._normalize_conn_type(scheme)
+    return names.normalize_conn_type(scheme)
 
 
 def has_database_hook(conn_type: str | None) -> bool | None:
     """None if no provider here knows the type, or its hook cannot be imported."""
-    from airflow.providers_manager import ProvidersManager
-
     if conn_type in (None, "", "generic"):
         return False
-    hook = ProvidersManager().hooks.get(conn_type)
+    hook = names.ProvidersManager().hooks.get(conn_type)
     try:
         return "DbApiHook" in lineage(pkgutil.resolve_name(hook.hook_class_name))
     except Exception:

@@ -21,6 +21,13 @@ def is_mapped(task: Any) -> bool:
     return names.MappedOperator in type(task).__mro__
 
 
+def loop_of(task: Any) -> Any:
+    """The loop group around the task, or None. Loops came with Airflow 3.4."""
+    if AIRFLOW < (3, 4):
+        return None
+    return names.enclosing_loop(task)
+
+
 def class_of(task: Any) -> type:
     return task.operator_class if is_mapped(task) else type(task)
 
@@ -68,14 +75,14 @@ def is_xcom(thing: object) -> bool:
 
 def given(task: Any) -> Mapping[str, Any]:
     """The arguments of its constructor, defaults included. Of a mapped task, those that all instances share."""
-    return task.partial_kwargs if is_mapped(task) else vars(task).get("_BaseOperator__init_kwargs", {})
+    return task.partial_kwargs if is_mapped(task) else names.read(task, "init_kwargs")
 
 
 def expansions(task: Any) -> list[dict[str, list[Any]]] | None:
     """The sets of arguments that it is mapped over, each with its possible values. None if only a run can tell."""
     if not is_mapped(task):
         return [{}]
-    value = task._get_specified_expand_input().value
+    value = names.read(task, "get_expand_input")().value
     if isinstance(value, dict):
         return [
             {name: list(given) if type(given) in (list, tuple) else [given] for name, given in value.items()}
@@ -87,15 +94,16 @@ def expansions(task: Any) -> list[dict[str, list[Any]]] | None:
 
 def expand_inputs(task: Any) -> list[Any]:
     """What the task and the groups around it are mapped over: each a dict of arguments, a list or an XCom."""
-    inputs = [group._expand_input for group in task.iter_mapped_task_groups()]
+    inputs = [names.read(group, "groups_expand_input") for group in task.iter_mapped_task_groups()]
     return [
-        given.value for given in (*inputs, *([task._get_specified_expand_input()] if is_mapped(task) else []))
+        given.value
+        for given in (*inputs, *([names.read(task, "get_expand_input")()] if is_mapped(task) else []))
     ]
 
 
 def expands_callable(task: Any) -> bool:
     """Whether it is mapped over its function's arguments, and not over the operator's."""
-    return is_mapped(task) and task._expand_input_attr == "op_kwargs_expand_input"
+    return is_mapped(task) and names.read(task, "expand_input_attr") == "op_kwargs_expand_input"
 
 
 def values_of(task: Any, name: str) -> list[Any]:

@@ -7,16 +7,12 @@ import functools
 import inspect
 from typing import Any
 
-from pytest_windtunnel.compat import operators
+from pytest_windtunnel.compat import names, operators
 
-_METHODS = (
-    "render_template_fields",
-    "render_template",
-    "_do_render_template_fields",
-    "get_template_env",
-    "_render",
-)
-_NESTED = "_render_nested_template_fields"
+
+def _rendering_methods() -> list[str]:
+    public = ["render_template_fields", "render_template", "get_template_env"]
+    return [*public, names.spelling("render_fields"), names.spelling("render_one_template")]
 
 
 @functools.cache
@@ -25,7 +21,7 @@ def is_usual(cls: type) -> bool:
     return all(
         _hands_on(vars(base)[name], is_providers=base.__module__.startswith("airflow."))
         for base in cls.__mro__
-        for name in _METHODS
+        for name in _rendering_methods()
         if name in vars(base) and operators.overrides(base, name)
     )
 
@@ -54,13 +50,14 @@ def _hands_on(method: Any, *, is_providers: bool) -> bool:
 
 def nested_fields(cls: type, value: object) -> list[str]:
     """The attributes of a plain object that a provider's operator renders, such as a Kubernetes volume's name."""
-    owner = next(
-        (base for base in cls.__mro__ if _NESTED in vars(base) and base.__module__.startswith("airflow.")),
-        None,
-    )
-    names: list[str] = []
-    if owner and operators.overrides(owner, _NESTED):
-        blank: Any = object.__new__(owner)
-        vars(blank)["_do_render_template_fields"] = lambda parent, fields, *_: names.extend(fields)
-        getattr(blank, _NESTED)(value, {}, None, set())
-    return names
+    render_nested = names.spelling("render_nested_fields")
+    owners = [
+        base for base in cls.__mro__ if render_nested in vars(base) and base.__module__.startswith("airflow.")
+    ]
+    if not owners or not operators.overrides(owners[0], render_nested):
+        return []
+    found: list[str] = []
+    blank: Any = object.__new__(owners[0])
+    vars(blank)[names.spelling("render_fields")] = lambda parent, fields, *_: found.extend(fields)
+    getattr(blank, render_nested)(value, {}, None, set())
+    return found

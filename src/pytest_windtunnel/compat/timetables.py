@@ -43,6 +43,11 @@ def waits_for_assets(dag: Any) -> bool:
     return not _BY_ASSETS.isdisjoint(lineage(type(dag.timetable)))
 
 
+def is_held_for_assets(dag: Any) -> bool:
+    """Whether its runs go by time, and each starts only once its assets have been updated too."""
+    return AIRFLOW >= (3, 4) and bool(dag.timetable.asset_gated)
+
+
 def runs_unasked(dag: Any) -> bool:
     """Whether it has runs that nobody gives a conf."""
     return bool(dag.timetable.can_be_scheduled) or waits_for_assets(dag)
@@ -88,7 +93,7 @@ def _steps(dag: Any, delta: Any, back: Any) -> list[dict[str, Any]] | None:
 
 
 def asset_conditions(dag: Any) -> list[Any]:
-    if not waits_for_assets(dag):
+    if not waits_for_assets(dag) and not is_held_for_assets(dag):
         return []
     return [dag.timetable.asset_condition if AIRFLOW >= (3, 0) else dag.timetable.dataset_condition]
 
@@ -106,7 +111,7 @@ def assets(things: Any) -> Iterator[Any]:
 
 
 def is_alias(asset: Any) -> bool:
-    return bool(lineage(type(asset)) & {"AssetAlias", "DatasetAlias", "_DatasetAliasCondition"})
+    return bool(lineage(type(asset)) & {"AssetAlias", "DatasetAlias", names.spelling("AliasCondition")})
 
 
 def is_reference(asset: Any) -> bool:
@@ -116,7 +121,10 @@ def is_reference(asset: Any) -> bool:
 
 def first_run(scheduler_dag: Any, **restrictions: Any) -> Any:
     """Asks the timetable itself, because the Dag's own method swallows exceptions."""
-    timetable, restriction = scheduler_dag.timetable, scheduler_dag._time_restriction._replace(**restrictions)
+    timetable, restriction = (
+        scheduler_dag.timetable,
+        names.read(scheduler_dag, "time_restriction")._replace(**restrictions),
+    )
     if hasattr(timetable, "next_dagrun_info_v2"):
         return timetable.next_dagrun_info_v2(last_dagrun_info=None, restriction=restriction)
     return timetable.next_dagrun_info(last_automated_data_interval=None, restriction=restriction)
@@ -133,7 +141,7 @@ def next_run(scheduler_dag: Any) -> Any:
 
 def has_any_run(scheduler_dag: Any) -> bool:
     """Whether a run falls between its start and end, even if it was switched on in time."""
-    restriction = scheduler_dag._time_restriction
+    restriction = names.read(scheduler_dag, "time_restriction")
     is_regular = _builtin_name(scheduler_dag.timetable).startswith(("Cron", "Delta"))
     is_bounded = restriction.earliest and restriction.latest
     return not (is_bounded and is_regular) or bool(first_run(scheduler_dag, catchup=True))

@@ -188,4 +188,5 @@ def _summary(corpus: DagCorpus) -> dict[str, Any]:
         "seconds": folder.seconds,
         "reused": folder.reused,
         "misses": codec.dumps(folder.misses),
+        "foreign": list(folder.listing.foreign),
     }

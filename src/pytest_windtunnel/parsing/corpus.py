@@ -263,7 +263,8 @@ class CorpusProvider:
         pool.expect(self.folder, self._job)
         listing = self.list_folder(self.folder) if self.folder.exists() else Listing()
         cache, jobs = self._cache, {path: replace(self._job, path=path) for path in listing.files}
-        left_out = [FileRecord(path, is_left_out=True) for path in jobs if self.settings.reason_to_skip(path)]
+        unchecked = [path for path in jobs if path in listing.foreign or self.settings.reason_to_skip(path)]
+        left_out = [FileRecord(path, is_left_out=True) for path in unchecked]
         for left in left_out:
             del jobs[left.path]
         with lasting_objects() if isinstance(cache, ParseCache) else nullcontext():

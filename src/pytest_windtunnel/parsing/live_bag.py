@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 
 from pytest_windtunnel.compat import names, processor
 from pytest_windtunnel.compat.alarm import alarm_kept
+from pytest_windtunnel.compat.listing import list_files
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing.corpus import CorpusProvider
@@ -166,12 +167,7 @@ def _declared_ids(source: bytes) -> set[object]:
 
 def _list_files(provider: CorpusProvider) -> list[str]:
     provider.require_folder()
-    try:
-        paths = processor.list_files(provider.folder)[0]
-    except RuntimeError as error:
-        raise WindtunnelError(
-            f"Airflow cannot list the Dag folder, and neither will production: {error}"
-        ) from None
+    paths = list_files(provider.folder).imported
     return [path for path in paths if not provider.settings.reason_to_skip(path)]
 
 

@@ -10,6 +10,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+# The kind of a `Failure` that arose in the plugin's own work, and so says nothing about the file.
+OWN_FAILURE = "windtunnel"
+
 
 @dataclass(frozen=True)
 class Location:
@@ -196,7 +199,7 @@ class FileRecord:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     # What went wrong on the file's own defaults, before placeholders took their place.
     excused: Failure | None = None
-    # It is listed in airflow_smoke_skip_files, and so was never imported.
+    # It was never imported: it is listed in airflow_smoke_skip_files, or is in another language.
     is_left_out: bool = False
 
     @property
@@ -226,6 +229,8 @@ class Listing:
     skipped: tuple[str, ...] = ()
     plugin_errors: dict[str, str] = field(default_factory=dict)
     inputs: dict[str, str] | None = None
+    # Those of `files` that define Dags in another language. They are never parsed.
+    foreign: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,11 @@ class SummaryPlugin:
             for line in self._miss_lines(summary["misses"]):
                 terminalreporter.line(for_terminal(line))
         notes = [f"Not checked: {name}: {reason}" for name, reason in self._settings.skip_files.items()]
+        if self._summary and self._summary["foreign"]:
+            paths = [relative(path, self._settings) for path in self._summary["foreign"]]
+            notes.append(
+                f"Not checked: {count(len(paths), 'file')} of Dags in other languages: {', '.join(paths)}"
+            )
         notes += self._placeholder_lines() if self._placeholders else []
         if self._placeholders or self._has_no_dags:
             from pytest_windtunnel.reports import ini_advice

@@ -37,6 +37,8 @@ def has_alias(some: Labels) -> bool:
 
 def run_defaults(dag: Any, given: Mapping[str, Any], *, has_events: bool = False) -> dict[str, Any]:
     """What makes a run one that assets started, if the Dag has no others or the test asks for one. Else nothing."""
+    if timetables.is_held_for_assets(dag):
+        return {}
     has_no_others = timetables.waits_for_assets(dag) and not timetables.runs_by_time(dag)
     if (given.get("run_type") or (RUN_TYPE if has_events or has_no_others else None)) != RUN_TYPE:
         return {}
@@ -91,6 +93,18 @@ def unconsumed_events(dag: Any, session: Any) -> list[Any]:
         return bool(wanted & (labels([getattr(row, _ASSET)]) | aliases))
 
     return list(filter(is_awaited, session.scalars(fresh).unique()))
+
+
+def events_by_run(dag: Any, session: Any) -> list[list[Any]]:
+    """The Dag's unconsumed events, grouped as the scheduler groups them. From 3.4 each may get a run of its own."""
+    if timetables.is_held_for_assets(dag):
+        return []
+    events = unconsumed_events(dag, session)
+    if AIRFLOW < (3, 4) or not events:
+        return [events]
+    timetable = names.coerce_to_core_timetable(dag.timetable)
+    latest = max(event.timestamp for event in events)
+    return [list(group) for _, group in timetable.group_asset_events(events, latest)]
 
 
 def consume(run: Any, events: list[Any], session: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -15,20 +14,12 @@ from pytest_windtunnel.compat.alarm import real_seconds
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.errors import DagRunDriveError
 
-_TIMEZONE_MODULES = (
-    "airflow.utils.timezone",
-    "airflow.sdk.timezone",
-    "airflow._shared.timezones.timezone",
-    "airflow.sdk._shared.timezones.timezone",
-)
+# Each of these modules has a `utcnow`. They go by their names in `compat.names`.
+_TIMEZONE_MODULES = ("timezone", "sdk_timezone", "public_timezone")
 NEVER_MET = "its condition is never met and it has no timeout"
 _NEVER_RUN = "it waits for a Dag run that it triggered, and only run_dag(follow=True) runs that one"
-_SLEEPERS = {
-    "airflow.sensors.base": NEVER_MET,
-    "airflow.sdk.bases.sensor": NEVER_MET,
-    "airflow.operators.trigger_dagrun": _NEVER_RUN,
-    "airflow.sdk.execution_time.task_runner": _NEVER_RUN,
-}
+# The modules that sleep while they wait, and why such a wait may never end.
+_SLEEPERS = {"sensors": NEVER_MET, "run_waiter": _NEVER_RUN}
 
 # After this many rounds each wait doubles, so a week's timeout takes 20 more, not 10,000.
 _EXACT_ROUNDS = 100
@@ -119,11 +110,13 @@ def skipping_waits() -> Iterator[Clock]:
         return utcnow() + clock.skipped
 
     with ExitStack() as stack:
-        for name in (*_TIMEZONE_MODULES, *_SLEEPERS):
-            # Not getattr: the old names of moved modules forward with a warning.
-            members = vars(sys.modules[name]) if name in sys.modules else {}
-            if name in _SLEEPERS and members.get("time") is time:
-                stack.enter_context(replaced(sys.modules[name], "time", _Time(clock, _SLEEPERS[name])))
-            elif name in _TIMEZONE_MODULES and "utcnow" in members:
-                stack.enter_context(wrapped(sys.modules[name], "utcnow", ahead))
+        for name in _TIMEZONE_MODULES:
+            module = names.if_loaded(name)
+            if module:
+                stack.enter_context(wrapped(module, "utcnow", ahead))
+        for name, why_endless in _SLEEPERS.items():
+            module = names.if_loaded(name)
+            # A test may have put a mock there.
+            if module and module.time is time:
+                stack.enter_context(replaced(module, "time", _Time(clock, why_endless)))
         yield clock

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from pytest_windtunnel.compat import operators
+from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat.coordinates import Coordinates, coordinates_of
 from pytest_windtunnel.running import assets, dags, instances, runs, scheduler
 from pytest_windtunnel.running.dags import StoredDags
 from pytest_windtunnel.running.driver import drive
@@ -155,7 +156,9 @@ class DagMaker:
         __tracebackhide__ = True
         for task in made.dag.tasks:
             if type(task.dag) is SerializedDagProxy:  # From `Operator(dag=dag)`.
-                object.__setattr__(task, "dag" if operators.is_mapped(task) else "_dag", made.dag)
+                object.__setattr__(
+                    task, "dag" if operators.is_mapped(task) else names.spelling("operators_dag"), made.dag
+                )
         made.serialized = None
         made.row = self._stored_dags.store(
             made.dag,
@@ -298,19 +301,26 @@ class DagMaker:
             raise ValueError(f"No task {task_id!r}; the Dag has {sorted(self.dag.task_ids)}.")
         run = self._run_for(dag_run, dag_run_kwargs)
         self.session.flush()
-        found = runs.instances(run, self.session)
         task = dag.task_dict.get(task_id)
-        unexpanded = any((ti.task_id, ti.map_index) == (task_id, -1) for ti in found)
+        unexpanded = self._latest_instance(run, task_id, -1)
         if map_index >= 0 and unexpanded and runs.can_expand(task, run, self.session):
-            runs.expand(task, run, self.session)
-            found = runs.instances(run, self.session)
-        for ti in found:
-            if (ti.task_id, ti.map_index) == (task_id, map_index):
-                as_written = scheduler.authoring_dag_schedules()
-                ti.task = self.dag.task_dict[task_id] if as_written else task
+            runs.expand(unexpanded, task, self.session)
+        ti = self._latest_instance(run, task_id, map_index)
+        if ti is None:
+            keys = sorted(instances.key_of(ti, self.session) for ti in runs.instances(run, self.session))
+            raise ValueError(f"No instance {task_key(task_id, map_index)!r}; the run has {keys}.")
+        ti.task = self.dag.task_dict[task_id] if scheduler.authoring_dag_schedules() else task
+        return ti
+
+    def _latest_instance(self, run: Any, task_id: str, map_index: int) -> Any:
+        """The run's instance with that index, or None. In a loop, it is that of the latest iteration."""
+        of_task = [ti for ti in runs.instances(run, self.session) if ti.task_id == task_id]
+        places = [coordinates_of(ti, self.session) for ti in of_task]
+        latest = max((place.iteration for place in places if place.iteration), default=None)
+        for ti, place in zip(of_task, places, strict=True):
+            if place == Coordinates(task_id, map_index, latest):
                 return ti
-        keys = sorted(task_key(ti.task_id, ti.map_index) for ti in found)
-        raise ValueError(f"No instance {task_key(task_id, map_index)!r}; the run has {keys}.")
+        return None
 
     def run_ti(
         self,

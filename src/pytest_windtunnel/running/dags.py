@@ -67,7 +67,7 @@ def _store(dag: Any, bundle: str, version: str | None, session: Any, *, activate
     """Write what the Dag processor writes, commit, and return the serialized Dag's row."""
     with ExitStack() as stack:
         stack.push(lambda failed, *_: failed and session.rollback())
-        if not os.path.exists(names.file_utils.correct_maybe_zipped(dag.fileloc)):
+        if not os.path.exists(names.correct_maybe_zipped(dag.fileloc)):
             reader = "get_code_from_file" if AIRFLOW >= (3, 0) else "bulk_sync_to_db"
             stack.enter_context(wrapped(names.DagCode, reader, lambda *args, **kwargs: "# No file."))
         if AIRFLOW >= (3, 0):

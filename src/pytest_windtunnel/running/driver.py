@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from pytest_windtunnel.compat.context import RETURN_KEY
+from pytest_windtunnel.compat.coordinates import coordinates_of
 from pytest_windtunnel.errors import DagRunDriveError
 from pytest_windtunnel.running import attempts, instances, runs, scheduler, stubs, triggerer
 from pytest_windtunnel.running.clock import NEVER_MET, Clock, now, skipping_waits
@@ -65,10 +66,6 @@ def drive(
     return driver.result()
 
 
-def _key(ti: Any) -> str:
-    return task_key(ti.task_id, ti.map_index)
-
-
 @dataclass
 class _Driver:
     """Gives the runs of one call their turns, on one clock. The first is the test's, and `follow` adds the others."""
@@ -123,7 +120,7 @@ class _Driver:
                 if ti.state != "deferred":
                     continue
                 if self.follows and link_of(run.task_of(ti)) == TRIGGERS:
-                    is_due = run.targets.get(_key(ti)) not in [
+                    is_due = run.targets.get(run.key_of(ti)) not in [
                         later.dag.dag_id for later in active[position + 1 :]
                     ]
                 else:
@@ -151,7 +148,7 @@ class _Driver:
         going = {run.dag.dag_id for run in active}
         held = [(run, ti) for run in reversed(active) for ti in run.tis if ti.state == "scheduled"]
         if held:
-            run, ti = min(held, key=lambda pair: pair[0].targets.get(_key(pair[1])) in going)
+            run, ti = min(held, key=lambda pair: pair[0].targets.get(pair[0].key_of(pair[1])) in going)
             run.attempt(ti)
             run.reload()
         return bool(held)
@@ -176,7 +173,7 @@ class _DrivenRun:
         self.dag = dag
         self.driver, self.session, self.clock = driver, driver.session, driver.clock
         self.scheduler_dag = runs.scheduler_dag(run, self.session)
-        self.position = instances.by_position(dag)
+        self.position = instances.by_position(dag, self.session)
         self.has_ended = False
         # Only skipped waits count, or a breakpoint would time the run out.
         self.limit = None if dag.dagrun_timeout is None else self.clock.skipped + dag.dagrun_timeout
@@ -196,11 +193,14 @@ class _DrivenRun:
         self.run, tis = runs.reload(self.run, self.scheduler_dag, self.session)
         self.tis = sorted(tis, key=self.position)
 
+    def key_of(self, ti: Any) -> str:
+        return instances.key_of(ti, self.session)
+
     def task_of(self, ti: Any) -> Any:
         return self.dag.task_dict[ti.task_id]
 
     def states(self) -> dict[str, Any]:
-        return {_key(ti): ti.state for ti in self.tis}
+        return {self.key_of(ti): ti.state for ti in self.tis}
 
     def step(self) -> bool:
         """One pass of the scheduler, and an attempt at each instance that is due. True if another may do more."""
@@ -214,15 +214,15 @@ class _DrivenRun:
         self.reload()
         if self.run.state != "running":
             return self.end(ending)
-        released_keys = {_key(ti) for ti in released}
-        due = [ti for ti in self.tis if ti.state == "scheduled" or _key(ti) in released_keys]
+        released_keys = {self.key_of(ti) for ti in released}
+        due = [ti for ti in self.tis if ti.state == "scheduled" or self.key_of(ti) in released_keys]
         due = [ti for ti in due if not self.is_held(ti)]
         for ti in due:
             if ti is not due[0]:  # A sibling may have failed or skipped it.
                 ti.refresh_from_db(session=self.session)
             # The scheduler finishes an EmptyOperator itself, and starts some tasks deferred.
             if ti.state in ("success", "deferred"):
-                self.attempts.setdefault(_key(ti))
+                self.attempts.setdefault(self.key_of(ti))
                 if self.answer_for(ti):
                     scheduler.restart(ti, self.session)
             if ti.state == "scheduled":
@@ -233,7 +233,7 @@ class _DrivenRun:
         return False
 
     def answer_for(self, ti: Any) -> stubs.Answer | None:
-        return self.driver.stubs.answer_for(self.task_of(ti), ti.map_index)
+        return self.driver.stubs.answer_for(self.task_of(ti), coordinates_of(ti, self.session))
 
     def is_held(self, ti: Any) -> bool:
         """A sensor on a Dag that is followed starts only when nothing else can."""
@@ -245,12 +245,12 @@ class _DrivenRun:
 
     def prepare_target(self, ti: Any) -> None:
         __tracebackhide__ = True
-        if self.driver.others and _key(ti) not in self.targets:
-            self.targets[_key(ti)] = self.driver.others.prepare_target(ti, self.task_of(ti))
+        if self.driver.others and self.key_of(ti) not in self.targets:
+            self.targets[self.key_of(ti)] = self.driver.others.prepare_target(ti, self.task_of(ti))
 
     def attempt(self, ti: Any) -> None:
         __tracebackhide__ = True
-        key, task, answer = _key(ti), self.task_of(ti), self.answer_for(ti)
+        key, task, answer = self.key_of(ti), self.task_of(ti), self.answer_for(ti)
         self.check_pool(ti)
         if link_of(task) == TRIGGERS and not answer:
             self.prepare_target(ti)
@@ -267,8 +267,7 @@ class _DrivenRun:
         if (cause := self.trigger_errors.pop(key, None)) and made.error:
             made.error.__cause__ = cause
         if ti.state == "up_for_retry":
-            # The delay counts from here, and Airflow 3's worker does not read our clock.
-            scheduler.update(ti, self.session, end_date=now())
+            scheduler.delay_retry(ti, self.session, self.clock.skipped)
         elif ti.state == "up_for_reschedule":
             self.clock.count_round((self.run.id, key), NEVER_MET)
         elif ti.state == "deferred":
@@ -277,7 +276,9 @@ class _DrivenRun:
     def fire(self, ti: Any) -> None:
         __tracebackhide__ = True
         task = self.task_of(ti)
-        self.trigger_errors[_key(ti)] = triggerer.fire(ti, task, self.session, self.driver.trigger_timeout)
+        self.trigger_errors[self.key_of(ti)] = triggerer.fire(
+            ti, task, self.session, self.driver.trigger_timeout
+        )
         self.callback_errors += triggerer.call_back_if_ended(ti, task, self.session)
         self.reload()
 
@@ -289,7 +290,7 @@ class _DrivenRun:
         if slots is None or 0 <= slots < ti.pool_slots:
             state = "does not exist" if slots is None else f"has {slots}"
             raise DagRunDriveError(
-                f"Task {_key(ti)!r} can never start: it needs {ti.pool_slots} slot(s) of pool "
+                f"Task {self.key_of(ti)!r} can never start: it needs {ti.pool_slots} slot(s) of pool "
                 f"{ti.pool!r}, which {state}. Declare the pool in the airflow_pools ini key."
             )
 
@@ -298,7 +299,7 @@ class _DrivenRun:
         for ti in self.tis:
             if not scheduler.is_finished(ti):
                 reasons = scheduler.unmet_dependencies(ti, self.session)
-                lines.append(f"  {_key(ti)}: {' '.join(reasons) or f'it is left {ti.state}'}")
+                lines.append(f"  {self.key_of(ti)}: {' '.join(reasons) or f'it is left {ti.state}'}")
         return DagRunDriveError("\n".join(lines))
 
     def end(self, ending: Any) -> bool:
@@ -319,33 +320,36 @@ class _DrivenRun:
         return self.driver.follows
 
     def task_result(self, ti: Any, xcoms: dict[str, Any]) -> TaskResult:
-        attempt = self.attempts.get(_key(ti))
+        attempt = self.attempts.get(self.key_of(ti))
         if attempt and attempt.choice is not None:
             xcoms.setdefault(RETURN_KEY, attempt.choice)
+        place = coordinates_of(ti, self.session)
+        tries = scheduler.tries_begun(ti)
         return TaskResult(
             task_id=ti.task_id,
-            map_index=ti.map_index,
+            map_index=place.map_index,
+            iteration=place.iteration,
             state=scheduler.state_of(ti),
             xcom=xcoms.get(RETURN_KEY),
             error=attempt.error if attempt else None,
             ti=ti,
             rendered=attempt.rendered if attempt else {},
             xcoms=xcoms,
-            tries=max(ti.try_number, 1) if _key(ti) in self.attempts else ti.try_number,
+            tries=max(tries, 1) if self.key_of(ti) in self.attempts else tries,
         )
 
     def result(self) -> DagRunResult:
         if self.driver.follows:
             self.reload()
-        pushed: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-        for row in runs.xcom_rows(self.run, self.session):
-            pushed[_key(row)][row.key] = worker().decode(row.value)
-        tasks = tuple(self.task_result(ti, pushed[_key(ti)]) for ti in self.tis)
-        fresh = {_key(ti): ti for ti in self.tis}
+        tasks = []
+        for ti, stored in zip(self.tis, runs.stored_xcoms(self.run, self.tis, self.session), strict=True):
+            xcoms = {key: worker().decode(value) for key, value in stored.items()}
+            tasks.append(self.task_result(ti, xcoms))
+        fresh = {self.key_of(ti): ti for ti in self.tis}
         for ti in self.given_tis:
-            if _key(ti) in fresh:
-                scheduler.copy_columns(fresh[_key(ti)], ti)
+            if self.key_of(ti) in fresh:
+                scheduler.copy_columns(fresh[self.key_of(ti)], ti)
         scheduler.copy_columns(self.run, self.given_run)
         self.given_run.dag = self.given_dag or self.scheduler_dag
         self.session.commit()
-        return DagRunResult(self.run, tasks, tuple(self.attempts), self.callback_errors)
+        return DagRunResult(self.run, tuple(tasks), tuple(self.attempts), self.callback_errors)

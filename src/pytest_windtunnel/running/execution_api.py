@@ -15,32 +15,29 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import copy_context
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from uuid import UUID
 
-import httpx
-from airflow import settings
-from airflow.api_fastapi.common.dagbag import dag_bag_from_app
-from airflow.api_fastapi.common.db.common import SessionDep
-from airflow.models import dagbag
-from airflow.sdk.api.client import Client
-from airflow.sdk.execution_time import task_runner
-from airflow.utils.session import create_session
 from fastapi import HTTPException, Response, params, routing
 from fastapi.encoders import jsonable_encoder
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from sqlalchemy.exc import IntegrityError
+from sqlalchemy.ext.asyncio import AsyncSession
 from starlette.routing import compile_path
 
+from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.names import httpx
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.running import logs
 
-_PACKAGE = "airflow.api_fastapi.execution_api.routes"
+_PACKAGE = str(names.place_of("api_routes"))
+# The task instance whose supervisor is making requests. A real server reads it from the request's token.
+_caller: ContextVar[UUID] = ContextVar("caller")
 
 # Most tasks need no others, and assembling the whole API takes a third of a second.
 _COMMON = ("task-instances", "xcoms", "variables", "connections")
@@ -72,14 +69,15 @@ def _table(router: Any, prefix: str = "") -> _Table:
 def _all_routes() -> _Table:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Airflow's, and not the running task's.
-        return _table(importlib.import_module(_PACKAGE).execution_api_router)
+        return _table(names.api_routes.execution_api_router)
 
 
 @functools.cache
 def _common_routes() -> _Table:
     """From their own modules, behind a package whose `__init__` has not run."""
     spec = importlib.util.find_spec(_PACKAGE)
-    assert spec is not None
+    if spec is None:
+        raise names.missing("api_routes")
     unrun = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(_PACKAGE, unrun)
     try:
@@ -105,6 +103,8 @@ class _Call:
     path: dict[str, str]
     session: Any
     response: Response
+    # Closes, after the route, what its dependencies have opened.
+    closing: ExitStack
 
 
 @functools.cache
@@ -114,6 +114,8 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 def _call(function: Any, given: _Call) -> Any:
     result = function(**{name: find(given) for name, find in _plan(function).items()})
+    if inspect.isgenerator(result):
+        return given.closing.enter_context(contextmanager(lambda: result)())
     if not inspect.iscoroutine(result):
         return result
     try:  # Declared async only to spare the server a thread.
@@ -174,9 +176,11 @@ def _finder(name: str, hint: Any, default: Any) -> Callable[[_Call], Any]:
 
 
 def _dependency(name: str, function: Any) -> Callable[[_Call], Any]:
-    if function is get_args(SessionDep)[1].dependency:
+    if function is get_args(names.SessionDep)[1].dependency:
         return lambda given: given.session
-    if function is dag_bag_from_app:
+    if function is get_args(names.AsyncSessionDep)[1].dependency:
+        return lambda given: _AwaitedSession(given.session)
+    if function is names.dag_bag_from_app:
         return lambda given: _new_dag_bag()
     if name == "token":
         return _token
@@ -186,15 +190,44 @@ def _dependency(name: str, function: Any) -> Callable[[_Call], Any]:
 
 
 def _token(given: _Call) -> Any:
-    owner = UUID(given.path.get("task_instance_id", "0" * 32))
+    owner = _caller.get(UUID(int=0))
+    if "task_instance_id" in given.path:
+        owner = UUID(given.path["task_instance_id"])
     return SimpleNamespace(id=owner, claims=SimpleNamespace(scope="execution"))
+
+
+@contextmanager
+def called_by(ti_id: UUID) -> Iterator[None]:
+    """Let the routes know which task instance makes the requests of this block."""
+    token = _caller.set(ti_id)
+    try:
+        yield
+    finally:
+        _caller.reset(token)
+
+
+class _AwaitedSession:
+    """An ordinary session, for a route that awaits the methods of an asynchronous one."""
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._session, name)
+        if not inspect.iscoroutinefunction(getattr(AsyncSession, name, None)):
+            return member
+
+        async def awaitable(*args: Any, **kwargs: Any) -> Any:
+            return member(*args, **kwargs)
+
+        return awaitable
 
 
 def _new_dag_bag() -> Any:
     """One for each request: a cache would serve the Dag of an earlier test."""
     if AIRFLOW >= (3, 1):
-        return dagbag.DBDagBag()
-    return dagbag.DagBag(read_dags_from_db=True, collect_dags=False)
+        return names.DBDagBag()
+    return names.DagBag(read_dags_from_db=True, collect_dags=False)
 
 
 class _TaskRunnerModule(ModuleType):
@@ -212,21 +245,26 @@ class _TaskRunnerModule(ModuleType):
 @contextmanager
 def _own_scoped_session() -> Iterator[None]:
     """Routes commit and close the thread's session, which is also the test's."""
-    registry = settings.Session.registry
+    registry = names.settings.Session.registry
     tests_own = registry()
     registry.clear()
     try:
         yield
     finally:
-        settings.Session.remove()
+        names.settings.Session.remove()
         registry.set(tests_own)
 
 
 def _respond(request: httpx.Request, route: Any, path: dict[str, str]) -> httpx.Response:
     response = Response(status_code=route.status_code or 200)
     try:
-        with logs.on_servers_side(), _own_scoped_session(), create_session(scoped=False) as session:
-            value = _call(route.endpoint, _Call(request, path, session, response))
+        with (
+            logs.on_servers_side(),
+            _own_scoped_session(),
+            names.create_session(scoped=False) as session,
+            ExitStack() as closing,
+        ):
+            value = _call(route.endpoint, _Call(request, path, session, response, closing))
             if isinstance(value, Response):
                 return httpx.Response(value.status_code, headers=value.headers.raw, content=bytes(value.body))
             content = _encode(route, value)
@@ -248,7 +286,7 @@ def _encode(route: Any, value: Any) -> bytes:
     return model.dump_json(checked, by_alias=True, exclude_unset=route.response_model_exclude_unset)
 
 
-class _Client(Client):
+class _Client(names.ApiClient):
     def request(self, method: str, url: str, **options: Any) -> httpx.Response:
         """Past the SDK's retries, since nothing here gets better by waiting, and httpx's cookies and redirects."""
         parts = {name: options.get(name) for name in ("content", "json", "params", "headers")}
@@ -267,5 +305,5 @@ class _Client(Client):
 @functools.cache
 def client() -> Any:
     _load_routes()
-    task_runner.__class__ = _TaskRunnerModule
+    names.task_runner.__class__ = _TaskRunnerModule
     return _Client(base_url=None, token="", dry_run=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import select
 
 from pytest_windtunnel.compat import names, operators, processor, timetables
+from pytest_windtunnel.errors import MissingNameError
 from pytest_windtunnel.running import assets, dags, runs
 from pytest_windtunnel.running.clock import aware, now
 from pytest_windtunnel.running.isolation import fresh_copy, isolated
@@ -76,7 +77,9 @@ class OtherDags:
             self._consumers = list((found | dags.authored).values())
         # Through an alias a task may update any asset.
         is_open = assets.has_alias(outlets)
-        awaited = [(other, assets.awaited(other)) for other in self._consumers or ()]
+        # A Dag that is only held for assets gets its runs from the clock.
+        started = [other for other in self._consumers or () if timetables.waits_for_assets(other)]
+        awaited = [(other, assets.awaited(other)) for other in started]
         return [other for other, wanted in awaited if wanted and (is_open or wanted & outlets)]
 
     def prepare_target(self, ti: Any, task: Any) -> str | None:
@@ -100,8 +103,10 @@ class OtherDags:
                 worker().context_of(ti, fresh_copy(task), self._session) as context,
             ):
                 operator = worker().render(context["ti"], context)
-                dates = operator._get_dttm_filter(context) if link == WAITS else []
+                dates = names.read(operator, "dates_to_wait_for")(context) if link == WAITS else []
                 return getattr(operator, _TARGET[link]), list(dates)
+        except MissingNameError:
+            raise
         except Exception:  # The attempt meets the same error, and fails with it.
             return None, []
         finally:
@@ -123,11 +128,12 @@ class OtherDags:
         __tracebackhide__ = True
         session = self._session
         for dag_id in assets.dags_due(session):
-            if dag := self.included.get(dag_id):
-                events = assets.unconsumed_events(dag, session)
-                assets.consume(
-                    self._queue(dag, assets.run_defaults(dag, {}, has_events=True)), events, session
-                )
+            dag = self.included.get(dag_id)
+            if dag is None:
+                continue
+            for events in assets.events_by_run(dag, session):
+                run = self._queue(dag, assets.run_defaults(dag, {}, has_events=True))
+                assets.consume(run, events, session)
         started = []
         for run in self._queued_runs():
             self._include_id(run.dag_id if run.id not in self._queued_earlier else None)
@@ -149,9 +155,10 @@ def take_turns(operator: Any) -> None:
     """
     link = link_of(operator)
     if link == WAITS or (link == TRIGGERS and operator.wait_for_completion):
-        # Airflow 2's TriggerDagRunOperator keeps the argument under another name.
-        for name in vars(operator).keys() & {"deferrable", "_defer"}:
-            vars(operator)[name] = link == TRIGGERS
+        name = "deferrable"
+        if hasattr(operator, names.FORMER_DEFERRABLE):
+            name = names.FORMER_DEFERRABLE
+        setattr(operator, name, link == TRIGGERS)
 
 
 def _literal_target(task: Any) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from pytest_windtunnel.compat.coordinates import coordinates_of
 from pytest_windtunnel.errors import TaskResolutionError
 from pytest_windtunnel.running import attempts, dags, runs, scheduler, triggerer
 from pytest_windtunnel.running.isolation import fresh_copy, isolated, pass_on_interruption
@@ -13,11 +14,16 @@ from pytest_windtunnel.running.workers import prepare_dag_runs, worker
 from pytest_windtunnel.sandbox import database
 
 
+def key_of(ti: Any, session: Any) -> str:
+    """The name by which results and messages know the instance."""
+    return task_key(*coordinates_of(ti, session))
+
+
 def attempt(ti: Any, task: Any, session: Any, adjust: Callable[[Any], None] | None = None) -> Attempt:
     """`adjust` may change the rendered operator before it executes."""
     __tracebackhide__ = True
     prepare_dag_runs()
-    scheduled_task, key = ti.task, task_key(ti.task_id, ti.map_index)
+    scheduled_task, key = ti.task, key_of(ti, session)
     try:
         with isolated(task, f"Task {key!r}"):
             made = attempts.observed(lambda: worker().execute(ti, fresh_copy(task), session), adjust)
@@ -108,13 +114,18 @@ def operator_of(ti: Any) -> Any:
     )
 
 
-def by_position(dag: Any) -> Callable[[Any], tuple[int, int]]:
-    """A sort key that puts upstream instances first, then lower map indexes."""
-    places = {task.task_id: place for place, task in enumerate(dag.topological_sort())}
-    return lambda ti: (places.get(ti.task_id, len(places)), ti.map_index)
+def by_position(dag: Any, session: Any) -> Callable[[Any], tuple[int, int, int]]:
+    """A sort key that puts upstream instances first, then earlier iterations, then lower map indexes."""
+    ranks = {task.task_id: rank for rank, task in enumerate(dag.topological_sort())}
+
+    def position(ti: Any) -> tuple[int, int, int]:
+        place = coordinates_of(ti, session)
+        return ranks.get(ti.task_id, len(ranks)), place.iteration or 0, place.map_index
+
+    return position
 
 
 def ordered_task_instances(dag_run: Any, dag: Any, *, session: Any = None) -> list[Any]:
     """A run's instances, upstream first and then by map index."""
-    found = runs.instances(dag_run, session or database.session())
-    return sorted(found, key=by_position(dag))
+    session = session or database.session()
+    return sorted(runs.instances(dag_run, session), key=by_position(dag, session))

@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from airflow.sdk.exceptions import ErrorType
-from airflow.sdk.execution_time import comms
-
+from pytest_windtunnel.compat.names import ErrorType, comms
 from pytest_windtunnel.errors import DagRunDriveError
 from pytest_windtunnel.running import logs, wire
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
@@ -65,9 +63,12 @@ class MemoryComms:
 
     def _by_index(self, msg: Any) -> dict[int, Any]:
         wanted = (msg.dag_id, msg.run_id, msg.task_id, msg.key)
+        xcoms = self._inputs.xcoms
+        if getattr(msg, "previous_iteration", False):
+            xcoms = self._inputs.previous_xcoms
         found = {
             key.map_index: value
-            for key, value in self._inputs.xcoms.items()
+            for key, value in xcoms.items()
             if (key.dag_id, key.run_id, key.task_id, key.key) == wanted
         }
         if not found and self._inputs.stands_in(self._task, msg.dag_id, msg.task_id, msg.key):

@@ -23,9 +23,14 @@ class Attempt:
     callback_errors: list[BaseException] = field(default_factory=list)
 
 
-def task_key(task_id: str, map_index: int = -1) -> str:
-    """`task_id`, or `task_id[i]` for an instance of a mapped task."""
-    return task_id if map_index < 0 else f"{task_id}[{map_index}]"
+def task_key(task_id: str, map_index: int = -1, iteration: int | None = None) -> str:
+    """The name of an instance in a result: `load`, `load[0]` if it is mapped, and `load@2` in a loop."""
+    key = task_id
+    if iteration is not None:
+        key += f"@{iteration}"
+    if map_index >= 0:
+        key += f"[{map_index}]"
+    return key
 
 
 def key_of(key: Any) -> Any:
@@ -48,13 +53,15 @@ class TaskResult:
     rendered: dict[str, Any] = field(default_factory=dict, compare=False)
     xcoms: dict[str, Any] = field(default_factory=dict, compare=False)
     tries: int = 0
+    # Counted from 1, for a task in a loop.
+    iteration: int | None = None
 
     def __bool__(self) -> bool:
         return self.state in _GOOD_ENDS
 
     @property
     def key(self) -> str:
-        return task_key(self.task_id, self.map_index)
+        return task_key(self.task_id, self.map_index, self.iteration)
 
     def __repr__(self) -> str:
         return f"<TaskResult {self.key}: {describe(self)}>"
@@ -115,11 +122,11 @@ class DagRunResult:
 
     @property
     def xcoms(self) -> dict[str, Any]:
-        """Return values by task id, without the Nones; a mapped task's is a list by index."""
+        """Return values by task id, without the Nones; a list for a task that is mapped or in a loop."""
         returned = {task.task_id for task in self.tasks if task.xcom is not None}
         values: dict[str, Any] = {}
         for task in self.tasks:
-            if task.task_id in returned and task.map_index < 0:
+            if task.task_id in returned and task.key == task.task_id:
                 values[task.task_id] = task.xcom
             elif task.task_id in returned:
                 values.setdefault(task.task_id, []).append(task.xcom)
@@ -133,6 +140,8 @@ class DagRunResult:
         __tracebackhide__ = True
         if key_of(key) in self._by_key:
             return self._by_key[key_of(key)]
+        if any(task.task_id == key and task.iteration for task in self.tasks):
+            raise KeyError(f"{key!r} is in a loop: give an iteration, as in result['{key}@1']")
         if any(task.task_id == key for task in self.tasks):
             raise KeyError(f"{key!r} is mapped: give an index, as in result[{key!r}, 0]")
         raise KeyError(f"No task {key_of(key)!r}; the run has {', '.join(self._by_key)}")

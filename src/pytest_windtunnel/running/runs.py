@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -134,7 +135,7 @@ def reload(run: Any, dag: Any, session: Any) -> tuple[Any, list[Any]]:
     if fresh is None:
         raise ValueError(f"Run {run.run_id!r} of Dag {run.dag_id!r} is not in the database.")
     fresh.dag = dag
-    set_committed_value(fresh, "_state", names.DagRunState(fresh.state))
+    set_committed_value(fresh, names.spelling("run_state_column"), names.DagRunState(fresh.state))
     for ti in tis:
         ti.task = dag.task_dict.get(ti.task_id)
     return fresh, list(tis)
@@ -155,10 +156,21 @@ def instances(run: Any, session: Any) -> list[Any]:
     return list(session.scalars(query).unique())
 
 
-def xcom_rows(run: Any, session: Any) -> list[Any]:
+def stored_xcoms(run: Any, tis: list[Any], session: Any) -> list[dict[str, Any]]:
+    """What each of these instances has pushed, by key and still encoded."""
     model = names.XComModel
-    query = select(model.task_id, model.map_index, model.key, model.value)
-    return list(session.execute(query.filter_by(dag_id=run.dag_id, run_id=run.run_id)))
+    if AIRFLOW >= (3, 4):
+        # Earlier tries keep their rows.
+        owner_columns = [model.task_instance_id]
+        owners: list[tuple[object, ...]] = [(ti.id,) for ti in tis]
+    else:
+        owner_columns = [model.task_id, model.map_index]
+        owners = [(ti.task_id, ti.map_index) for ti in tis]
+    query = select(model.key, model.value, *owner_columns).filter_by(dag_id=run.dag_id, run_id=run.run_id)
+    pushed: defaultdict[tuple[object, ...], dict[str, Any]] = defaultdict(dict)
+    for key, value, *owner in session.execute(query):
+        pushed[tuple(owner)][key] = value
+    return [pushed[owner] for owner in owners]
 
 
 def refresh_held(ti: Any, session: Any) -> None:
@@ -168,12 +180,15 @@ def refresh_held(ti: Any, session: Any) -> None:
             held.refresh_from_db(session=session)
 
 
-def expand(task: Any, run: Any, session: Any) -> None:
-    """Turn a mapped task's placeholder into its instances, if its input is there yet."""
-    if AIRFLOW >= (3, 0):
-        names.TaskMap.expand_mapped_task(task, run.run_id, session=session)
+def expand(unexpanded: Any, task: Any, session: Any) -> None:
+    """Turn the one row of a mapped task into its instances."""
+    if AIRFLOW >= (3, 4):
+        unexpanded.task = task
+        unexpanded.expand_mapped_task(session=session)
+    elif AIRFLOW >= (3, 0):
+        names.TaskMap.expand_mapped_task(task, unexpanded.run_id, session=session)
     else:
-        task.expand_mapped_task(run.run_id, session=session)
+        task.expand_mapped_task(unexpanded.run_id, session=session)
     session.commit()
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from sqlalchemy import inspect, select
+from sqlalchemy.orm import make_transient, make_transient_to_detached
 from sqlalchemy.orm.attributes import set_committed_value
 
 from pytest_windtunnel.compat import names
@@ -87,8 +88,8 @@ def unmet_dependencies(ti: Any, session: Any) -> list[str]:
 
 def admit(ti: Any, session: Any, **ignored: bool) -> bool:
     """Check an instance's dependencies as a worker does, and count the try if they are met."""
-    ti.refresh_from_db(session=session)
-    new_try = ti.try_number == 0 or ti.state == names.TaskInstanceState.UP_FOR_RETRY
+    refresh(ti, session)
+    new_try = ti.try_number == tries_begun(ti) and (ti.try_number == 0 or ti.state == "up_for_retry")
     # Nothing queued it, which the metric would report with a warning in the test's log.
     with wrapped(names.TaskInstance, "emit_state_change_metric", lambda *args: None):
         if not ti.check_and_change_state_before_execution(session=session, **ignored):
@@ -105,12 +106,48 @@ def mark_success(ti: Any, session: Any) -> None:
 def update(ti: Any, session: Any, **values: Any) -> None:
     """Write columns straight to the row, since the object may have left its session."""
     table = type(ti).__table__
-    key = ("dag_id", "run_id", "task_id", "map_index")
+    key = ["dag_id", "run_id", "task_id", "map_index"]
+    if AIRFLOW >= (3, 4):
+        key = ["id"]
     row = [table.c[name] == getattr(ti, name) for name in key]
     session.execute(table.update().where(*row).values(**values))
     session.commit()
     for name, value in values.items():
         set_committed_value(ti, name, value)
+
+
+def refresh(ti: Any, session: Any) -> None:
+    """Read the instance again. Airflow 3.4 gives each try a row of its own, and `ti` moves on to the newest."""
+    ti.refresh_from_db(session=session)
+    if AIRFLOW < (3, 4) or ti.working_set:
+        return
+    model = names.TaskInstance
+    same = ("dag_id", "run_id", "task_id", "region_id", "region_index")
+    # Queries leave the rows of earlier tries out.
+    newest = session.scalar(select(model).filter_by(**{name: getattr(ti, name) for name in same}))
+    if newest is None:
+        return
+    session.expunge(newest)
+    make_transient(ti)
+    ti.id = newest.id
+    make_transient_to_detached(ti)
+    session.add(ti)
+    ti.refresh_from_db(session=session)
+
+
+def tries_begun(ti: Any) -> int:
+    """How many tries the instance has had. Airflow 3.4 numbers a retry as soon as it is planned."""
+    if AIRFLOW >= (3, 4) and ti.state == "up_for_retry":
+        return ti.try_number - 1
+    return ti.try_number
+
+
+def delay_retry(ti: Any, session: Any, skipped: timedelta) -> None:
+    """Count the delay before the next try on our clock, which is `skipped` ahead of an Airflow 3 worker's."""
+    if AIRFLOW >= (3, 4):
+        update(ti, session, retry_at=ti.next_retry_datetime(session=session) + skipped)
+    else:
+        update(ti, session, end_date=now())
 
 
 def authoring_dag_schedules() -> bool:

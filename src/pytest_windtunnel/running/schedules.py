@@ -41,13 +41,13 @@ class NextRuns:
         with dags.timetable_registered(dag):
             scheduler_dag = processor.deserialize(processor.serialize(dag))
         moment = aware(after or now())
-        timetable, restriction = scheduler_dag.timetable, scheduler_dag._time_restriction
+        timetable, restriction = scheduler_dag.timetable, names.read(scheduler_dag, "time_restriction")
         kinds = operators.lineage(type(timetable))
-        if kinds & {"AssetOrTimeSchedule", "DatasetOrTimeSchedule"}:
+        if kinds & {"AssetOrTimeSchedule", "AssetAndTimeSchedule", "DatasetOrTimeSchedule"}:
             timetable = timetable.timetable
         module = sys.modules[type(timetable).__module__]
         with ExitStack() as stack:
-            if module.__name__ in ("airflow.timetables.interval", "airflow.timetables.trigger"):
+            if module in (names.interval_timetables, names.trigger_timetables):
                 # These can start at a given moment, which spares a walk from the Dag's start. Only the dates of a
                 # fixed step with catchup are counted from there.
                 for owner in (module, names.timezone):

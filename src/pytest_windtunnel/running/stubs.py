@@ -16,6 +16,7 @@ from typing import Any
 import jinja2
 
 from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat.coordinates import Coordinates
 from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.running.clock import now
 from pytest_windtunnel.running.memory import real_path
@@ -23,7 +24,7 @@ from pytest_windtunnel.running.outcomes import task_key
 
 Answer = Callable[[Any], Any]
 StubTable = Mapping[Any, Any]
-_INDEX = re.compile(r"\[\d+\]$")
+_INSTANCE_KEY = re.compile(r"(?P<task_id>.*?)(?P<iteration>@\d+)?(?P<map_index>\[\d+\])?", re.DOTALL)
 
 
 class Stubs:
@@ -43,9 +44,8 @@ class Stubs:
         __tracebackhide__ = True
         tasks = [task for dag in dags for task in dag.tasks]
         ids = sorted({task.task_id for task in tasks})
-        mapped = {task.task_id for task in tasks if operators.expand_inputs(task)} if self._table else set()
         for key in self._table:
-            if isinstance(key, str) and _INDEX.sub("", key) in mapped:
+            if isinstance(key, str) and any(_names_an_instance(key, task) for task in tasks):
                 continue
             if not any(_matches(key, task) for task in tasks):
                 name = key if isinstance(key, str) else key.__name__
@@ -54,11 +54,27 @@ class Stubs:
                     f"stub: {name!r} matches no task. The nearest ids: {', '.join(nearest[:10])}."
                 )
 
-    def answer_for(self, task: Any, map_index: int) -> Answer | None:
+    def answer_for(self, task: Any, place: Coordinates) -> Answer | None:
         """An instance's own key wins, then the task's id, then the first glob or class that matches."""
-        exact = [key for key in (task_key(task.task_id, map_index), task.task_id) if key in self._table]
+        own_keys = [
+            task_key(*place),
+            task_key(place.task_id, iteration=place.iteration),
+            task_key(place.task_id, place.map_index),
+            place.task_id,
+        ]
+        exact = [key for key in own_keys if key in self._table]
         keys = exact or [key for key in self._table if _matches(key, task)]
         return _answer(self._table[keys[0]]) if keys else None
+
+
+def _names_an_instance(key: str, task: Any) -> bool:
+    """Whether the key is one such as `load[0]` or `load@2`, and the task can have that instance."""
+    parts = _INSTANCE_KEY.fullmatch(key)
+    if parts is None or parts["task_id"] != task.task_id:
+        return False
+    if parts["iteration"] and operators.loop_of(task) is None:
+        return False
+    return not parts["map_index"] or bool(operators.expand_inputs(task))
 
 
 def _matches(key: str | type, task: Any) -> bool:
@@ -112,6 +128,9 @@ def install(operator: Any, answer: Answer) -> None:
         own["execute"] = lambda context: operator.execute_complete(
             context, _response(operator, answer(context))
         )
+    elif operators.is_a(operator, "LoopGateOperator"):
+        # The gate's own work records the decision. A stub takes the place of `until`.
+        own["until"] = lambda: answer(names.get_current_context())
     elif hasattr(operator, "do_branch"):
         own["execute"] = lambda context: operator.do_branch(context, answer(context))
     elif operators.is_a(operator, "BranchSQLOperator"):

@@ -10,10 +10,6 @@ from typing import Any, get_args
 
 import psutil
 import structlog
-from airflow.sdk.api.client import ServerResponseError
-from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
-from airflow.sdk.execution_time.comms import ErrorResponse
-from airflow.sdk.execution_time.supervisor import InProcessTestSupervisor, set_supervisor_comms
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.running import execution_api, logs, wire
@@ -22,7 +18,7 @@ from pytest_windtunnel.running import execution_api, logs, wire
 _silent = structlog.wrap_logger(structlog.ReturnLogger(), processors=[lambda *_: ""])
 
 
-class Supervisor(InProcessTestSupervisor):
+class Supervisor(names.InProcessSupervisor):
     """Also the task's end of the line: it is what the task knows as `SUPERVISOR_COMMS`."""
 
     def __init__(self, ti_id: Any) -> None:
@@ -58,30 +54,30 @@ class Supervisor(InProcessTestSupervisor):
     def _answer(self, msg: Any) -> Any:
         __tracebackhide__ = True
         try:
-            with logs.on_servers_side():
-                self._handle_request(msg, _silent, 0)
-        except ServerResponseError as error:
+            with logs.on_servers_side(), execution_api.called_by(self.id):
+                self._dispatch(msg)
+        except names.ServerResponseError as error:
             detail = {
                 "status_code": error.response.status_code,
                 "message": str(error),
                 "detail": error.response.json(),
             }
-            failure = ErrorResponse(error=ErrorType.API_SERVER_ERROR, detail=detail)
-            raise AirflowRuntimeError(failure) from None
+            failure = names.comms.ErrorResponse(error=names.ErrorType.API_SERVER_ERROR, detail=detail)
+            raise names.AirflowRuntimeError(failure) from None
         response, failure = self._thread.reply
         if failure is not None:
-            raise AirflowRuntimeError(failure)
+            raise names.AirflowRuntimeError(failure)
         return response
 
-    def _handle_request(self, msg: Any, log: Any, req_id: int) -> None:
+    def _dispatch(self, msg: Any) -> None:
         # Only the triggerer's supervisor knows these two.
         if type(msg).__name__ == "GetHITLDetailResponse":
-            self.send_msg(self.client.hitl.get_detail_response(msg.ti_id), req_id)
+            self.send_msg(self.client.hitl.get_detail_response(msg.ti_id), request_id=0)
         elif type(msg).__name__ == "UpdateHITLDetail":
             fields = msg.model_dump(include={"ti_id", "chosen_options", "params_input"})
-            self.send_msg(self.client.hitl.update_response(**fields), req_id)
+            self.send_msg(self.client.hitl.update_response(**fields), request_id=0)
         else:
-            super()._handle_request(msg, log, req_id)
+            names.handle_request(self, msg, _silent, 0)
 
     async def asend(self, msg: Any) -> Any:
         return self.send(msg)
@@ -96,7 +92,7 @@ class Supervisor(InProcessTestSupervisor):
 def supervising(ti_id: Any) -> Iterator[Supervisor]:
     supervisor = Supervisor(ti_id)
     try:
-        with set_supervisor_comms(supervisor):
+        with names.set_supervisor_comms(supervisor):
             yield supervisor
     finally:
         supervisor.selector.close()

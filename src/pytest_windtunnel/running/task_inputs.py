@@ -38,12 +38,15 @@ class TaskInputs:
     run_type: str = "manual"
     conf: dict[str, Any] | None = None
     map_index: int = -1
+    iteration: int = 1
     try_number: int = 1
     max_tries: int | None = None
     should_retry: bool | None = None
     task_reschedule_count: int = 0
     ti_id: Any = None
     xcoms: dict[XComKey, Any] = field(default_factory=dict)
+    # What the iteration before has pushed, for a task of a loop.
+    previous_xcoms: dict[XComKey, Any] = field(default_factory=dict)
     xcoms_of_any_task: dict[str, Any] = field(default_factory=dict)
     stood_in: set[XComKey] = field(default_factory=set)  # Where those were written, on Airflow 2.
     variables: dict[str, str] = field(default_factory=dict, repr=False)
@@ -100,6 +103,7 @@ def inputs_for(
     variables: Mapping[str, Any] | None = None,
     connections: Mapping[str, Any] | None = None,
     map_index: int = -1,
+    iteration: int = 1,
     try_number: int = 1,
     run_type: Any = None,
     start_date: datetime | None = None,
@@ -120,6 +124,7 @@ def inputs_for(
         run_type=runs.run_type(run["run_type"]).value,
         conf={**(conf or {}), **(params or {})},
         map_index=map_index,
+        iteration=iteration,
         try_number=try_number,
         max_tries=max_tries,
         ti_id=ti_id,
@@ -128,6 +133,7 @@ def inputs_for(
     )
     for name, value in (xcoms or {}).items():
         _seed(inputs, task, name, value)
+    inputs.previous_xcoms = dict(inputs.xcoms)
     return inputs
 
 

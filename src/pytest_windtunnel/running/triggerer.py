@@ -10,6 +10,7 @@ from typing import Any
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.alarm import real_seconds
+from pytest_windtunnel.compat.coordinates import coordinates_of
 from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.errors import TriggerExecutionError
@@ -75,7 +76,7 @@ def fire(ti: Any, task: Any, session: Any, timeout: float) -> Exception | None:
     row = _row_of(ti, session)
     try:
         with (
-            isolated(task, f"The trigger of task {task_key(ti.task_id, ti.map_index)!r}"),
+            isolated(task, f"The trigger of task {task_key(*coordinates_of(ti, session))!r}"),
             worker().context_of(ti, task, session, process="triggerer") as context,
         ):
             trigger = _rebuild(row, task, context)
@@ -98,7 +99,7 @@ def call_back_if_ended(ti: Any, task: Any, session: Any) -> list[BaseException]:
     event = {"success": "success", "failed": "failure", "up_for_retry": "retry"}.get(ti.state)
     if event and (callbacks := getattr(task, f"on_{event}_callback")):
         return attempts.call_back(
-            callbacks, f"task {task_key(ti.task_id, ti.map_index)!r}", ti, task, session
+            callbacks, f"task {task_key(*coordinates_of(ti, session))!r}", ti, task, session
         )
     return []
 
@@ -174,4 +175,4 @@ def _submit_timeout(ti: Any, session: Any) -> None:
 
 def _settle(ti: Any, session: Any) -> None:
     session.commit()
-    ti.refresh_from_db(session=session)
+    scheduler.refresh(ti, session)

@@ -13,13 +13,6 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from airflow.models import taskinstance
-from airflow.models.dagrun import DagRun
-from airflow.models.taskinstance import TaskInstance, set_current_context
-from airflow.models.taskmap import TaskMap
-from airflow.models.xcom import XCom
-from airflow.utils import task_instance_session
-from airflow.utils.state import DagRunState, TaskInstanceState
 from sqlalchemy import insert, select
 
 from pytest_windtunnel.compat import names
@@ -34,42 +27,43 @@ from pytest_windtunnel.sandbox import database
 
 NEEDS_DATABASE = True
 
-current_context = set_current_context
+current_context = names.set_current_context
 
 _CALLBACKS = [f"on_{event}_callback" for event in ("success", "failure", "retry", "skipped")]
 
 
 def prepare_dag_runs() -> None:
-    """Importing this module has loaded all that they need."""
+    """Load what a run needs, which a test's frozen clock or mocks could keep from loading."""
+    names.load("TaskMap", "xcom_backends", "task_sessions", "TaskInstanceState", "DagRunState")
 
 
 def own_task_session() -> Any:
     """Rendering outside a run leaves a session in this global, and the next run refuses to start."""
-    return replaced(task_instance_session, "__current_task_instance_session", None)
+    return replaced(names.task_sessions, names.spelling("current_task_session"), None)
 
 
 def execute(ti: Any, task: Any, session: Any) -> Attempt:
     """Make one attempt, and refresh `ti`."""
     started = ti.start_date if ti.next_method and ti.start_date else now()
-    scheduler.update(ti, session, state=TaskInstanceState.RUNNING, start_date=started, end_date=None)
+    scheduler.update(ti, session, state=names.TaskInstanceState.RUNNING, start_date=started, end_date=None)
     ti.task = task
     error = None
     # A test's failure must not mail the people on call.
     with (
-        wrapped(TaskInstance, "email_alert", lambda *args, **kwargs: None),
-        wrapped(taskinstance, "_update_rtif", _store_rendered_fields),
+        wrapped(names.TaskInstance, names.spelling("send_failure_email"), lambda *args, **kwargs: None),
+        wrapped(names.task_instance_module, names.spelling("store_rendered_fields"), _store_rendered_fields),
         own_task_session(),
         names.parsing_context(dag_id=ti.dag_id, task_id=ti.task_id),
     ):
         try:
-            ti._run_raw_task(session=session)
+            names.run_raw_task(ti, session=session)
         except BaseException as raised:  # Airflow has recorded the failure; the caller sorts it.
             error = raised
     session.commit()
     ti.refresh_from_db(session=session)
-    if error is not None and ti.state == TaskInstanceState.RUNNING:
+    if error is not None and ti.state == names.TaskInstanceState.RUNNING:
         raise error  # From before the task began, such as a param that is not valid.
-    return Attempt(ti.state and TaskInstanceState(ti.state), error, ti)
+    return Attempt(ti.state and names.TaskInstanceState(ti.state), error, ti)
 
 
 def _store_rendered_fields(real: Callable[..., None], *, ti: Any, rendered_fields: Any) -> None:
@@ -91,7 +85,7 @@ def lasting_context(ti: Any, task: Any, session: Any) -> Any:
 
 def render(ti: Any, context: Any) -> Any:
     ti.task = context["task"] = ti.task.prepare_for_execution()
-    with set_current_context(context):
+    with names.set_current_context(context):
         ti.render_templates(context=context)
     return ti.task
 
@@ -121,8 +115,8 @@ def noting_callback_errors(note: Callable[[BaseException], None]) -> Iterator[No
         real(ti, context, SimpleNamespace(on_execute_callback=noting(task.on_execute_callback)))
 
     with (
-        wrapped(taskinstance, "_run_finished_callback", on_finish),
-        wrapped(TaskInstance, "_run_execute_callback", on_execute),
+        wrapped(names.task_instance_module, names.spelling("run_callbacks"), on_finish),
+        wrapped(names.TaskInstance, names.spelling("run_execute_callback"), on_execute),
     ):
         yield
 
@@ -136,11 +130,11 @@ def instance(task: Any, inputs: TaskInputs) -> Any:
 
 
 def encode(key: XComKey, value: Any) -> Any:
-    return XCom.serialize_value(value, **key._asdict())
+    return names.xcom_backends.XCom.serialize_value(value, **key._asdict())
 
 
 def decode(stored: Any) -> Any:
-    return XCom.deserialize_value(SimpleNamespace(value=stored))
+    return names.xcom_backends.XCom.deserialize_value(SimpleNamespace(value=stored))
 
 
 @contextmanager
@@ -152,7 +146,7 @@ def instance_with(task: Any, inputs: TaskInputs) -> Iterator[Any]:
     seeding.store_variables(inputs.variables, session)
     seeding.store_connections(inputs.connections, session)
     date = aware(inputs.logical_date)
-    run = DagRun(
+    run = names.DagRun(
         dag_id=inputs.dag_id,
         run_id=inputs.run_id,
         execution_date=date,
@@ -161,12 +155,12 @@ def instance_with(task: Any, inputs: TaskInputs) -> Iterator[Any]:
         external_trigger=inputs.run_type == "manual",
         run_type=inputs.run_type,
         conf=inputs.conf,
-        state=DagRunState.RUNNING,
+        state=names.DagRunState.RUNNING,
     )
     run.dag = task.dag
     session.add(run)
     session.flush()
-    ti = TaskInstance(task, run_id=inputs.run_id, map_index=inputs.map_index)
+    ti = names.TaskInstance(task, run_id=inputs.run_id, map_index=inputs.map_index)
     ti.dag_id, ti.try_number = inputs.dag_id, inputs.try_number
     if inputs.max_tries is not None:
         ti.max_tries = inputs.max_tries
@@ -183,7 +177,7 @@ def instance_with(task: Any, inputs: TaskInputs) -> Iterator[Any]:
         for name in [task_ids] if isinstance(task_ids, str | None) else task_ids:
             _seed_stand_ins(task, inputs, name or "", session)
         session.commit()
-        return TaskInstance.xcom_pull(ti, task_ids, *args, **kwargs)
+        return names.TaskInstance.xcom_pull(ti, task_ids, *args, **kwargs)
 
     ti.xcom_pull = xcom_pull
     try:
@@ -204,27 +198,29 @@ def _seed_stand_ins(task: Any, inputs: TaskInputs, task_id: str, session: Any) -
 
 
 def _seed(key: XComKey, stored: Any, session: Any) -> None:
-    run = session.scalar(select(DagRun).filter_by(dag_id=key.dag_id, run_id=key.run_id))
+    run = session.scalar(select(names.DagRun).filter_by(dag_id=key.dag_id, run_id=key.run_id))
     if run is None:
-        run = DagRun(key.dag_id, key.run_id, execution_date=now(), run_type="manual")
+        run = names.DagRun(key.dag_id, key.run_id, execution_date=now(), run_type="manual")
         session.add(run)
         session.flush()
     owner = {name: value for name, value in key._asdict().items() if name != "key"}
-    if session.scalar(select(TaskInstance.task_id).filter_by(**owner)) is None:
-        row = {**owner, "state": TaskInstanceState.SUCCESS, "pool": "default_pool"}
-        session.execute(insert(TaskInstance.__table__).values(**row))
+    if session.scalar(select(names.TaskInstance.task_id).filter_by(**owner)) is None:
+        row = {**owner, "state": names.TaskInstanceState.SUCCESS, "pool": "default_pool"}
+        session.execute(insert(names.TaskInstance.__table__).values(**row))
     row = {**key._asdict(), "dag_run_id": run.id, "value": stored}
-    session.execute(insert(XCom.__table__).values(**row))
+    session.execute(insert(names.xcom_backends.XCom.__table__).values(**row))
     value = decode(stored)
     if key.key == RETURN_KEY and isinstance(value, Sequence | Mapping):
-        session.add(TaskMap(**owner, length=len(value), keys=None))
+        session.add(names.TaskMap(**owner, length=len(value), keys=None))
 
 
 def collect(inputs: TaskInputs) -> None:
     """Bring `inputs.xcoms` up to date."""
-    columns = [getattr(XCom, name) for name in XComKey._fields]
+    columns = [getattr(names.xcom_backends.XCom, name) for name in XComKey._fields]
     dag_ids = {inputs.dag_id} | {key.dag_id for key in inputs.xcoms}
-    rows = database.session().execute(select(*columns, XCom.value).where(XCom.dag_id.in_(dag_ids)))
+    rows = database.session().execute(
+        select(*columns, names.xcom_backends.XCom.value).where(names.xcom_backends.XCom.dag_id.in_(dag_ids))
+    )
     found = {XComKey(*row[:-1]): row[-1] for row in rows}
     inputs.xcoms.clear()
     inputs.xcoms.update({key: value for key, value in found.items() if key not in inputs.stood_in})

@@ -16,23 +16,14 @@ from uuid import UUID
 
 import psutil
 import structlog
-from airflow.sdk.api.datamodels import _generated as sdk_models
-from airflow.sdk.api.datamodels._generated import TaskInstanceState, TIRunContext
-from airflow.sdk.exceptions import ErrorType
-from airflow.sdk.execution_time import comms, task_runner
-from airflow.sdk.execution_time.comms import CommsDecoder, ErrorResponse
-from airflow.sdk.execution_time.supervisor import (
-    ActivitySubprocess,
-    InProcessTestSupervisor,
-    set_supervisor_comms,
-)
-from airflow.sdk.execution_time.xcom import XCom
 from pydantic import TypeAdapter
 from sqlalchemy import select
 from sqlalchemy.engine import Engine
 from sqlalchemy.orm import scoped_session, sessionmaker
 
-from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat.coordinates import coordinates_of
+from pytest_windtunnel.compat.names import comms, sdk_models, set_supervisor_comms, task_runner
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.running import logs, runs, scheduler, wire
@@ -47,25 +38,27 @@ current_context = task_runner.set_current_context
 as_received = wire.as_received
 
 
-_SEND_EMAIL = "_send_error_email_notification" if AIRFLOW >= (3, 2) else "_send_task_error_email"
 _adapter = functools.cache(TypeAdapter)
 
 
 def _runtime_instance(task: Any, from_server: Any, **columns: Any) -> Any:
     started = getattr(from_server, "start_date", None) or datetime.now(timezone.utc)
-    return task_runner.RuntimeTaskInstance.model_construct(
+    ti = task_runner.RuntimeTaskInstance.model_construct(
         **{"start_date": started, **columns},
         task=task,
-        _ti_context_from_server=from_server,
         max_tries=from_server.max_tries,
-        state=TaskInstanceState.RUNNING,
+        state=sdk_models.TaskInstanceState.RUNNING,
     )
+    names.write(ti, "context_from_server", from_server)
+    return ti
 
 
 def _run(ti: Any, *, callbacks: bool = True) -> Attempt:
     log = structlog.get_logger(logger_name="task")
     if AIRFLOW >= (3, 3):
-        task_runner._register_deserialization_allowed_classes(ti.task.dag, log)
+        names.allow_deserialization(ti.task.dag, log)
+    if AIRFLOW >= (3, 4):
+        names.check_backend_supports_loops(ti.task.dag)
     context = ti.get_template_context()
     # The runner compiles the same validator anew for every templated field.
     with _without_orm(), _relayed(ti), replaced(task_runner, "TypeAdapter", _adapter):
@@ -77,7 +70,10 @@ def _run(ti: Any, *, callbacks: bool = True) -> Attempt:
         context["exception"] = error
     if callbacks:
         # A test's failure must not mail the people on call.
-        with _without_orm(), wrapped(task_runner, _SEND_EMAIL, lambda *args, **kwargs: None):
+        with (
+            _without_orm(),
+            wrapped(task_runner, names.spelling("send_failure_email"), lambda *args, **kwargs: None),
+        ):
             task_runner.finalize(ti, state, context, log, error)
     return Attempt(state, error, ti, context, msg)
 
@@ -85,10 +81,13 @@ def _run(ti: Any, *, callbacks: bool = True) -> Attempt:
 def _report_crash(ti: Any, crash: Exception) -> tuple[Any, Any, BaseException]:
     """Before 3.3, an error in deferring or in triggering a run ends the worker, and so the try."""
     ti.end_date = datetime.now(timezone.utc)
-    if ti._ti_context_from_server.should_retry:
-        ti.state, msg = TaskInstanceState.UP_FOR_RETRY, comms.RetryTask(end_date=ti.end_date)
+    if names.read(ti, "context_from_server").should_retry:
+        ti.state, msg = sdk_models.TaskInstanceState.UP_FOR_RETRY, comms.RetryTask(end_date=ti.end_date)
     else:
-        ti.state, msg = TaskInstanceState.FAILED, comms.TaskState(state="failed", end_date=ti.end_date)
+        ti.state, msg = (
+            sdk_models.TaskInstanceState.FAILED,
+            comms.TaskState(state="failed", end_date=ti.end_date),
+        )
     task_runner.SUPERVISOR_COMMS.send(msg)
     # On its way out the runner trips over the state that it never set.
     return ti.state, msg, (isinstance(crash, UnboundLocalError) and crash.__context__) or crash
@@ -101,34 +100,39 @@ def render(ti: Any, context: Any) -> Any:
     return ti.task
 
 
-class _Relay(InProcessTestSupervisor):
+class _Relay(names.InProcessSupervisor):
     """Passes what comes over the socket to whoever answers the task itself."""
 
-    send_msg = ActivitySubprocess.send_msg
+    send_msg = names.ActivitySubprocess.send_msg
 
-    def _handle_request(self, msg: Any, log: Any, req_id: int) -> None:
+    def pass_on(self, msg: Any, log: Any, req_id: int) -> None:
         if type(msg).__name__ == "ResendLoggingFD":
-            super()._handle_request(msg, log, req_id)
+            names.handle_request(self, msg, log, req_id)
             return
         try:
             reply = task_runner.SUPERVISOR_COMMS.send(msg)
         except Exception as error:  # With no reply the child would wait for ever.
-            failure = ErrorResponse(error=ErrorType.API_SERVER_ERROR, detail={"message": str(error)})
+            failure = comms.ErrorResponse(
+                error=names.ErrorType.API_SERVER_ERROR, detail={"message": str(error)}
+            )
             self.send_msg(None, request_id=req_id, error=failure)
         else:
             self.send_msg(reply, request_id=req_id, by_alias=True)
+
+
+setattr(_Relay, names.spelling("handle_request"), _Relay.pass_on)
 
 
 @contextmanager
 def _relayed(ti: Any) -> Iterator[None]:
     """A line to the supervisor for a task that starts another Python, such as `@task.virtualenv`."""
     kind = ti.task.operator_class if ti.task.is_mapped else type(ti.task)
-    if AIRFLOW < (3, 1) or not hasattr(kind, "_execute_python_callable_in_subprocess"):
+    if AIRFLOW < (3, 1) or not hasattr(kind, names.spelling("run_in_other_python")):
         yield
         return
     log = structlog.get_logger(logger_name="task").bind()
     relay = _Relay(id=ti.id, pid=os.getpid(), process=psutil.Process(), process_log=log, client=None)
-    with relay._setup_subprocess_socket():
+    with names.open_subprocess_socket(relay):
         yield
 
 
@@ -145,15 +149,19 @@ def _supervising(ti_id: Any) -> Any:
     return supervising(ti_id)
 
 
-def _columns(ti: Any) -> dict[str, Any]:
+def _columns(ti: Any, session: Any) -> dict[str, Any]:
+    """What the scheduler tells a worker of the instance."""
     fields = set(sdk_models.TaskInstance.model_fields) - {"hostname"}
-    return {name: getattr(ti, name) for name in fields} | {"id": UUID(str(ti.id))}
+    columns = {name: getattr(ti, name) for name in fields}
+    columns["id"] = UUID(str(ti.id))
+    columns["map_index"] = coordinates_of(ti, session).map_index
+    return columns
 
 
 def execute(ti: Any, task: Any, session: Any) -> Attempt:
     """Make one attempt, and refresh `ti`."""
     scheduler.update(ti, session, state=names.TaskInstanceState.QUEUED)
-    columns = _columns(ti)
+    columns = _columns(ti, session)
     session.commit()
     with _supervising(columns["id"]) as supervisor:
         from_server = supervisor.client.task_instances.start(
@@ -165,7 +173,7 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
             # The runner only logs that it could not report the task's end, and the try is lost.
             attempt.state, attempt.msg, attempt.error = _report_crash(supervisor.ti, refusal[1])
         supervisor.update_task_state_if_needed()
-    ti.refresh_from_db(session=session)
+    scheduler.refresh(ti, session)
     return attempt
 
 
@@ -179,7 +187,10 @@ def context_of(ti: Any, task: Any, session: Any, process: str | None = None) -> 
     run.consumed_asset_events  # noqa: B018  # The model takes only what is loaded.
     fields = names.ServerDagRun.model_validate(run, from_attributes=True).model_dump()
     from_server = sdk_models.TIRunContext(dag_run=fields, max_tries=ti.max_tries)
-    runtime = _runtime_instance(task, from_server, **_columns(ti))
+    if operators.loop_of(task) is not None:
+        loop = names.CoordinateResolver.for_dag(None, session).get_loop_context(ti)
+        from_server.loop = sdk_models.LoopContext(**loop.model_dump())
+    runtime = _runtime_instance(task, from_server, **_columns(ti, session))
     runtime.state, runtime.end_date = ti.state, ti.end_date
     runtime.start_date = ti.start_date or runtime.start_date
     session.commit()
@@ -217,7 +228,7 @@ def noting_callback_errors(note: Callable[[BaseException], None]) -> Iterator[No
     def run_callbacks(real: Callable[..., None], task: Any, kind: str, context: Any, log: Any) -> None:
         real(task, kind, context, NotingLog(log))
 
-    with wrapped(task_runner, "_run_task_state_change_callbacks", run_callbacks):
+    with wrapped(task_runner, names.spelling("run_callbacks"), run_callbacks):
         yield
 
 
@@ -250,7 +261,7 @@ def _without_orm() -> Iterator[None]:
 
 @contextmanager
 def mocked_comms() -> Iterator[Any]:
-    double = mock.create_autospec(CommsDecoder, instance=True)
+    double = mock.create_autospec(comms.CommsDecoder, instance=True)
     with set_supervisor_comms(double):
         yield double
 
@@ -278,7 +289,7 @@ def instance(task: Any, inputs: TaskInputs) -> Any:
     }
     max_tries = (task.retries or 0) if inputs.max_tries is None else inputs.max_tries
     tries_left = inputs.try_number <= max_tries
-    from_server = TIRunContext(
+    from_server = sdk_models.TIRunContext(
         dag_run=names.RuntimeDagRun(**run),
         task_reschedule_count=inputs.task_reschedule_count,
         max_tries=max_tries,
@@ -286,6 +297,8 @@ def instance(task: Any, inputs: TaskInputs) -> Any:
     )
     if AIRFLOW < (3, 2):
         from_server.upstream_map_indexes = _upstream_map_indexes(task, inputs)
+    if operators.loop_of(task) is not None:
+        from_server.loop = _loop_context(task, inputs.iteration)
     return _runtime_instance(
         task,
         from_server,
@@ -297,6 +310,21 @@ def instance(task: Any, inputs: TaskInputs) -> Any:
         map_index=inputs.map_index,
         start_date=inputs.start_date,
         **({"dag_version_id": uuid.uuid4()} if AIRFLOW >= (3, 1) else {}),
+    )
+
+
+def _loop_context(task: Any, iteration: int) -> Any:
+    """What the server tells a task about the loop around it."""
+    loop = operators.loop_of(task)
+    terminal = task.dag.get_task(loop.terminal_task_id)
+    return sdk_models.LoopContext(
+        node_id=loop.node_id,
+        index=iteration,
+        max_iterations=loop.max_iterations,
+        terminal_task_id=terminal.task_id,
+        terminal_is_mapped=bool(operators.expand_inputs(terminal)),
+        region_id=uuid.uuid4(),
+        trajectory=1,
     )
 
 
@@ -331,11 +359,19 @@ def execute_alone(ti: Any, *, callbacks: bool) -> Attempt:
 
 
 def encode(key: XComKey, value: Any) -> Any:
-    return XCom.serialize_value(value, **key._asdict())
+    backend = names.xcom_backends.XCom
+    if AIRFLOW < (3, 4):
+        return backend.serialize_value(value, **key._asdict())
+    place = names.XComCoordinate(key.dag_id, key.run_id, key.task_id)
+    return names.read(backend, "store_xcom")(place, key.map_index, key.key, value)
 
 
 def decode(stored: Any) -> Any:
+    backend = names.xcom_backends.XCom
+    row = SimpleNamespace(value=stored)
     try:
-        return XCom.deserialize_value(SimpleNamespace(value=stored))
+        if AIRFLOW < (3, 4):
+            return backend.deserialize_value(row)
+        return names.read(backend, "load_xcom")(row)
     except ImportError:  # Not in allowed_deserialization_classes; only a puller minds.
         return stored

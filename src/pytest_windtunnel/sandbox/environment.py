@@ -6,6 +6,7 @@ import base64
 import configparser
 import fnmatch
 import functools
+import getpass
 import json
 import os
 import re
@@ -126,26 +127,69 @@ def fixed_options(home: Path, dags: Path, plugins: Path, database_url: str) -> d
     }
 
 
+def user_name() -> dict[str, str]:
+    """A name for a uid that has none, as under `docker run --user 1001`. Airflow stores it with each task instance."""
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):
+        return {"USER": "airflow"}
+    return {}
+
+
 def bundle_options(configured: str | None, folder: Path) -> dict[str, str]:
     """A local bundle with the team of the one that holds the folder, since a team has executors of its own."""
+    team = _bundle_setting(configured, folder, "team_name")
+    if not team:
+        return {}
+    bundle = {"name": BUNDLE, "classpath": _LOCAL_BUNDLE, "kwargs": {}, "team_name": team}
+    return {variable_name("dag_processor", "dag_bundle_config_list"): json.dumps([bundle])}
+
+
+def importer_options(bundles: str | None, importers: str | None, folder: Path) -> dict[str, str]:
+    """The Dag importers of the bundle that holds the folder, after those that every bundle has."""
+    own = _bundle_setting(bundles, folder, "importers")
+    if not own:
+        return {}
     try:
-        teams = [
-            (one.get("team_name"), {one["name"], *_places(one)}) for one in json.loads(configured or "[]")
-        ]
+        combined = [*json.loads(importers or "[]"), *own]
+    except (ValueError, TypeError):
+        raise pytest.UsageError(
+            "dag_processor.dag_importer_configs is not a JSON list of importers"
+        ) from None
+    return {variable_name("dag_processor", "dag_importer_configs"): json.dumps(combined)}
+
+
+def _bundle_setting(configured: str | None, folder: Path, key: str) -> Any:
+    """One setting of the team's bundle that holds the folder. None if several may hold it, and they differ."""
+    try:
+        candidates = _bundles_that_may_hold(json.loads(configured or "[]"), folder)
+        values = [bundle.get(key) for bundle in candidates]
     except (ValueError, TypeError, KeyError, AttributeError):
         raise pytest.UsageError(
             "dag_processor.dag_bundle_config_list is not a JSON list of bundles"
         ) from None
+    if values and all(value == values[0] for value in values):
+        return values[0]
+    return None
+
+
+def _bundles_that_may_hold(bundles: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
     # Production's path is another machine's, so the folder is known by its name, or else by its parents'.
-    matches = ([team for team, places in teams if name in places] for name in reversed(folder.parts))
-    team, *others = {*next(filter(None, matches), [team for team, _ in teams])} or {None}
-    bundle = {"name": BUNDLE, "classpath": _LOCAL_BUNDLE, "kwargs": {}, "team_name": team}
-    name = variable_name("dag_processor", "dag_bundle_config_list")
-    return {name: json.dumps([bundle])} if team and not others else {}
+    for part in reversed(folder.parts):
+        matching = [bundle for bundle in bundles if part in _names_of(bundle)]
+        if matching:
+            return matching
+    return bundles
 
 
-def _places(bundle: dict[str, Any]) -> list[str]:
-    return [Path(path).name for key in ("path", "subdir") if (path := bundle.get("kwargs", {}).get(key))]
+def _names_of(bundle: dict[str, Any]) -> set[str]:
+    """The bundle's own name, and those of the folders that it is told to read."""
+    found = {bundle["name"]}
+    for key in ("path", "subdir"):
+        path = bundle.get("kwargs", {}).get(key)
+        if path:
+            found.add(Path(path).name)
+    return found
 
 
 def random_options() -> dict[str, str]:

@@ -89,27 +89,35 @@ class Sandbox:
             {name: self._chosen.get(name) for name in os.environ if environment.reaches_outside(name)}
             | self._random
             | environment.fixed_options(self.home, dags, plugins, self.database_url)
+            | environment.user_name()
+            | environment.importer_options(
+                self._teams_option("dag_processor", "dag_bundle_config_list"),
+                self._teams_option("dag_processor", "dag_importer_configs"),
+                self.dag_folder,
+            )
+        )
+
+    def _teams_option(self, section: str, key: str) -> str | None:
+        """An Airflow option as the team set it, also where the sandbox hides it from Airflow."""
+        name = environment.variable_name(section, key)
+        return (
+            self._chosen.get(name)
+            or self._theirs.get(name)
+            or self._team_config.get(section, key, fallback=None)
         )
 
     def parsing_options(self) -> dict[str, str]:
         """What differs for a process that runs no test: it reads the team's folders, which findings name."""
         dags, plugins = self._folders(copied=frozenset())
-
-        def theirs(section: str, key: str) -> str | None:
-            name = environment.variable_name(section, key)
-            return (
-                self._chosen.get(name)
-                or self._theirs.get(name)
-                or self._team_config.get(section, key, fallback=None)
-            )
-
         return {
             "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
             "AIRFLOW__CORE__PLUGINS_FOLDER": str(plugins),
             # No task runs there, so its listener sends nothing. It still changes which Dags Airflow accepts.
-            "AIRFLOW__OPENLINEAGE__DISABLED": theirs("openlineage", "disabled") or "False",
+            "AIRFLOW__OPENLINEAGE__DISABLED": self._teams_option("openlineage", "disabled") or "False",
             "OPENLINEAGE_DISABLED": self._theirs.get("OPENLINEAGE_DISABLED", "false"),
-        } | environment.bundle_options(theirs("dag_processor", "dag_bundle_config_list"), self.dag_folder)
+        } | environment.bundle_options(
+            self._teams_option("dag_processor", "dag_bundle_config_list"), self.dag_folder
+        )
 
     def _folders(self, copied: frozenset[str]) -> list[Path]:
         found = {"dags": self.layout.dags, "plugins": self.layout.plugins}

@@ -93,7 +93,10 @@ class Lifecycle:
         try:
             sandbox.open()
             if is_imported:
+                from pytest_windtunnel.sandbox.leftovers import refuse_leftovers
+
                 rehoming.move(environment.is_guarded, handlers)
+                refuse_leftovers(home, sandbox.database_url)
                 after_airflow()
             else:
                 sandbox.on_close(ImportWatch("airflow", before=before_airflow, after=after_airflow).cancel)

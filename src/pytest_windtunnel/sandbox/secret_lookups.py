@@ -119,7 +119,7 @@ def _answering_outside_tasks() -> AbstractContextManager[None]:
             return fields and names.SdkConnection(conn_id=conn_id, **fields)
 
     def with_sandbox(configured: Callable[[], list[Any]]) -> list[Any]:
-        runner = sys.modules.get("airflow.sdk.execution_time.task_runner")
+        runner = names.if_loaded("task_runner")
         supervised = getattr(runner, "SUPERVISOR_COMMS", None) is not None
         return configured() if supervised else [*configured(), SandboxBackend()]
 

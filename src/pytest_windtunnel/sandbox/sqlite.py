@@ -18,7 +18,7 @@ from pytest_windtunnel.sandbox import schema
 _TABLES = "SELECT printf('\"%w\"', name) FROM sqlite_master WHERE type = 'table'"
 _JSON_AS_TEXT = """
     PRAGMA writable_schema = ON;
-    UPDATE sqlite_master SET sql = replace(sql, 'value JSON', 'value TEXT') WHERE name = 'xcom';
+    UPDATE sqlite_master SET sql = replace(sql, 'value JSON', 'value TEXT') WHERE name IN ('xcom', 'xcom_v2');
     PRAGMA writable_schema = RESET;
 """
 

@@ -112,7 +112,11 @@ class Lookups:
                 patches.append((backend, f"get_{kind}", functools.partial(from_own_backend, kind)))
             if AIRFLOW == (3, 0):
                 patches.append(
-                    (names.execution_context, f"_get_{kind}", functools.partial(_unsupervised, kind))
+                    (
+                        names.execution_context,
+                        names.spelling(f"get_{kind}"),
+                        functools.partial(_unsupervised, kind),
+                    )
                 )
         with ExitStack() as stack:
             for patch in patches:
@@ -133,7 +137,8 @@ class Lookups:
                 patches.enter_context(wrapped(names.MetastoreBackend, name, lambda *args, **kwargs: None))
             patches.enter_context(wrapped(names.Variable, "set", write))
             if AIRFLOW >= (3, 3):
-                patches.enter_context(wrapped(names.execution_context, "_get_variable_keys", self._keys))
+                get_keys = names.spelling("get_variable_keys")
+                patches.enter_context(wrapped(names.execution_context, get_keys, self._keys))
             yield
 
     def _answer(self, kind: str, key: str, found: str | None, default: tuple[object, ...] = ()) -> str | None:

@@ -21,11 +21,11 @@ from pytest_windtunnel.compat import names, processor
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.jobs import Job, StartState
-from pytest_windtunnel.parsing.parsed_file import ParsedFile, ParseTimeout
+from pytest_windtunnel.parsing.parsed_file import ParsedFile, ParseTimeout, WrapParseError
 from pytest_windtunnel.parsing.processes.child_handle import WHERE_ARE_YOU
 from pytest_windtunnel.parsing.processes.preload import Preloaded
 from pytest_windtunnel.parsing.processes.reset_process import save_coverage
-from pytest_windtunnel.parsing.records import FileRecord, Location, Miss
+from pytest_windtunnel.parsing.records import OWN_FAILURE, FileRecord, Location, Miss
 from pytest_windtunnel.parsing.spies.input_tracing import InputTrace, joined
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import Locator, UserCode, read_source, shared_tree
@@ -72,7 +72,11 @@ def run(state: StartState, user_code: UserCode, preloaded: Preloaded, channel: i
         ):
             record = parse(job, state, user_code, preloaded, say, trace)
     except BaseException as error:
-        record = FileRecord(job.path, failures=(Locator(job.path, user_code).failure(error),))
+        failure = Locator(job.path, user_code).failure(error)
+        if isinstance(error, Exception) and not isinstance(error, WrapParseError):
+            # Airflow catches what the file raises, so this came from our own work.
+            failure = replace(failure, kind=OWN_FAILURE)
+        record = FileRecord(job.path, failures=(failure,))
     for output in (sys.__stdout__, sys.__stderr__):
         if output and not output.closed:
             output.flush()

@@ -25,6 +25,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_windtunnel.compat import names, patching, processor
+from pytest_windtunnel.compat.listing import list_files
+from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.jobs import Job, StartState
 from pytest_windtunnel.parsing.processes import conftest_replay, new_interpreter, preload, reset_process
@@ -139,10 +141,17 @@ class _ForkServer:
     def list_folder(self, folder: Path) -> tuple[Listing | str]:
         try:
             with self._tracing() as trace:
-                files, skipped = processor.list_files(folder)
-        except Exception as error:
-            return (f"{type(error).__name__}: {error}",)
-        return (Listing(tuple(files), tuple(skipped), self._plugin_errors, trace.checkable),)
+                found = list_files(folder)
+        except WindtunnelError as error:
+            return (str(error),)
+        listing = Listing(
+            files=tuple(sorted([*found.imported, *found.foreign])),
+            skipped=tuple(found.skipped),
+            foreign=tuple(found.foreign),
+            plugin_errors=self._plugin_errors,
+            inputs=trace.checkable,
+        )
+        return (listing,)
 
     def exit_status(self, pid: int) -> tuple[int | None]:
         return (self._statuses.pop(pid, None),)

@@ -178,9 +178,7 @@ class Pool:
         with self._closing_on_error():
             listing = self._server.ask("list_folder", folder)
         if isinstance(listing, str):
-            raise WindtunnelError(
-                f"Airflow cannot list the Dag folder, and neither will production: {listing}"
-            )
+            raise WindtunnelError(listing)
         return listing
 
     def parse(

@@ -9,11 +9,12 @@ import ast
 import builtins
 import zipimport
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.parsing.records import Location
 from pytest_windtunnel.parsing.user_code import UserCode
@@ -48,12 +49,19 @@ def watch_order(user_code: UserCode, note: Callable[[str, Location], bool]) -> I
     def compile_member(real: Callable[..., CodeType], path: str, source: bytes) -> CodeType:
         return (_compile if path in user_code else real)(path, source)
 
+    def compile_dag_file(
+        real: Callable[..., CodeType], loader: object, source: bytes, path: str, *rest: object
+    ) -> CodeType:
+        return _compile(path, source)
+
     # It stays, since Airflow may call the user's code as it serializes.
     setattr(builtins, _SPY, spy)
-    with (
-        wrapped(SourceFileLoader, "get_code", get_code),
-        wrapped(zipimport, "_compile_source", compile_member),
-    ):
+    with ExitStack() as patches:
+        patches.enter_context(wrapped(SourceFileLoader, "get_code", get_code))
+        patches.enter_context(wrapped(zipimport, "_compile_source", compile_member))
+        if names.SourceLoader:
+            # Airflow 3.4 runs the Dag file itself through a loader of its own.
+            patches.enter_context(wrapped(names.SourceLoader, "source_to_code", compile_dag_file))
         yield
 
 
