@@ -13,7 +13,7 @@ from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.parsing.corpus import assemble
 from pytest_windtunnel.parsing.records import CorpusDag, Failure, FileRecord, Listing, ParsedFolder
 from pytest_windtunnel.reports import acceptance, baseline
-from pytest_windtunnel.reports.acceptance import checked_entries
+from pytest_windtunnel.reports.checked_entries import checked_entries
 from pytest_windtunnel.settings import Settings
 from support import healthy, source
 

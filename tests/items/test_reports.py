@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from pytest_windtunnel import Finding, Location
 from pytest_windtunnel.checks.shared import dag_graph
-from pytest_windtunnel.reports import ci_reports, markdown, terminal
+from pytest_windtunnel.reports import annotations, markdown, terminal
 from pytest_windtunnel.reports.rows import Row, Tally
 from pytest_windtunnel.settings import Settings
 from support import healthy, source
@@ -134,7 +134,7 @@ def test_a_flood_of_findings_is_cut_short_unless_verbose():
     rows = [Row("error", "a.py", n, "x", "<" * 9999, "<" * 9999) for n in range(1000)]
     rows = [row._replace(graph="x" * 5000) for row in rows]
     assert len(markdown.page(rows, ["a.py: why"] * 1000, 1, finished=True)) < 65_536
-    assert list(ci_reports.github_commands(rows))[10:] == [
+    assert list(annotations.github_commands(rows))[10:] == [
         "::notice::990 more findings had no room; see the step's summary."
     ]
 
@@ -147,8 +147,8 @@ def test_one_cause_is_one_annotation_and_no_habit_pushes_a_break_out():
         Row("warning", "d.py", 1, "test_x", "odd"),
     ]
     tally = Tally()
-    tally.add({"findings": rows})
-    messages = [command.rpartition("::")[2] for command in ci_reports.github_commands(tally.rows)]
+    tally.add([], rows)
+    messages = [command.rpartition("::")[2] for command in annotations.github_commands(tally.rows)]
     assert messages[:-1] == ["boom", "unknown pool (12 times in 1 file)", "odd", *["costs"] * 8]
 
 

@@ -1,1 +1,4 @@
-"""Our pytest items, and how their results are reported."""
+"""pytest's side of the checks: the catalog's items, each Dag file's own items, xdist and the watch.
+
+An item asks `parsing` for records and `checks` for findings, and hands those to `reports`.
+"""

@@ -1,4 +1,4 @@
-"""What pytest's arguments say about the part of the project that a run covers."""
+"""What pytest's arguments say about the part of the project that a run covers, and this process's role in it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,14 @@ from _pytest.mark.expression import Expression
 
 
 def positional_paths(config: pytest.Config) -> list[Path]:
-    """Only those typed by the user; `testpaths` does not count."""
-    typed = config.args if config.args_source == pytest.Config.ArgsSource.ARGS else []
-    return [config.invocation_params.dir / arg.partition("::")[0] for arg in typed]
+    """The files and folders that the user typed as arguments. Those of `testpaths` do not count."""
+    if config.args_source != pytest.Config.ArgsSource.ARGS:
+        return []
+    paths = []
+    for argument in config.args:
+        path, _, _ = argument.partition("::")
+        paths.append(config.invocation_params.dir / path)
+    return paths
 
 
 def names_files(config: pytest.Config) -> bool:
@@ -27,18 +32,27 @@ def markers_ask_for(config: pytest.Config, marker: str, markers: Collection[str]
     expression = config.option.markexpr
     if marker not in re.findall(r"[\w:+.\-]+", expression):
         return False
+
+    def has_marker(name: str, /, **arguments: object) -> bool:
+        return name in markers and not arguments
+
     try:
-        return Expression.compile(expression).evaluate(
-            lambda name, /, **kwargs: name in markers and not kwargs
-        )
+        return Expression.compile(expression).evaluate(has_marker)
     except Exception:
         # pytest reports a malformed expression itself. The exception's class differs between its versions.
         return False
 
 
 def is_controller(config: pytest.Config) -> bool:
+    """Whether this is the process of xdist's that hands tests out, and runs none."""
     return config.pluginmanager.has_plugin("dsession")
 
 
+def is_worker(config: pytest.Config) -> bool:
+    """Whether this is one of xdist's workers."""
+    return hasattr(config, "workerinput")
+
+
 def fixture_users(items: list[pytest.Item], fixture: str) -> list[pytest.Item]:
+    """The items that use the fixture, directly or through another."""
     return [item for item in items if fixture in getattr(item, "fixturenames", ())]

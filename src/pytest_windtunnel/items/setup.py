@@ -15,6 +15,7 @@ _RESTART = "windtunnel-restart"
 
 
 def before_sandbox(config: pytest.Config, settings: Settings) -> None:
+    """What must be in place before the sandbox opens."""
     if settings.watch:
         from pytest_windtunnel.items.restart import RestartPlugin
 
@@ -22,38 +23,64 @@ def before_sandbox(config: pytest.Config, settings: Settings) -> None:
 
 
 def before_conftests(config: pytest.Config, settings: Settings) -> None:
-    if settings.smoke or settings.dag_folder or settings.collect_folder:
+    """What must be in place before the first conftest.py loads."""
+    if _parses_dags(settings):
         from pytest_windtunnel.parsing import corpus
 
         corpus.before_conftests(config, settings)
 
 
 def register(config: pytest.Config, settings: Settings) -> None:
+    """Register the plugins that the options call for. With no option set, there are none."""
     if not settings.given:
         return
     config.addinivalue_line("markers", "smoke: an item of the Airflow smoke catalog")
     timeouts.declare(config)
     xdist.register(config)
-    if (settings.accept or settings.report) and not (settings.smoke or settings.collect_folder):
-        flag = "--airflow-smoke-accept" if settings.accept else "--airflow-smoke-report"
-        raise pytest.UsageError(f"{flag} needs the catalog: add --airflow-smoke")
-    if not (settings.smoke or settings.dag_folder or settings.collect_folder) or config.option.help:
+    _refuse_flags_without_checks(settings)
+    if not _parses_dags(settings) or config.option.help:
         return
     if settings.watch:
         _register_watch(config, settings)
     from pytest_windtunnel.items.folder import FolderPlugin
-    from pytest_windtunnel.reports.summary import SummaryPlugin
 
     config.pluginmanager.register(FolderPlugin(config))
+    # A run has one summary, and writes each file once.
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(SummaryPlugin(config, settings))
-    # These write files, so that a run must have one of each.
-    if (settings.smoke or settings.collect_folder) and not hasattr(config, "workerinput"):
+        _register_reporters(config, settings)
+    _register_collectors(config, settings)
+
+
+def _parses_dags(settings: Settings) -> bool:
+    return _runs_checks(settings) or settings.dag_folder is not None
+
+
+def _runs_checks(settings: Settings) -> bool:
+    return settings.smoke or settings.collect_folder is not None
+
+
+def _refuse_flags_without_checks(settings: Settings) -> None:
+    if _runs_checks(settings):
+        return
+    if settings.accept:
+        raise pytest.UsageError("--airflow-smoke-accept needs the catalog: add --airflow-smoke")
+    if settings.report:
+        raise pytest.UsageError("--airflow-smoke-report needs the catalog: add --airflow-smoke")
+
+
+def _register_reporters(config: pytest.Config, settings: Settings) -> None:
+    from pytest_windtunnel.reports.summary import SummaryPlugin
+
+    config.pluginmanager.register(SummaryPlugin(config, settings))
+    if _runs_checks(settings):
         from pytest_windtunnel.items.ledger import LedgerPlugin
         from pytest_windtunnel.reports.ci_reports import ReportsPlugin
 
         config.pluginmanager.register(LedgerPlugin(config, settings))
         config.pluginmanager.register(ReportsPlugin(settings))
+
+
+def _register_collectors(config: pytest.Config, settings: Settings) -> None:
     if settings.collect_folder and not settings.watch:
         from pytest_windtunnel.items.per_file import PerFilePlugin
 
@@ -68,7 +95,8 @@ def _register_watch(config: pytest.Config, settings: Settings) -> None:
     from pytest_windtunnel.items import watch
 
     watch.refuse_misuse(config, settings)
-    if not (restart := config.pluginmanager.get_plugin(_RESTART)):
+    restart = config.pluginmanager.get_plugin(_RESTART)
+    if not restart:
         raise pytest.UsageError(
             "--airflow-watch must load before the conftest files: add -p pytest_windtunnel.plugin"
         )
@@ -76,7 +104,7 @@ def _register_watch(config: pytest.Config, settings: Settings) -> None:
 
 
 def refuse_rival(plugins: pytest.PytestPluginManager) -> None:
-    """Both define the same flags, and whichever loaded second would end in a traceback."""
+    """Stop if the other Airflow plugin is there. Both define the same flags, which would end in a traceback."""
     will_load = not plugins.is_blocked(_RIVAL) and not os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
     if plugins.has_plugin(_RIVAL) or (will_load and importlib.util.find_spec(_RIVAL)):
         raise pytest.UsageError(

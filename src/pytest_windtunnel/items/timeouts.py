@@ -10,12 +10,13 @@ import pytest
 
 
 class TimeoutPlugin:
+    """Fails a test that runs for longer than its `timeout` marker allows."""
+
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        marker = item.get_closest_marker("timeout")
-        seconds = marker and (marker.args[0] if marker.args else marker.kwargs.get("timeout"))
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        if not (seconds and in_main_thread and _is_ours(item.config)):
+        seconds = _marked_seconds(item)
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if not seconds or not is_main_thread or _has_pytest_timeout(item.config):
             yield
             return
 
@@ -30,12 +31,20 @@ class TimeoutPlugin:
         signal.signal(signal.SIGALRM, previous)
 
 
-def _is_ours(config: pytest.Config) -> bool:
-    return not (
-        hasattr(config.hook, "pytest_timeout_set_timer") or config.pluginmanager.has_plugin("timeout")
-    )
+def _marked_seconds(item: pytest.Item) -> float | None:
+    marker = item.get_closest_marker("timeout")
+    if marker is None:
+        return None
+    if marker.args:
+        return marker.args[0]
+    return marker.kwargs.get("timeout")
+
+
+def _has_pytest_timeout(config: pytest.Config) -> bool:
+    return hasattr(config.hook, "pytest_timeout_set_timer") or config.pluginmanager.has_plugin("timeout")
 
 
 def declare(config: pytest.Config) -> None:
-    if _is_ours(config):
+    """Declare the marker, unless pytest-timeout does."""
+    if not _has_pytest_timeout(config):
         config.addinivalue_line("markers", "timeout(seconds): fail the test if it runs for longer than this")

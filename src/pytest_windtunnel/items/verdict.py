@@ -12,137 +12,158 @@ from typing import Any
 import pytest
 
 from pytest_windtunnel import errors
-from pytest_windtunnel.checks.catalog import is_by_helper
 from pytest_windtunnel.checks.dag_bag_integrity import SLOW
 from pytest_windtunnel.parsing.corpus import provider_of
-from pytest_windtunnel.parsing.records import DagCorpus, Finding, Location
+from pytest_windtunnel.parsing.records import DagCorpus, Finding
 from pytest_windtunnel.reports import acceptance, terminal
-from pytest_windtunnel.reports.baseline import baseline_of, steady
+from pytest_windtunnel.reports.baseline import Entry, baseline_of
+from pytest_windtunnel.reports.checked_entries import checked_entries
 from pytest_windtunnel.reports.comments import Comments
-from pytest_windtunnel.reports.rows import Row, rows_for
-from pytest_windtunnel.reports.terminal import unseeded_keys
+from pytest_windtunnel.reports.grouping import by_cause, in_order, merged_at_helpers
+from pytest_windtunnel.reports.item_results import BaselineUse, ItemResults, unseeded_keys
+from pytest_windtunnel.reports.rows import Row, row_for
 
 # pytest spends four lines on each warning, so more than this many share one.
 _OWN_WARNINGS = 3
 
 
 class FindingsItem(pytest.Item):
+    """A subclass runs checks, and gives their findings to `conclude`, which warns, fails or passes."""
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.provider = provider_of(self.config)
+        self.settings = self.provider.settings
         # The checks that it runs, and whether each sees only the sampled Dags.
         self.checks = {self.name: False}
-        # JSON-like values that travel with the test report, and so reach xdist's controller.
-        self.results: dict[str, Any] = {}
+        self.results = ItemResults()
 
     def conclude(self, findings: Iterable[Finding], corpus: DagCorpus) -> None:
+        """Drop the findings that comments or the baseline accept. Warn of the others, or fail with them."""
         __tracebackhide__ = True
-        settings = self.provider.settings
-        self.results["placeholders"] = unseeded_keys(corpus.folder.files)
-        findings = [replace(finding, check=finding.check or self.name) for finding in findings]
-        singles = (
-            replace(part, check=finding.check) for finding in findings for part in finding.parts or [finding]
-        )
-        new = self._not_accepted(terminal.in_order(singles), corpus)
-        self.results["checks"] = list(self.checks)
-        self.results["findings"] = [list(row) for row in rows_for(map(self._as_judged, new), settings)]
-        for whole in (finding for finding in findings if finding.parts):
-            if (parts := {replace(part, check=whole.check) for part in whole.parts}) <= set(new):
-                new = [*(finding for finding in new if finding not in parts), whole]
-        new = list(map(self._as_judged, new))
-        self._warn([finding for finding in new if finding.warning])
-        if failures := [finding for finding in new if not finding.warning]:
-            self.results["shortened"] = terminal.render(failures, settings)
-            raise errors.SmokeCheckFailure(terminal.render(failures, settings, cut=False))
+        self.results.unseeded = unseeded_keys(corpus.folder.files)
+        named = [replace(finding, check=finding.check or self.name) for finding in findings]
+        singles = [single for finding in named for single in _singles_of(finding)]
+        new = self._not_accepted(in_order(singles), corpus)
+        self.results.checks = tuple(self.checks)
+        self.results.rows = tuple(row_for(self._as_judged(finding), self.settings) for finding in new)
+        shown = [self._as_judged(finding) for finding in _summed_up(new, named)]
+        self._warn([finding for finding in shown if finding.warning])
+        failures = [finding for finding in shown if not finding.warning]
+        if failures:
+            self.results.shortened = terminal.render(failures, self.settings)
+            raise errors.SmokeCheckFailure(terminal.render(failures, self.settings, cut=False))
 
     def _as_judged(self, finding: Finding) -> Finding:
-        is_promoted = self.provider.settings.strict and finding.category != SLOW
-        return replace(finding, warning=False) if is_promoted else finding
+        """The finding, made a failure if `airflow_smoke_strict` asks for that."""
+        if self.settings.strict and finding.category != SLOW:
+            return replace(finding, warning=False)
+        return finding
 
     def _not_accepted(self, findings: list[Finding], corpus: DagCorpus) -> list[Finding]:
-        settings, comments = self.provider.settings, Comments()
-        excepted = {
-            found for found in findings if not acceptance.is_import_error(found) and comments.cover(found)
-        }
-        entries = baseline_of(self.config, settings).entries
-        match = acceptance.match(
-            _merged(found for found in findings if found not in excepted), entries, settings
+        """The findings that are new. What became of the others goes into the item's results."""
+        comments = Comments()
+        excepted = []
+        remaining = []
+        for finding in findings:
+            if not acceptance.is_import_error(finding) and comments.cover(finding):
+                excepted.append(finding)
+            else:
+                remaining.append(finding)
+        entries = baseline_of(self.config, self.settings).entries
+        match = acceptance.match(merged_at_helpers(remaining), entries, self.settings)
+        checked: Counter[Entry] = Counter()
+        if entries:
+            checked = checked_entries(entries, self.checks, corpus, self.settings)
+        self.results.baseline = BaselineUse(
+            accepted=tuple(match.accepted),
+            checked=tuple(checked.elements()),
+            excepted=tuple(_identity(finding) for finding in merged_at_helpers(excepted)),
+            has_acceptable_failure=any(self._is_acceptable_failure(finding) for finding in match.new),
         )
-        checked = acceptance.checked_entries(entries, self.checks, corpus, settings) if entries else Counter()
-        self.results["baseline"] = {
-            "accepted": [
-                [
-                    list(entry),
-                    steady(found.message, settings) if found.subject else "",
-                    terminal.printable(terminal.headline(found, settings)),
-                    list(map(list, used)),
-                ]
-                for found, entry, used in match.accepted
-            ],
-            "checked": [list(entry) for entry in checked.elements()],
-            "excepted": [ascii((found.check, found.location, found.message)) for found in _merged(excepted)],
-            "acceptable": any(
-                acceptance.is_acceptable(found) and not self._as_judged(found).warning for found in match.new
-            ),
-        }
         return match.new
+
+    def _is_acceptable_failure(self, finding: Finding) -> bool:
+        return acceptance.is_acceptable(finding) and not self._as_judged(finding).warning
 
     def _warn(self, findings: list[Finding]) -> None:
         __tracebackhide__ = True
-        settings = self.provider.settings
-        for category in dict.fromkeys(finding.category for finding in findings):
-            groups = terminal.by_cause(finding for finding in findings if finding.category == category)
-            if not settings.verbose and len(groups) > _OWN_WARNINGS:
-                groups = [[finding for group in groups for finding in group]]
+        by_category: dict[str, list[Finding]] = {}
+        for finding in findings:
+            by_category.setdefault(finding.category, []).append(finding)
+        for of_category in by_category.values():
+            ordered = in_order(of_category)
+            groups = by_cause(ordered)
+            if len(groups) > _OWN_WARNINGS and not self.settings.verbose:
+                groups = [ordered]
             for group in groups:
-                location = terminal.in_order(group)[0].location
-                # pytest prints the place itself, and would add the source line if it could read the file.
-                place = terminal.for_terminal(f"{terminal.place(location, settings)}: ")
-                message = terminal.render(group, settings).removeprefix(place)
-                path = terminal.for_terminal(terminal.relative(location.path, settings))
-                warnings.warn_explicit(message, getattr(errors, category), path, location.line or 0)
+                self._warn_once(group)
 
-    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        if "findings" not in self.results:
-            reason = terminal.printable(terminal.relative(excinfo.exconly(), self.provider.settings))
-            reason = (
-                reason.partition(": ")[2] if isinstance(excinfo.value, errors.WindtunnelError) else reason
-            )
-            self.results["checks"] = list(self.checks)
-            self.results["findings"] = [list(Row("error", "", 0, self.name, reason))]
+    def _warn_once(self, findings: list[Finding]) -> None:
+        """Issue one warning for these findings, at the place of the first."""
+        __tracebackhide__ = True
+        first = findings[0]
+        # pytest prints the place itself, and would add the source line if it could read the file.
+        place = terminal.for_terminal(f"{terminal.place(first.location, self.settings)}: ")
+        message = terminal.render(findings, self.settings).removeprefix(place)
+        path = terminal.for_terminal(terminal.relative(first.location.path, self.settings))
+        warnings.warn_explicit(message, getattr(errors, first.category), path, first.location.line or 0)
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: object = None) -> Any:
+        if not self.results.checks:
+            self._note_that_it_could_not_run(excinfo)
         if not isinstance(
             excinfo.value, errors.SmokeCheckFailure | errors.WindtunnelError | errors.SmokeWarning
         ):
-            # A house rule raised, and only its own frames are of interest.
-            ours = Path(errors.__file__).parent
-            start = max(
-                index
-                for index, entry in enumerate(excinfo.traceback)
-                if Path(entry.path).is_relative_to(ours)
-            )
-            excinfo.traceback = excinfo.traceback[start + 1 :] or excinfo.traceback[start:]
+            # A house rule raised.
+            _drop_our_frames(excinfo)
             return excinfo.getrepr(style="short", tbfilter=False)
         report = excinfo.getrepr(style="value", chain=False)
         if report.reprcrash:
             # The short summary and JUnit's `message` get the first line; the body has them all.
-            report.reprcrash.message = str(excinfo.value).partition("\n")[0]
+            report.reprcrash.message, _, _ = str(excinfo.value).partition("\n")
         return report
+
+    def _note_that_it_could_not_run(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        reason = terminal.printable(terminal.relative(excinfo.exconly(), self.settings))
+        if isinstance(excinfo.value, errors.WindtunnelError):
+            # The name of our own class tells the reader nothing.
+            _, _, reason = reason.partition(": ")
+        self.results.checks = tuple(self.checks)
+        self.results.rows = (Row(level="error", path="", line=0, check=self.name, message=reason),)
 
     def reportinfo(self) -> tuple[Path, None, str]:
         return self.path, None, self.name
 
 
-def _merged(findings: Iterable[Finding]) -> list[Finding]:
-    """Those that lead to the same thing on one line of a helper become one finding, at that line."""
-    groups: dict[object, list[Finding]] = {}
-    for found in terminal.in_order(findings):
-        key = (found.check, found.location.via or found.location, found.subject)
-        groups.setdefault(key if is_by_helper(found.check) else found, []).append(found)
-    merged = []
-    for first, *others in groups.values():
-        inner = first.location.via or first.location
-        if others or (is_by_helper(first.check) and inner.path != first.location.path):
-            origins = tuple(Location(found.location.path, found.location.line) for found in (first, *others))
-            first = replace(first, location=inner, origins=origins)
-        merged.append(first)
-    return terminal.in_order(merged)
+def _singles_of(finding: Finding) -> list[Finding]:
+    """The findings that this one sums up, or else itself. Each is accepted, and annotated, on its own."""
+    if not finding.parts:
+        return [finding]
+    return [replace(part, check=finding.check) for part in finding.parts]
+
+
+def _summed_up(singles: list[Finding], findings: list[Finding]) -> list[Finding]:
+    """The singles, with each finding whose parts are all among them in place of those parts."""
+    for finding in findings:
+        if not finding.parts:
+            continue
+        parts = set(_singles_of(finding))
+        if parts.issubset(singles):
+            singles = [single for single in singles if single not in parts]
+            singles.append(finding)
+    return singles
+
+
+def _identity(finding: Finding) -> str:
+    return ascii((finding.check, finding.location, finding.message))
+
+
+def _drop_our_frames(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+    """Start the traceback after the last frame of this package, unless that is where it ends."""
+    ours = Path(errors.__file__).parent
+    last = 0
+    for index, entry in enumerate(excinfo.traceback):
+        if Path(entry.path).is_relative_to(ours):
+            last = index
+    excinfo.traceback = excinfo.traceback[last + 1 :] or excinfo.traceback[last:]

@@ -21,8 +21,10 @@ from pytest_windtunnel.settings import OPTIONS, Settings
 _MOST_FILES = 20_000
 _LARGEST_FILE = 1 << 20
 _NOT_THE_PROJECTS = re.compile(r"\..*|__pycache__|node_modules|site-packages|logs|build|dist")
+_MARKS_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+_OF_TESTS = re.compile(r"tests?|test_.*|conftest\.py")
 _MAKES_DAG = re.compile(rb"\bDAG\(|@dag\b|\bDbtDag\(|\bload_yaml_dags\(")
-_FOR_TESTS = re.compile(r"dev|test|local|\bci\b")
+_MEANT_FOR_TESTS = re.compile(r"dev|test|local|\bci\b")
 _FORMAT = r".*\.(json|ya?ml|env)(\..*)?"
 # By setting: the names of the files that are tried for it.
 _EXPORTS = {
@@ -31,115 +33,159 @@ _EXPORTS = {
     "connections_files": re.compile(rf"\.env(\..*)?|(.*[^a-z])?conn(ection)?s?(?![a-z]){_FORMAT}"),
     "pools_files": re.compile(rf"(.*[^a-z])?pools?(?![a-z]){_FORMAT}"),
 }
+# By kind of key: what a new export file looks like.
+_EXAMPLES = {"Variable": '{"key": "value"}', "Connection": '{"id": "postgres://host/db"}'}
 
 
 def lines(ini: Path | None, settings: Settings, keys: Collection[str], *, lacks_folder: bool) -> list[str]:
-    """`keys` are those that nobody seeded, such as "Variable region"."""
-    files = list(_project_files(settings.root))
-    wanted: dict[str, list[Path]] = {}
-    notes = []
-    if lacks_folder and not (folder := _dag_folder(files, settings)):
-        notes.append("No other folder here holds a Dag file, so put the name of yours in place of `dags`.")
-        wanted["dag_folder"] = [settings.root / "dags"]
-    elif lacks_folder or not settings.configured_dag_folder:
-        wanted["dag_folder"] = [path for path in [folder if lacks_folder else settings.dag_folder] if path]
-    lacking = set(keys)
-    for option, pattern in _EXPORTS.items():
-        candidates = (path for path in files if pattern.fullmatch(path.name.lower()))
-        found = {
-            path: seeds
-            for path in candidates
-            if path not in getattr(settings, option) and (seeds := _read(option, path))
-        }
-        if found:
-            # Of one for each environment, the one that answers most, or else the one that is meant for tests.
-            best = max(
-                found,
-                key=lambda path: (len(_answered(found[path], lacking)), bool(_FOR_TESTS.search(path.name))),
-            )
-            if (answered := _answered(found[best], lacking)) or not getattr(settings, option):
-                wanted[option] = [*getattr(settings, option), best]
-                lacking -= answered
-    for kind in sorted({key.partition(" ")[0].lower() for key in lacking}, reverse=True):
-        option = f"{kind}s_files"
-        if not (paths := wanted.get(option) or getattr(settings, option)):
-            paths = wanted[option] = [settings.root / f"{kind}s.json"]
-        example = '{"key": "value"}' if kind == "variable" else '{"id": "postgres://host/db"}'
-        how = "" if paths[-1].exists() else f", a new file of the form {example}"
-        notes.append(
-            f"Put the missing {kind.capitalize()}s in {os.path.relpath(paths[-1], settings.root)}{how}."
-        )
-    pasted = [
-        line for option, paths in wanted.items() if paths for line in _setting(option, paths, ini, settings)
-    ]
+    """What to add to pytest's configuration. `keys` are those that nobody seeded, such as "Variable region"."""
+    advice = _IniAdvice(settings, keys)
+    if lacks_folder:
+        advice.find_dag_folder()
+    elif settings.dag_folder and not settings.configured_dag_folder:
+        advice.wanted["dag_folder"] = [settings.dag_folder]
+    for option in _EXPORTS:
+        advice.find_export_file(option)
+    for kind in _EXAMPLES:
+        advice.name_file_for_missing(kind)
+    pasted = []
+    for option, paths in advice.wanted.items():
+        pasted.extend(_setting_lines(option, paths, ini, settings))
     if not pasted:
-        return notes
+        return advice.notes
     if not ini:
-        return [*notes, f"Write this to {settings.root / 'pytest.ini'}:", "[pytest]", *pasted]
-    return [*notes, f"Set this in pytest's section of {ini.name}:", *pasted]
+        return [*advice.notes, f"Write this to {settings.root / 'pytest.ini'}:", "[pytest]", *pasted]
+    return [*advice.notes, f"Set this in pytest's section of {ini.name}:", *pasted]
 
 
-def _setting(option: str, paths: list[Path], ini: Path | None, settings: Settings) -> list[str]:
-    """Not indented, since that would make an ini line a part of the one above."""
-    names, key = [os.path.relpath(path, settings.root) for path in paths], OPTIONS[option].key
-    if ini and ini.suffix == ".toml":
-        return [
-            f"{key} = {json.dumps(names if OPTIONS[option].kind == 'paths' else names[0], ensure_ascii=False)}"
-        ]
-    return [f"{key} = {names[0]}", *(f"    {name}" for name in names[1:])]
+class _IniAdvice:
+    """The settings to advise, and the notes that go with them, as the project is searched."""
+
+    def __init__(self, settings: Settings, keys: Collection[str]) -> None:
+        # The paths that each setting should have, by its name in `Settings`.
+        self.wanted: dict[str, list[Path]] = {}
+        self.notes: list[str] = []
+        self._settings = settings
+        self._files = list(_project_files(settings.root))
+        self._missing_keys = set(keys)
+
+    def find_dag_folder(self) -> None:
+        folder = _likeliest_dag_folder(self._files, self._settings.root)
+        if folder is None or folder == self._settings.dag_folder:
+            self.notes.append(
+                "No other folder here holds a Dag file, so put the name of yours in place of `dags`."
+            )
+            folder = self._settings.root / "dags"
+        self.wanted["dag_folder"] = [folder]
+
+    def find_export_file(self, option: str) -> None:
+        """Add the project's best export file to this setting, if the setting is empty or the file has a missing key."""
+        configured = getattr(self._settings, option)
+        answers: dict[Path, set[str]] = {}
+        for path in self._files:
+            if path in configured or not _EXPORTS[option].fullmatch(path.name.lower()):
+                continue
+            seeds = _read_export(option, path)
+            if seeds:
+                answers[path] = _keys_in(seeds, self._missing_keys)
+        if not answers:
+            return
+
+        def merit(path: Path) -> tuple[int, bool]:
+            # A project may have one file for each of its environments.
+            return len(answers[path]), bool(_MEANT_FOR_TESTS.search(path.name))
+
+        best = max(answers, key=merit)
+        if answers[best] or not configured:
+            self.wanted[option] = [*configured, best]
+            self._missing_keys -= answers[best]
+
+    def name_file_for_missing(self, kind: str) -> None:
+        """Say where to put the Variables, or the Connections, that no file of the project has."""
+        if not any(key.startswith(f"{kind} ") for key in self._missing_keys):
+            return
+        option = f"{kind.lower()}s_files"
+        paths = self.wanted.get(option) or getattr(self._settings, option)
+        if not paths:
+            paths = [self._settings.root / f"{kind.lower()}s.json"]
+            self.wanted[option] = paths
+        note = f"Put the missing {kind}s in {os.path.relpath(paths[-1], self._settings.root)}"
+        if not paths[-1].exists():
+            note += f", a new file of the form {_EXAMPLES[kind]}"
+        self.notes.append(f"{note}.")
+
+
+def _setting_lines(option: str, paths: list[Path], ini: Path | None, settings: Settings) -> list[str]:
+    """One setting in the syntax of the configuration file. An indent would make it a part of the line above."""
+    key = OPTIONS[option].key
+    names = [os.path.relpath(path, settings.root) for path in paths]
+    first, *others = names
+    if not ini or ini.suffix != ".toml":
+        return [f"{key} = {first}", *(f"    {name}" for name in others)]
+    if OPTIONS[option].kind == "paths":
+        return [f"{key} = {json.dumps(names, ensure_ascii=False)}"]
+    return [f"{key} = {json.dumps(first, ensure_ascii=False)}"]
 
 
 def _project_files(root: Path) -> Iterator[Path]:
-    """The shallowest first."""
-    folders, seen = deque([root]), 0
+    """The project's own small files, the shallowest first."""
+    folders = deque([root])
+    seen = 0
     while folders and seen < _MOST_FILES:
         with suppress(OSError):
             entries = sorted(os.scandir(folders.popleft()), key=lambda entry: entry.name)
             seen += len(entries)
-            for entry in (
-                entries if not {"pyvenv.cfg", "conda-meta"} & {entry.name for entry in entries} else ()
-            ):
+            if any(entry.name in _MARKS_OF_AN_ENVIRONMENT for entry in entries):
+                continue
+            for entry in entries:
                 if entry.is_dir(follow_symlinks=False) and not _NOT_THE_PROJECTS.fullmatch(entry.name):
                     folders.append(Path(entry.path))
                 elif entry.is_file() and entry.stat().st_size < _LARGEST_FILE:
                     yield Path(entry.path)
 
 
-def _dag_folder(files: list[Path], settings: Settings) -> Path | None:
+def _likeliest_dag_folder(files: list[Path], root: Path) -> Path | None:
     """The folder called `dags` that holds most Dag files, or else the one that holds them all."""
-    paths = [
-        path.relative_to(settings.root).parent
-        for path in files
-        if path.suffix == ".py"
-        and not any(
-            re.fullmatch(r"tests?|test_.*|conftest\.py", part)
-            for part in path.relative_to(settings.root).parts
-        )
-        and _MAKES_DAG.search(read_source(str(path)))
-    ]
-    named = Counter(
-        Path(*path.parts[: path.parts.index("dags") + 1]) for path in paths if "dags" in path.parts
-    )
-    if not paths:
+    folders = [path.relative_to(root).parent for path in files if _seems_a_dag_file(path, root)]
+    if not folders:
         return None
-    folder = settings.root / (named.most_common(1)[0][0] if named else os.path.commonpath(paths))
-    return None if folder == settings.dag_folder else folder
+    called_dags: Counter[Path] = Counter()
+    for folder in folders:
+        if "dags" in folder.parts:
+            depth = folder.parts.index("dags") + 1
+            called_dags[Path(*folder.parts[:depth])] += 1
+    if called_dags:
+        return root / max(called_dags, key=lambda folder: called_dags[folder])
+    return root / os.path.commonpath(folders)
 
 
-def _read(option: str, path: Path) -> Seeds | None:
-    """None unless it is an export file of that kind."""
+def _seems_a_dag_file(path: Path, root: Path) -> bool:
+    if path.suffix != ".py" or any(_OF_TESTS.fullmatch(part) for part in path.relative_to(root).parts):
+        return False
+    return bool(_MAKES_DAG.search(read_source(str(path))))
+
+
+def _read_export(option: str, path: Path) -> Seeds | None:
+    """The file's contents, if it is an export file for that setting and is not empty."""
+    # A project's own .env is about Airflow only where its names say so.
+    if path.name.startswith(".env") and not re.search(rb"AIRFLOW_(VAR|CONN)_", read_source(str(path))):
+        return None
     given: dict[str, Any] = {option: (path,)}
     try:
         seeds = read_seeds(Settings(**given))
     except pytest.UsageError:
         return None
-    # A project's own .env is about Airflow only where its names say so.
-    is_unrelated = path.name.startswith(".env") and not re.search(
-        rb"AIRFLOW_(VAR|CONN)_", read_source(str(path))
-    )
-    return seeds if (seeds.variables or seeds.connections or seeds.pools) and not is_unrelated else None
+    if seeds.variables or seeds.connections or seeds.pools:
+        return seeds
+    return None
 
 
-def _answered(seeds: Seeds, keys: Collection[str]) -> set[str]:
-    values = {"Variable": seeds.variables, "Connection": seeds.connections}
-    return {key for key in keys if key.partition(" ")[2] in values[key.partition(" ")[0]]}
+def _keys_in(seeds: Seeds, keys: Collection[str]) -> set[str]:
+    """Those of the keys, such as "Variable region", that the seeds have a value for."""
+    by_kind = {"Variable": seeds.variables, "Connection": seeds.connections}
+    found = set()
+    for key in keys:
+        kind, _, name = key.partition(" ")
+        if name in by_kind[kind]:
+            found.add(key)
+    return found

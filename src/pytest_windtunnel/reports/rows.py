@@ -1,21 +1,25 @@
-"""Findings as plain values, which travel in test reports to the one process that writes the run's reports."""
+"""Findings as rows of plain text, from which the annotations, the Markdown and the SARIF are written."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from pytest_windtunnel.checks.catalog import INTEGRITY, is_habit
 from pytest_windtunnel.checks.dag_bag_integrity import SLOW
 from pytest_windtunnel.parsing.records import Finding
 from pytest_windtunnel.reports import terminal
 from pytest_windtunnel.reports.baseline import entry_for
+from pytest_windtunnel.reports.grouping import by_cause
 from pytest_windtunnel.settings import Settings
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Row:
+    """One finding, with every path in it relative and every character printable."""
+
     # "error" or "warning".
     level: str
     # From pytest's root. Empty when the check itself could not run.
@@ -27,88 +31,105 @@ class Row(NamedTuple):
     fix: str = ""
     detail: str = ""
     is_habit: bool = False
-    # The rest are the finding's own, and the subject as the baseline would hold it.
     cause: str = ""
     echoes: str = ""
     graph: str = ""
+    # As the baseline would hold it.
     subject: str = ""
 
+    @property
+    def warning(self) -> bool:
+        return self.level == "warning"
 
-def rows_for(findings: Iterable[Finding], settings: Settings) -> Iterable[Row]:
-    def clean(words: str) -> str:
-        return terminal.printable(terminal.relative(words, settings))
 
-    for finding in findings:
-        # GitHub shows nothing for a path that is a link.
-        real, root = Path(finding.location.path or settings.root).resolve(), settings.root.resolve()
-        path = (
-            real.relative_to(root)
-            if real.is_relative_to(root)
-            else os.path.relpath(finding.location.path, settings.root)
-        )
-        yield Row(
-            "warning" if finding.warning else "error",
-            str(path).encode(errors="replace").decode(),
-            finding.location.line or 0,
-            finding.check,
-            clean(terminal.sentence(finding, settings)),
-            clean(finding.fix),
-            clean("\n".join(terminal.detail_lines(finding, settings))),
-            is_habit(finding.check) or finding.category == SLOW,
-            clean(finding.cause or ""),
-            finding.echoes,
-            finding.graph,
-            entry_for(finding, settings).text,
-        )
+def row_for(finding: Finding, settings: Settings) -> Row:
+    """The row that stands for the finding in the reports."""
+
+    def clean(text: str) -> str:
+        return terminal.printable(terminal.relative(text, settings))
+
+    level = "error"
+    if finding.warning:
+        level = "warning"
+    return Row(
+        level=level,
+        path=_path_in_checkout(finding.location.path, settings.root),
+        line=finding.location.line or 0,
+        check=finding.check,
+        message=clean(terminal.sentence(finding, settings)),
+        fix=clean(finding.fix),
+        detail=clean("\n".join(terminal.detail_lines(finding, settings))),
+        is_habit=is_habit(finding.check) or finding.category == SLOW,
+        cause=clean(finding.cause or ""),
+        echoes=finding.echoes,
+        graph=finding.graph,
+        subject=entry_for(finding, settings).text,
+    )
+
+
+def _path_in_checkout(path: str, root: Path) -> str:
+    # GitHub shows nothing for a path that is a link.
+    real = Path(path or root).resolve()
+    real_root = root.resolve()
+    if real.is_relative_to(real_root):
+        relative = str(real.relative_to(real_root))
+    else:
+        relative = os.path.relpath(path, root)
+    # A file's name need not be UTF-8, and a report must be.
+    return relative.encode(errors="replace").decode()
 
 
 class Tally:
-    """The findings of a whole run that fail or warn."""
+    """The checks that a whole run has made, and its findings that fail or warn."""
 
     def __init__(self) -> None:
         self.checks: set[str] = set()
         self._rows: set[Row] = set()
 
-    def add(self, results: dict[str, Any]) -> None:
-        self.checks.update(results.get("checks", ()))
-        self._rows.update(Row(*values) for values in results.get("findings", ()))
+    def add(self, checks: Iterable[str], rows: Iterable[Row]) -> None:
+        self.checks.update(checks)
+        self._rows.update(rows)
 
     @property
     def rows(self) -> list[Row]:
-        """Breaks first, and of those the import errors. One that another check tells in full is left out."""
+        """The rows, gravest first. One that another check tells in full is left out."""
         told = {(row.check, row.path) for row in self._rows}
-        return sorted(
-            (row for row in self._rows if (row.echoes, row.path) not in told),
-            key=lambda row: (row.is_habit, row.level, row.check != INTEGRITY, row),
-        )
+        distinct = [row for row in self._rows if (row.echoes, row.path) not in told]
+        return sorted(distinct, key=_gravity)
 
 
-def by_cause(rows: Iterable[Row]) -> list[Row]:
+def _gravity(row: Row) -> tuple[bool, bool, bool, Row]:
+    """A sort key: breaks before habits, errors before warnings, and import errors first."""
+    return row.is_habit, row.warning, row.check != INTEGRITY, row
+
+
+def one_for_each_cause(rows: Iterable[Row]) -> list[Row]:
     """The first row of each cause, whose message then counts the others."""
-    groups: dict[object, list[Row]] = {}
-    for row in rows:
-        groups.setdefault((row.check, row.level, row.cause) if row.cause else row, []).append(row)
-    return [
-        first._replace(message=f"{first.message} ({len(others) + 1:,} times in {_files([first, *others])})")
-        if others
-        else first
-        for first, *others in groups.values()
-    ]
-
-
-def _files(rows: Sequence[Row]) -> str:
-    return terminal.count(len({row.path for row in rows}), "file")
+    firsts = []
+    for group in by_cause(rows):
+        first = group[0]
+        if len(group) > 1:
+            files = terminal.count(len({row.path for row in group}), "file")
+            first = replace(first, message=f"{first.message} ({len(group):,} times in {files})")
+        firsts.append(first)
+    return firsts
 
 
 def counts(rows: Sequence[Row]) -> str:
-    parts = []
-    for noun, wants_habits in (("break", False), ("habit", True)):
-        levels = [row.level for row in rows if row.path and row.is_habit is wants_habits]
-        warnings = levels.count("warning")
-        parts.append(
-            terminal.count(len(levels), noun)
-            + (f" ({terminal.count(warnings, 'warning')})" if warnings else "")
-        )
-    if idle := sum(not row.path for row in rows):
-        parts.append(f"{terminal.count(idle, 'check')} could not run")
+    """The rows in a few words, as in `2 breaks (1 warning), 5 habits`."""
+    placed = [row for row in rows if row.path]
+    breaks = [row for row in placed if not row.is_habit]
+    habits = [row for row in placed if row.is_habit]
+    parts = [_count_with_warnings(breaks, "break"), _count_with_warnings(habits, "habit")]
+    idle_checks = len(rows) - len(placed)
+    if idle_checks:
+        parts.append(f"{terminal.count(idle_checks, 'check')} could not run")
     return ", ".join(parts)
+
+
+def _count_with_warnings(rows: Sequence[Row], noun: str) -> str:
+    text = terminal.count(len(rows), noun)
+    warnings = [row for row in rows if row.warning]
+    if warnings:
+        text += f" ({terminal.count(len(warnings), 'warning')})"
+    return text

@@ -1,12 +1,17 @@
-"""Match findings with the baseline's entries of version 1, which hold a sentence and no subject."""
+"""Match findings with the baseline's entries of version 1, which hold a sentence and no subject.
+
+Messages have been reworded since those entries were stored. So a finding takes an entry with its own sentence if
+there is one, else one that differs only in masked values, and else one that names all that the finding is about.
+"""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pytest_windtunnel.checks.catalog import SNAPSHOT
 from pytest_windtunnel.parsing.masking import LABEL
@@ -14,76 +19,131 @@ from pytest_windtunnel.parsing.records import Finding
 from pytest_windtunnel.reports.baseline import Entry, path_word, steady, word
 from pytest_windtunnel.settings import Settings
 
-# What shows for a value: a label now, `***` then, and for a host these words.
-_HIDDEN = re.compile(rf"{LABEL.pattern}|a host from a Variable or Connection")
+# Version 1 showed a masked value as three stars. A message now has a label there, or for a host these words.
+_STARS = "***"
+_MASKED = re.compile(rf"{LABEL.pattern}|a host from a Variable or Connection")
+
+
+class _Claim(NamedTuple):
+    """A finding's claim to an entry of one file. One in a helper had an entry in each Dag file that leads to it."""
+
+    finding: Finding
+    path: str
+    check: str
+    sentence: str
 
 
 def match(
     findings: Sequence[Finding], entries: Counter[Entry], settings: Settings
 ) -> dict[Finding, list[Entry]]:
-    """The entries that each finding uses up. One in a helper had an entry in each Dag file that leads to it."""
-    unused: dict[tuple[str, str], Counter[str]] = {}
-    for entry, times in entries.items():
-        if entry.is_sentence:
-            unused.setdefault(entry[:2], Counter())[entry.text] = times
-    # A file's own findings choose first, since one in a helper may have entries elsewhere.
-    wanting = [
-        (finding, (path_word(place.path, settings), word(finding.check)), _sentence(finding, settings))
-        for finding in (sorted(findings, key=lambda finding: len(finding.origins)) if unused else ())
-        for place in finding.origins or [finding.location]
-    ]
-    used: dict[Finding, list[Entry]] = {}
-    for fits in (_is_same, _is_same_but_for_values, _names_the_subject):
+    """The entries of version 1 that each finding uses up. A finding that has none is left out."""
+    if not any(entry.is_sentence for entry in entries):
+        return {}
+    stored = _StoredSentences(entries)
+    waiting = []
+    for claim in _claims(findings, settings):
+        if not stored.take(claim, claim.sentence):
+            waiting.append(claim)
+    waiting = stored.take_fitting(waiting, _is_same_but_for_values)
+    # Only a finding that has no entry yet may take one that merely names its subject.
+    waiting = [claim for claim in waiting if claim.finding not in stored.used]
+    stored.take_fitting(waiting, functools.partial(_names_the_subject, settings))
+    return stored.used
+
+
+class _StoredSentences:
+    """The entries of version 1. Each can be taken as many times as it stands in the file."""
+
+    def __init__(self, entries: Counter[Entry]) -> None:
+        self.used: dict[Finding, list[Entry]] = {}
+        # By path and check.
+        self._unused: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        for entry, times in entries.items():
+            if entry.is_sentence:
+                self._unused[entry.path, entry.check][entry.text] = times
+
+    def take(self, claim: _Claim, text: str) -> bool:
+        """Give the claim the entry with this text, and say whether one was left."""
+        texts = self._unused[claim.path, claim.check]
+        if text not in texts:
+            return False
+        texts[text] -= 1
+        if not texts[text]:
+            del texts[text]
+        entry = Entry(claim.path, claim.check, text, is_sentence=True)
+        self.used.setdefault(claim.finding, []).append(entry)
+        return True
+
+    def take_fitting(self, claims: list[_Claim], fits: Callable[[str, _Claim], bool]) -> list[_Claim]:
+        """Give each claim the first entry that fits it, and return the claims that got none."""
         waiting = []
-        for finding, key, sentence in wanting:
-            names = [steady(name, settings) for name in finding.subject] if fits is _names_the_subject else []
-            texts = unused.get(key, Counter())
-            # A generated file may have thousands, of which most stand word for word.
-            candidates = [sentence] if fits is _is_same else texts
-            text = next((text for text in candidates if text in texts and fits(text, sentence, names)), None)
-            if text is None:
-                waiting.append((finding, key, sentence))
+        for claim in claims:
+            for text in self._unused[claim.path, claim.check]:
+                if fits(text, claim):
+                    self.take(claim, text)
+                    break
             else:
-                texts[text] -= 1
-                if not texts[text]:
-                    del texts[text]
-                used.setdefault(finding, []).append(Entry(*key, text, is_sentence=True))
-        # Only a finding that has no entry yet may take one that is merely like it.
-        wanting = [wish for wish in waiting if fits is _is_same or wish[0] not in used]
-    return used
+                waiting.append(claim)
+        return waiting
+
+
+def _claims(findings: Sequence[Finding], settings: Settings) -> list[_Claim]:
+    claims = []
+    # A file's own findings choose first, since one in a helper may have entries elsewhere.
+    for finding in sorted(findings, key=lambda finding: len(finding.origins)):
+        sentence = _sentence(finding, settings)
+        for place in finding.origins or [finding.location]:
+            claims.append(_Claim(finding, path_word(place.path, settings), word(finding.check), sentence))
+    return claims
 
 
 def _sentence(finding: Finding, settings: Settings) -> str:
+    """The finding as version 1 would have stored it."""
     sentence = steady(finding.message, settings)
     if finding.check == SNAPSHOT and finding.detail:
-        digest = hashlib.sha256(LABEL.sub("***", finding.detail).encode(errors="replace")).hexdigest()
+        difference = LABEL.sub(_STARS, finding.detail)
+        digest = hashlib.sha256(difference.encode(errors="replace")).hexdigest()
         return f"{sentence} [{digest[:8]}]"
     return sentence
 
 
-def _is_same(stored: str, sentence: str, names: list[str]) -> bool:
-    return stored == sentence
+def _is_same_but_for_values(stored: str, claim: _Claim) -> bool:
+    """Whether the two sentences are the same, if a masked value in either may stand for any text in the other."""
+    old = _starred(stored)
+    new = _starred(claim.sentence)
+    if _STARS not in old + new:
+        return False
+    return _fits_pattern(new, pattern=old) or _fits_pattern(old, pattern=new)
 
 
-def _is_same_but_for_values(stored: str, sentence: str, names: list[str]) -> bool:
-    """0.1.0 hid a value also where the source has it, and left some values whole."""
-    stored, sentence = _starred(stored), _starred(sentence)
-    return "***" in stored + sentence and any(
-        re.fullmatch(".+".join(map(re.escape, pattern.split("***"))), text)
-        for pattern, text in ((stored, sentence), (sentence, stored))
-    )
+def _fits_pattern(text: str, *, pattern: str) -> bool:
+    return re.fullmatch(_with_gaps(pattern.split(_STARS)), text) is not None
+
+
+def _with_gaps(pieces: list[str]) -> str:
+    """A regular expression for these pieces of text, with any other text between them."""
+    return ".+".join(re.escape(piece) for piece in pieces)
 
 
 @functools.cache
 def _starred(sentence: str) -> str:
-    return _HIDDEN.sub("***", sentence)
+    return _MASKED.sub(_STARS, sentence)
 
 
-def _names_the_subject(stored: str, sentence: str, names: list[str]) -> bool:
-    """Each as a whole name: `load` does not stand in `load_all` or in `group.load`."""
-    if not all(name in stored or "<" in name for name in names):
+def _names_the_subject(settings: Settings, stored: str, claim: _Claim) -> bool:
+    """Whether the stored sentence holds each name that the finding is about."""
+    if not claim.finding.subject:
         return False
-    patterns = (".+".join(map(re.escape, LABEL.split(name))) for name in names)
-    return bool(names) and all(
-        re.search(rf"(?<![\w.-]){pattern}(?![\w-]|\.\w)", stored) for pattern in patterns
-    )
+    return all(_holds_name(stored, _steady_name(name, settings)) for name in claim.finding.subject)
+
+
+# A generated file may have thousands of entries, and each is compared with the same few names.
+_steady_name = functools.lru_cache(maxsize=64)(steady)
+
+
+def _holds_name(sentence: str, name: str) -> bool:
+    """Whether the name stands whole in the sentence: `load` does not stand in `load_all` or in `group.load`."""
+    if name not in sentence and "<" not in name:
+        return False
+    pattern = _with_gaps(LABEL.split(name))
+    return re.search(rf"(?<![\w.-]){pattern}(?![\w-]|\.\w)", sentence) is not None

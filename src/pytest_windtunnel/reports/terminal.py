@@ -6,16 +6,19 @@ import os
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+from itertools import groupby
 
 from pytest_windtunnel.checks.catalog import INTEGRITY
-from pytest_windtunnel.parsing.lookups.placeholders import unseeded_lookups
-from pytest_windtunnel.parsing.records import FileRecord, Finding, Location
+from pytest_windtunnel.parsing.records import Finding, Location
+from pytest_windtunnel.reports.grouping import by_cause, in_order
 from pytest_windtunnel.settings import Settings
 
-_PLACES_SHOWN = 10
+# Without -v, a longer list of places is cut down to its first few.
+_MOST_PLACES = 10
+_PLACES_KEPT = 3
+# Without -v, a longer detail loses lines from its middle, and keeps its last few.
 _DETAIL_LINES = 60
+_LAST_DETAIL_LINES = 10
 # Without -v, an item shows a few findings whole, more while they are short, and then one line of each.
 _ALWAYS_WHOLE = 5
 _WHOLE_LINES = 24
@@ -23,135 +26,174 @@ _HEADLINES = 15
 _IMPORT_ERRORS = 100
 # A file name or an exception must not be able to drive the terminal.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# CI runners obey a line that starts with :: or holds ##[ or ##vso[, whoever printed it.
+_CI_COMMAND = re.compile(r"(?m)^[^\S\n]*(?=::)|##(?:vso)?(?=\[)")
 
 
 def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """The text with each control character written as an escape, such as `\\x1b`."""
+    return _UNPRINTABLE.sub(_escape, text)
+
+
+def _escape(match: re.Match[str]) -> str:
+    return ascii(match.group()).strip("'")
 
 
 def for_terminal(text: str) -> str:
-    """CI runners obey a line that starts with :: or holds ##[ or ##vso[, whoever printed it."""
-    return re.sub(r"(?m)^[^\S\n]*(?=::)|##(?:vso)?(?=\[)", r"\g<0>\\", printable(text))
+    """The text with nothing in it that a terminal or a CI runner would take for a command."""
+    return _CI_COMMAND.sub(r"\g<0>\\", printable(text))
 
 
 def relative(text: str, settings: Settings) -> str:
-    """Paths below the root lose their prefix, wherever they stand in the text."""
+    """The text with pytest's root taken off each path in it."""
     prefix = f"{settings.root}{os.sep}"
-    return (
-        re.sub(rf"(?<![\w./-]){re.escape(prefix)}", "", text) if prefix in text and prefix != "//" else text
-    )
+    if prefix not in text or prefix == "//":
+        return text
+    return re.sub(rf"(?<![\w./-]){re.escape(prefix)}", "", text)
 
 
 def place(location: Location, settings: Settings) -> str:
-    path = printable(relative(location.path, settings)).replace("\n", "\\n")
-    return f"{path}:{location.line}" if location.line else path
+    """The location as `dags/orders.py:12`."""
+    path = printable(relative(location.path, settings))
+    path = path.replace("\n", "\\n")
+    if location.line:
+        return f"{path}:{location.line}"
+    return path
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-class _Tie(NamedTuple):
-    """The last part of a sort key, so that only findings which agree in all else are spelt out."""
-
-    finding: Finding
-
-    def __lt__(self, other: Any) -> bool:
-        return repr(self) < repr(other)
-
-
-def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(set(findings), key=lambda f: (f.location.path, f.location.line or 0, f.message, _Tie(f)))
-
-
-def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
-    groups: dict[object, list[Finding]] = {}
-    for finding in in_order(findings):
-        groups.setdefault(finding.cause or finding, []).append(finding)
-    return list(groups.values())
+    """The number with its noun, as in `1 file` and `1,200 files`."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
 def render(findings: Iterable[Finding], settings: Settings, *, cut: bool = True) -> str:
-    groups = by_cause(findings)
-    blocks = ["\n".join(_lines(group, settings)) for group in groups]
-    heights = accumulate(block.count("\n") + 2 for block in blocks)
-    # Warnings get less room, so that they do not push the failures off the screen.
-    least, room = (1, _WHOLE_LINES // 2) if groups and groups[0][0].warning else (_ALWAYS_WHOLE, _WHOLE_LINES)
-    whole = (
-        len(groups) if settings.verbose or not cut else max(least, sum(height <= room for height in heights))
-    )
-    lines = []
+    """The findings of one item with their fixes. With `cut`, and without -v, the later ones get a line each."""
+    groups = by_cause(in_order(findings))
+    whole = len(groups)
+    if cut and not settings.verbose:
+        whole = _how_many_fit_whole(groups, settings)
+    lines: list[str] = []
     # Neighbours that need the same fix are told it once.
-    for fix, run in groupby(range(min(whole, len(groups))), key=lambda index: groups[index][0].fix):
-        lines += [blocks[index] for index in run]
-        lines += [textwrap.indent(relative(fix, settings), "    ")] if fix else []
-    return for_terminal("\n".join([*lines, *_briefly(groups[whole:], settings)]))
+    for fix, neighbours in groupby(groups[:whole], key=lambda group: group[0].fix):
+        for group in neighbours:
+            lines.extend(_whole_lines(group, settings))
+        if fix:
+            lines.append(textwrap.indent(relative(fix, settings), "    "))
+    lines.extend(_brief_lines(groups[whole:], settings))
+    return for_terminal("\n".join(lines))
 
 
-def _briefly(groups: Sequence[Sequence[Finding]], settings: Settings) -> Iterator[str]:
+def _how_many_fit_whole(groups: Sequence[Sequence[Finding]], settings: Settings) -> int:
+    least = _ALWAYS_WHOLE
+    room = _WHOLE_LINES
+    if groups and groups[0][0].warning:
+        # Warnings get less room, so that they do not push the failures off the screen.
+        least = 1
+        room //= 2
+    fitting = 0
+    for group in groups:
+        text = "\n".join(_whole_lines(group, settings))
+        # The fix takes one more line.
+        room -= len(text.split("\n")) + 1
+        if room < 0:
+            break
+        fitting += 1
+    return max(least, fitting)
+
+
+def _whole_lines(group: Sequence[Finding], settings: Settings) -> Iterator[str]:
+    """All that is said of the findings of one cause, but for their fix."""
+    first, *others = group
+    yield headline(first, settings)
+    if settings.verbose:
+        for finding in others:
+            yield headline(finding, settings)
+    for line in (*_frame_lines(first, settings), *detail_lines(first, settings)):
+        yield f"      {line}"
+    if others:
+        yield f"    {_spread(group, settings)}"
+
+
+def _frame_lines(finding: Finding, settings: Settings) -> Iterator[str]:
+    if len(finding.frames) == 1:
+        # The headline has named its place.
+        if finding.frames[0].source:
+            yield finding.frames[0].source
+        return
+    for frame in finding.frames:
+        where = place(Location(frame.path, frame.line), settings)
+        yield f"{where} in {frame.function}: {frame.source}"
+
+
+def _spread(group: Sequence[Finding], settings: Settings) -> str:
+    """The line that says how often, and in which other files, one cause was found."""
+    first_in_file: dict[str, Location] = {}
+    for finding in group:
+        first_in_file.setdefault(finding.location.path, finding.location)
+    summary = f"The same cause: {len(group):,} times in {count(len(first_in_file), 'file')}"
+    if settings.verbose:
+        return f"{summary}."
+    del first_in_file[group[0].location.path]
+    others = [place(first_in_file[path], settings) for path in sorted(first_in_file)]
+    if others:
+        summary += f", also {_first_few(others)}"
+    return f"{summary} (-v lists each)."
+
+
+def _first_few(places: list[str]) -> str:
+    if len(places) <= _MOST_PLACES:
+        return ", ".join(places)
+    return f"{', '.join(places[:_PLACES_KEPT])}, and {len(places) - _PLACES_KEPT:,} more"
+
+
+def _brief_lines(groups: Sequence[Sequence[Finding]], settings: Settings) -> Iterator[str]:
+    """A line for each of the first of these causes, and one that counts the rest."""
     if not groups:
         return
-    most = _IMPORT_ERRORS if groups[0][0].check == INTEGRITY else _HEADLINES
+    most = _HEADLINES
+    if groups[0][0].check == INTEGRITY:
+        most = _IMPORT_ERRORS
     for group in groups[:most]:
-        yield headline(group[0], settings) + (f" ({len(group):,} times in all)" if len(group) > 1 else "")
-    rest = [finding for group in groups[most:] for finding in group]
-    files = count(len({finding.location.path for finding in rest}), "file")
-    yield f"{f'And {len(rest):,} more in {files}. ' if rest else ''}-v shows each finding with its fix."
-
-
-def sentence(finding: Finding, settings: Settings) -> str:
-    text = relative(finding.message, settings)
-    if files := {origin.path for origin in finding.origins} - {finding.location.path}:
-        return f"{text} (reached from {count(len(files), 'Dag file')})"
-    return f"{text} (through {place(via, settings)})" if (via := finding.location.via) else text
+        line = headline(group[0], settings)
+        if len(group) > 1:
+            line += f" ({len(group):,} times in all)"
+        yield line
+    paths = [finding.location.path for group in groups[most:] for finding in group]
+    closing = "-v shows each finding with its fix."
+    if paths:
+        closing = f"And {len(paths):,} more in {count(len(set(paths)), 'file')}. {closing}"
+    yield closing
 
 
 def headline(finding: Finding, settings: Settings) -> str:
+    """The finding on one line: its place, and then its sentence."""
     return f"{place(finding.location, settings)}: {sentence(finding, settings)}"
 
 
+def sentence(finding: Finding, settings: Settings) -> str:
+    """The finding's message, with the helper that it leads to or the count of Dag files that lead to it."""
+    text = relative(finding.message, settings)
+    dag_files = {origin.path for origin in finding.origins}
+    dag_files.discard(finding.location.path)
+    if dag_files:
+        return f"{text} (reached from {count(len(dag_files), 'Dag file')})"
+    if finding.location.via:
+        return f"{text} (through {place(finding.location.via, settings)})"
+    return text
+
+
 def detail_lines(finding: Finding, settings: Settings) -> list[str]:
-    detail = relative(finding.detail, settings).splitlines()
-    if len(detail) > _DETAIL_LINES and not settings.verbose:
-        detail[_DETAIL_LINES - 10 : -10] = [f"[{len(detail) - _DETAIL_LINES} more lines; -v shows them]"]
-    if origins := [place(origin, settings) for origin in finding.origins if origin != finding.location]:
-        if len(origins) > _PLACES_SHOWN and not settings.verbose:
-            origins[3:] = [f"and {len(origins) - 3:,} more (-v lists each)"]
-        detail.append(f"From {', '.join(origins)}")
-    return detail
-
-
-def _lines(group: Sequence[Finding], settings: Settings) -> Iterator[str]:
-    first = group[0]
-    yield headline(first, settings)
-    if settings.verbose and len(group) > 1:
-        yield from (headline(finding, settings) for finding in group[1:])
-    for frame in first.frames if len(first.frames) > 1 else ():
-        yield f"      {place(Location(frame.path, frame.line), settings)} in {frame.function}: {frame.source}"
-    if len(first.frames) == 1 and first.frames[0].source:
-        yield f"      {first.frames[0].source}"
-    yield from (f"      {line}" for line in detail_lines(first, settings))
-    if len(group) > 1:
-        yield f"    {spread(group, settings)}"
-
-
-def spread(group: Sequence[Finding], settings: Settings) -> str:
-    files = {finding.location.path: finding for finding in reversed(group)}
-    summary = f"The same cause: {len(group):,} times in {count(len(files), 'file')}"
-    others = [
-        place(files[path].location, settings) for path in sorted(files) if path != group[0].location.path
-    ]
-    if settings.verbose:
-        return f"{summary}."
-    if len(others) > _PLACES_SHOWN:
-        others[3:] = [f"and {len(others) - 3:,} more"]
-    return f"{summary}{', also ' if others else ''}{', '.join(others)} (-v lists each)."
-
-
-def unseeded_keys(records: Iterable[FileRecord]) -> dict[str, list[str]]:
-    """By the path of each file that ran on placeholders, or failed after a lookup that found nothing."""
-    return {
-        printable(record.path): [printable(f"{lookup.kind.capitalize()} {lookup.key}") for lookup in lookups]
-        for record in records
-        if record.lookups and (lookups := unseeded_lookups(record))
-    }
+    """The finding's detail, and for one in a helper the places that lead there."""
+    lines = relative(finding.detail, settings).splitlines()
+    hidden = len(lines) - _DETAIL_LINES
+    if hidden > 0 and not settings.verbose:
+        start = _DETAIL_LINES - _LAST_DETAIL_LINES
+        lines[start : start + hidden] = [f"[{hidden} more lines; -v shows them]"]
+    origins = [place(origin, settings) for origin in finding.origins if origin != finding.location]
+    if len(origins) > _MOST_PLACES and not settings.verbose:
+        lines.append(f"From {_first_few(origins)} (-v lists each)")
+    elif origins:
+        lines.append(f"From {', '.join(origins)}")
+    return lines
