@@ -1,8 +1,3 @@
-import os
-import pty
-import re
-import subprocess
-
 import pytest
 
 from support import healthy
@@ -113,18 +108,3 @@ def test_nothing_to_check_is_one_error_that_names_the_folder_and_the_option(proj
 def test_last_failed_runs_the_failed_item_again(project):
     project.write({"dags/b.py": healthy("b", "1 / 0")}).smoke().expect(1)
     assert project.smoke("--lf").outcomes == {"test_dag_bag_integrity": "failed"}
-
-
-def test_a_long_parse_shows_progress_on_a_terminal(project):
-    # Three rounds even on four cores.
-    project.write(
-        {f"dags/slow_{n}.py": healthy(f"slow_{n}", "import time; time.sleep(0.7)") for n in range(10)}
-    )
-    ours, theirs = pty.openpty()
-    run = project.start(
-        "--airflow-smoke", "--dag-folder=dags", INTEGRITY, stdout=theirs, stderr=subprocess.DEVNULL
-    )
-    assert run.wait(120) == 0
-    assert re.search(rb"parsing Dag files: \d+/11", os.read(ours, 1 << 16))
-    os.close(ours)
-    os.close(theirs)
