@@ -40,7 +40,7 @@ WITH_PROVIDERS = [
     "tests/checks/test_pod_templates.py",
     "tests/promises/test_cache_hits_in_ci.py",
     "tests/running/test_network_guard.py",
-    "tests/test_inertness.py",
+    "tests/promises/test_inertness.py",
 ]
 # The tests that reach the most of `compat` for their time.
 SUBSET = [

@@ -64,3 +64,19 @@ def test_what_a_test_module_changed_does_not_reach_the_verdict(project, meddling
     project.write({"test_meddling.py": f"import airflow\n{meddling}"})
     run = project.smoke("-k", "bag")
     assert (run.outcomes["test_bag"], run.outcomes["test_dag_bag_integrity"]) == ("passed", "failed")
+
+
+def test_no_spy_stays_in_what_a_dag_file_imported(project):
+    helper = "from os import urandom; from socket import getaddrinfo; from time import time; from uuid import uuid1"
+    test = """
+        import os, socket, sys, time, uuid
+
+        def test_bag(dag_bag):
+            import helper
+            kept = [helper.urandom, helper.getaddrinfo, helper.time, helper.uuid1]
+            assert kept == [os.urandom, socket.getaddrinfo, time.time, uuid.uuid1]
+            kept += [os._exit, type(os.environ).__getitem__]
+            assert not [function for function in kept if hasattr(function, "__wrapped__")]
+    """
+    project.write({"dags/a.py": healthy("a", "import helper"), "dags/helper.py": helper, "test_bag.py": test})
+    project.run("--dag-folder=dags").expect(0)

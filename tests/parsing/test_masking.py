@@ -6,7 +6,9 @@ import string
 
 import pytest
 
-from pytest_windtunnel.parsing.masking import Masker, parts_of
+from pytest_windtunnel.parsing.masking import Masker
+from pytest_windtunnel.parsing.secret_parts import parts_of
+from support import healthy
 
 HOOK = "https://hooks.example.com/services/T0/fake-hook-secret?key=fake-query-key"
 
@@ -65,3 +67,19 @@ def test_no_secret_and_no_long_beginning_of_one_survives_in_any_spelling():
         )
         assert masked(f"got {spelling} here", secret).count("<Variable k>") >= 1, secret
         assert "S3cret00" not in masked(f"got {spelling} here", secret)
+
+
+def test_our_own_sentences_and_names_stay_whole_around_a_masked_word():
+    masker = Masker(parts_of("variable", "k", "test"), names=lambda: ["load_test"])
+    ours = "Add rows in a fixture. The test environment lacks credentials; see test_keys_exist and load_test."
+    assert (
+        masker.message(f"{ours} It got 'test', a test.") == f"{ours} It got '<Variable k>', a <Variable k>."
+    )
+
+
+def test_a_common_word_is_masked_in_what_the_file_said_and_nowhere_else(project):
+    fails = "raise RuntimeError('Your default credentials were not found: ' + Variable.get('stage'))"
+    project.write({"dags/a.py": healthy("a", fails)})
+    failure = project.smoke("-k", "integrity", env={"AIRFLOW_VAR_STAGE": "environment"}).failures
+    assert "were not found: <Variable stage>" in failure["test_dag_bag_integrity"]
+    assert "The test environment lacks credentials" in failure["test_dag_bag_integrity"]

@@ -123,3 +123,16 @@ def test_a_test_module_that_fails_to_import_shows_no_secret(seeded):
     output = seeded.run("at_import.py").expect(2).output
     assert "invalid literal" in output
     assert MARK not in output
+
+
+def test_ids_and_the_names_of_tests_stay_whole(project):
+    first = "def test_first():\n    assert Variable.get('table')"
+    second = """
+        def test_orders_load(dag_maker):
+            with dag_maker("orders_daily"):
+                EmptyOperator(task_id="load_orders")
+            pytest.fail(f"{Variable.get('table')} in orders_daily.load_orders of test_orders_load")
+    """
+    project.write({"test_a.py": source(first), "test_b.py": source("        import pytest" + second)})
+    run = project.run("--dag-folder=.", env={"AIRFLOW_VAR_TABLE": "orders"})
+    assert "Failed: <Variable table> in orders_daily.load_orders of test_orders_load" in run.output

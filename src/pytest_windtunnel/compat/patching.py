@@ -51,7 +51,8 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None
         yield
     finally:
         wrappers.remove(wrapper)
-        if _kept is None:
+        # A patch that somebody else has made meanwhile, as a conftest may, is to stay.
+        if _kept is None and vars(owner).get(name) is stand_in:
             _assign(owner, name, own)
 
 

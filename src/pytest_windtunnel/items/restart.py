@@ -13,8 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_windtunnel.items.changes import changes_in, folders_of
-from pytest_windtunnel.parsing.cache.memory_store import Snapshot
-from pytest_windtunnel.parsing.spies.fingerprints import Fingerprints
+from pytest_windtunnel.parsing.spies.fingerprints import Fingerprints, Snapshot
 
 # The exit status with which a watch asks for a new pytest.
 AFRESH = 75

@@ -19,10 +19,9 @@ from pytest_windtunnel.items import scope
 from pytest_windtunnel.items.changes import changes_in, folders_below, folders_of
 from pytest_windtunnel.items.restart import AFRESH, RestartPlugin, interrupt_once
 from pytest_windtunnel.items.smoke import CatalogItem
-from pytest_windtunnel.parsing.cache.memory_store import UNKNOWABLE, Snapshot
 from pytest_windtunnel.parsing.corpus import provider_of
 from pytest_windtunnel.parsing.processes.reaper import fork
-from pytest_windtunnel.parsing.spies.fingerprints import DATA
+from pytest_windtunnel.parsing.spies.fingerprints import DATA, UNKNOWABLE, Snapshot
 from pytest_windtunnel.reports import baseline, terminal
 from pytest_windtunnel.settings import Settings
 
@@ -111,7 +110,9 @@ class WatchPlugin:
                 # Only the plugins themselves can have changed the sandbox.
                 own = self._provider.snapshot().of(name for name in traced if ":<home>" in name)
                 self._start |= traced | own
-                self._is_start_known = UNKNOWABLE not in traced.values()
+                self._is_start_known = (
+                    UNKNOWABLE not in traced.values() and self._provider.are_conftests_traced()
+                )
 
     def _setting_inputs(self) -> Iterable[str]:
         config, settings = self._config, self._settings

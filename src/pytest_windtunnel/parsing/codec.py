@@ -70,11 +70,12 @@ def _decoder(hint: Any) -> _Decoder | None:
     return None
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
     """A reader, or a crash, sees all of the file or none."""
     draft = path.with_name(f".{os.getpid()}-{os.urandom(4).hex()}.tmp")
     try:
-        draft.write_bytes(content)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -19,8 +19,10 @@ import pytest
 from pytest_windtunnel.compat.onimport import lasting_objects
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing import codec
-from pytest_windtunnel.parsing.cache.disk_store import ParseCache, project_prints
-from pytest_windtunnel.parsing.cache.memory_store import ParseMemory, Snapshot
+from pytest_windtunnel.parsing.cache.disk_store import DiskStore, private_folder
+from pytest_windtunnel.parsing.cache.memory_store import MemoryStore
+from pytest_windtunnel.parsing.cache.parse_cache import ParseCache
+from pytest_windtunnel.parsing.cache.run_key import run_key
 from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState, sample_rank
 from pytest_windtunnel.parsing.processes.conftest_replay import describe_call
 from pytest_windtunnel.parsing.processes.pool import Pool, usable_cores
@@ -33,8 +35,9 @@ from pytest_windtunnel.parsing.records import (
     Listing,
     ParsedFolder,
 )
-from pytest_windtunnel.parsing.spies.fingerprints import DATA, Fingerprints, digest
+from pytest_windtunnel.parsing.spies.fingerprints import DATA, Fingerprints, Snapshot, digest
 from pytest_windtunnel.parsing.spies.input_tracing import InputTrace
+from pytest_windtunnel.parsing.spies.placeholder_paths import remove_made_paths
 from pytest_windtunnel.parsing.user_code import UserCode
 from pytest_windtunnel.sandbox.layout import bundle_root
 from pytest_windtunnel.sandbox.lifecycle import sandbox_of
@@ -90,8 +93,8 @@ class CorpusProvider:
         self._config = config
         self._job = Job("", str(bundle_root(self.folder)))
         self._sample_size = self.settings.sample_size
-        self._cache: ParseCache | ParseMemory | None = None
-        self._memory: ParseMemory | None = None
+        self._cache: ParseCache | None = None
+        self._memory: MemoryStore | None = None
         self._built: DagCorpus | WindtunnelError | None = None
 
     @cached_property
@@ -104,19 +107,30 @@ class CorpusProvider:
         is_measuring = "coverage" in sys.modules and sys.modules["coverage"].Coverage.current()
         trace = None if is_measuring or not hasattr(config, "cache") else early.trace
         watch, folder = self.settings.watch, None
-        # In a read-only checkout every file is parsed.
-        with suppress(OSError):
-            folder = config.cache.mkdir("windtunnel") if trace and not watch else None
+        if trace and not watch:
+            folder = private_folder(config.cache)
         state = replace(self._start_state(), caching=bool(folder) or watch, pytest_modules=early.modules)
         pool = Pool(state, keeps_servers=watch)
+        self.sandbox.on_close(lambda: remove_made_paths(self.sandbox.home))
         self.sandbox.on_close(pool.close)
         if watch and early.trace:
-            self._cache = self._memory = ParseMemory(pool, self._prints(state), early.trace.inputs)
+            self._memory = MemoryStore(Snapshot(self._prints(state)))
+            self._cache = ParseCache(self._memory, pool, early.trace.inputs)
         elif trace and folder:
-            self._cache = ParseCache(folder, pool, trace, [getattr(config.option, "xmlpath", None)])
-            # A full cache is pruned after the run that filled it, when nobody is reading.
-            config.add_cleanup(self._cache.store.prune)
+            self._cache = ParseCache(self._disk_store(folder, pool, trace), pool, trace.inputs)
         return pool
+
+    def _disk_store(self, folder: Path, pool: Pool, conftests: InputTrace) -> DiskStore:
+        # What a conftest has learnt in a way that cannot be checked may decide what it patches.
+        blind_spot = conftests.unrepeatable
+        if blind_spot:
+            blind_spot = replace(blind_spot, reason=f"a conftest {blind_spot.reason}")
+        now = Snapshot(self._prints(pool.state, folder.parents[1]))
+        key = run_key(self._config, pool.state, conftests.inputs)
+        store = DiskStore(folder, now, key, lambda: pool.started.inputs, blind_spot)
+        # A full cache is pruned after the run that filled it, when nobody is reading.
+        self._config.add_cleanup(store.prune)
+        return store
 
     def want(self, checks: Iterable[FileCheck], *, serialize: bool, keep_serialized: bool = False) -> None:
         self._job = replace(
@@ -157,12 +171,19 @@ class CorpusProvider:
         self.on_placeholders.clear()
         if self._memory:
             self._memory.begin_round(now)
+            self.pool.refresh(self._memory.is_current)
         with suppress(WindtunnelError):
             self.corpus()
+        remove_made_paths(self.sandbox.home)
 
     def inputs(self) -> Iterable[Mapping[str, str]]:
         """For a watch: what the corpus rests on."""
         return self._memory.inputs() if self._memory else ()
+
+    def are_conftests_traced(self) -> bool:
+        """For a watch: whether all that the conftest files read is known."""
+        trace = self._config.stash[_BEFORE_CONFTESTS].trace
+        return bool(trace and not trace.unrepeatable)
 
     def conftest_inputs(self) -> set[str]:
         """The names of the conftest files and local plugins, and of what they have imported and read."""
@@ -205,8 +226,13 @@ class CorpusProvider:
         self._progress(record, 1, 1)
         return record
 
-    def _prints(self, state: StartState) -> Fingerprints:
-        return project_prints(state, [getattr(self._config.option, "xmlpath", None)])
+    def _prints(self, state: StartState, *outputs: Path) -> Fingerprints:
+        """`outputs` are folders that the run writes, and that hold no data of the project's."""
+        settings = self.settings
+        project = [str(settings.root), *map(os.path.dirname, state.folders[:1]), *state.folders]
+        junit = getattr(self._config.option, "xmlpath", None)
+        written = (state.environ["AIRFLOW_HOME"], state.scratch, settings.report, junit, *outputs)
+        return Fingerprints(state.environ, project, [str(path) for path in written if path])
 
     def _progress(self, record: FileRecord, done: int, total: int) -> None:
         for listener in self.on_progress:
@@ -267,7 +293,7 @@ class CorpusProvider:
         left_out = [FileRecord(path, is_left_out=True) for path in unchecked]
         for left in left_out:
             del jobs[left.path]
-        with lasting_objects() if isinstance(cache, ParseCache) else nullcontext():
+        with lasting_objects() if cache and not self._memory else nullcontext():
             reused = {
                 path: record
                 for path in jobs

@@ -205,7 +205,7 @@ def _load(provider: CorpusProvider, bag: Any, job: Job) -> ParsedFile:
         if earlier:
             _undo(earlier, bag)
         file = ParsedFile(job, provider.pool.state, provider.pool.user_code)
-        file.load(bag)
+        file.load(bag, in_pytest=True)
         return file, FileRecord(job.path, failures=tuple(file.failures), lookups=file.lookups.seen)
 
     file, record = attempt(job, None)
@@ -218,7 +218,7 @@ def _load(provider: CorpusProvider, bag: Any, job: Job) -> ParsedFile:
         file, record = attempt(best_job, file)
     provider.on_placeholders += [record] if record.placeholders else []
     for name in bag.import_errors.keys() - earlier_errors:
-        bag.import_errors[name] = file.masker.text(bag.import_errors[name])
+        bag.import_errors[name] = file.masker.message(bag.import_errors[name])
     return file
 
 

@@ -2,181 +2,194 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
-from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import quote, quote_plus
 
-from pytest_windtunnel.parsing import codec
+from pytest_windtunnel.compat.dag_protocols import Dag
+from pytest_windtunnel.parsing import codec, own_wording
 from pytest_windtunnel.parsing.records import CorpusDag, Failure, FileRecord, Finding
+from pytest_windtunnel.parsing.secret_parts import LONG, Secrets, environment_secrets
 from pytest_windtunnel.parsing.user_code import read_source
-from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds
 
-# Each secret text, and the label that stands for it.
-Secrets = dict[str, str]
 LABEL = re.compile(r"<(?:Variable|Connection) [^<>\n]+>(?:\[[^\[\]\n]*\])*")
 # Masking "1" or "eu" would wreck a message and protect nothing.
 _SHORTEST = 4
-# Shorter values are masked only as whole words, so that "prod" leaves "product" alone.
-_ANYWHERE = 8
-_URL = re.compile(r"[\w+.-]+://\S+")
+# Airflow's own field names are lower-case words, and must survive a Variable that spells one.
+_FIELD_NAME = re.compile("[a-z_]+")
 
 
-def label_of(kind: str, key: str) -> str:
-    return f"<{kind.capitalize()} {key}>"
+class _Spelling(NamedTuple):
+    """One way to write a secret."""
+
+    text: str
+    label: str
 
 
-def parts_of(kind: str, key: str, value: str) -> Secrets:
-    """The value, and the parts of it that code may have taken out."""
-    label = label_of(kind, key)
-    parts = [(value, label)]
-    with contextlib.suppress(ValueError):
-        if kind == "variable":
-            parts += _leaves(value, label)
-        elif value.lstrip().startswith("{"):
-            fields = json.loads(value)
-            # A webhook's address is often kept as the host.
-            path = str(fields.get("host")).rpartition("://")[2].partition("/")[2]
-            parts += _members(label, fields.get("password"), fields.get("extra"), path and f"//host/{path}")
-        else:
-            uri = urlsplit(value)
-            parts += _members(label, unquote(uri.password or ""), *(text for _, text in parse_qsl(uri.query)))
-    return dict(reversed(parts))
+class _Found(NamedTuple):
+    """A secret, or the beginning of one, in a text."""
 
+    start: int
+    text: str
+    label: str
 
-def _members(label: str, *values: Any) -> Iterator[tuple[str, str]]:
-    return ((text, label) for value in values for text, _ in _leaves(value, label))
-
-
-def _leaves(value: Any, label: str) -> Iterator[tuple[str, str]]:
-    """Each member has a label of its own, so that a snapshot tells one from another."""
-    if isinstance(value, dict | list):
-        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(member, f"{label}[{key}]")
-    elif isinstance(value, str):
-        yield value, label
-        yield from ((line.strip(), label) for line in value.splitlines() if len(line.strip()) >= _ANYWHERE)
-        with contextlib.suppress(ValueError):
-            if value.lstrip().startswith(("{", "[", '"')):
-                yield from _leaves(json.loads(value), label)
-            elif _URL.fullmatch(value.strip()) or value.startswith("//host/"):
-                yield from ((part, label) for part in _url_parts(value.strip()))
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        yield str(value), label
-
-
-def _url_parts(text: str) -> set[str]:
-    url = urlsplit(text)
-    long = [url.hostname, url.path, *url.path.split("/"), *(value for _, value in parse_qsl(url.query))]
-    parts = [url.password, *(part for part in (*long, url.username) if part and len(part) >= _ANYWHERE)]
-    return {spelling for part in parts if part for spelling in (part, unquote(part))}
-
-
-def environment_secrets(environ: Mapping[str, str]) -> Secrets:
-    secrets: Secrets = {}
-    for name, value in environ.items():
-        for kind, prefix in PREFIXES.items():
-            if name.startswith(prefix):
-                secrets |= parts_of(kind, name.removeprefix(prefix).lower(), value)
-    return secrets
-
-
-def seeded_secrets(seeds: Seeds) -> Secrets:
-    secrets: Secrets = {}
-    for kind, values in (("variable", seeds.variables), ("connection", seeds.connections)):
-        for key, value in values.items():
-            secrets |= parts_of(kind, key, value)
-    return secrets
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
 
 
 class Masker:
-    """Rewrites each secret, and a quoted beginning of it, as its label.
+    """Rewrites each secret, and a quoted beginning of it, as its label."""
 
-    `public` gives the text that is no secret: the user's source, paths and ids. What stands there stays whole.
-    """
+    def __init__(
+        self,
+        secrets: Mapping[str, str],
+        public: Callable[[], str] = str,
+        names: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        """A value that stands in the `public` text, such as the user's source, is no secret anywhere.
 
-    def __init__(self, secrets: Mapping[str, str], public: Callable[[], str] = str) -> None:
+        The `names`, such as ids and paths, stay whole in a message, although a part of one may be masked elsewhere.
+        Both are asked for only when a secret turns up.
+        """
         self._public = functools.cache(public)
-        # By its first characters: each way to write a secret, the longest first, and its label.
-        self._spellings: dict[str, list[tuple[str, str]]] = {}
-        labels = {
-            spelling: label
-            for secret, label in secrets.items()
-            if len(secret) >= _SHORTEST
-            for spelling in (
-                secret,
-                repr(secret)[1:-1],
-                json.dumps(secret)[1:-1],
-                quote(secret, "", errors="replace"),
-                # `Connection.get_uri` writes the extra as a query.
-                quote_plus(secret, errors="replace"),
-            )
-        }
-        for spelling in sorted(labels, key=lambda text: (-len(text), text)):
-            self._spellings.setdefault(spelling[:_ANYWHERE], []).append((spelling, labels[spelling]))
-        self._start = re.compile("|".join(map(_pattern, self._spellings)) or "(?!)")
+        self._names = names
+        # By their first characters, the longest first.
+        self._spellings: dict[str, list[_Spelling]] = {}
+        for spelling in _spellings_of(secrets):
+            self._spellings.setdefault(spelling.text[:LONG], []).append(spelling)
+        self._beginnings = re.compile("|".join(map(_pattern, self._spellings)) or "(?!)")
 
     def text(self, text: str) -> str:
-        pieces, done, position = [], 0, 0
-        while match := self._start.search(text, position):
-            start = match.start()
-            found, label = max(
-                (self._secret_at(text, start, *spelling) for spelling in self._spellings[match[0]]),
-                key=_length,
-            )
-            if found and not re.search(_pattern(found), self._public()):
-                pieces += [text[done:start], label]
-                done = position = start + len(found)
-            else:
-                position = start + 1
-        return "".join([*pieces, text[done:]])
+        """For text that is a value of the run, all of it."""
+        return _with_labels(text, self._secrets_in(text))
 
-    @staticmethod
-    def _secret_at(text: str, start: int, spelling: str, label: str) -> tuple[str, str]:
-        found = os.path.commonprefix([spelling, text[start : start + len(spelling)]])
-        # A beginning is one that was cut off there. That of a URL is common to many, and its parts are masked too.
-        is_cut = not text[start + len(found) :][:1].isalnum() and "://" not in found
-        return found if found == spelling or is_cut else "", label
+    def message(self, text: str) -> str:
+        """For text that mixes values with our own sentences, and with names."""
+        found = [secret for secret in self._secrets_in(text) if not self._is_in_a_phrase(secret, text)]
+        return _with_labels(text, found)
 
     def data(self, value: Any) -> Any:
-        """Any JSON value, such as a serialized Dag."""
+        """For any JSON value, such as a serialized Dag."""
         if isinstance(value, dict):
-            # Airflow's own field names are lower-case words, and must survive a Variable that spells one.
-            return {
-                key if re.fullmatch("[a-z_]+", key) else self.text(key): (
-                    member if key == "__type" else self.data(member)
-                )
-                for key, member in value.items()
-            }
+            return self._mapping(value)
         if isinstance(value, list):
             return [self.data(member) for member in value]
-        if type(value) is int and LABEL.fullmatch(label := self.text(str(value))):
-            return label
-        return self.text(value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            return self.text(value)
+        if type(value) is int:
+            masked = self.text(str(value))
+            if LABEL.fullmatch(masked):
+                return masked
+        return value
+
+    def _mapping(self, mapping: dict[str, Any]) -> dict[str, Any]:
+        masked = {}
+        for key, member in mapping.items():
+            if key == "__type":
+                masked[key] = member
+            elif _FIELD_NAME.fullmatch(key):
+                masked[key] = self.data(member)
+            else:
+                masked[self.text(key)] = self.data(member)
+        return masked
 
     def finding(self, finding: Finding) -> Finding:
         return replace(
             finding,
-            message=self.text(finding.message),
-            fix=self.text(finding.fix),
-            detail=self.text(finding.detail),
-            cause=finding.cause and self.text(finding.cause),
+            message=self.message(finding.message),
+            fix=self.message(finding.fix),
+            detail=self.message(finding.detail),
+            cause=finding.cause and self.message(finding.cause),
             subject=tuple(map(self.text, finding.subject)),
             parts=tuple(map(self.finding, finding.parts)),
         )
 
+    def failure(self, failure: Failure) -> Failure:
+        missing = failure.missing_module and self.text(failure.missing_module)
+        return replace(failure, message=self.message(failure.message), missing_module=missing)
 
-def _length(found: tuple[str, str]) -> int:
-    return len(found[0])
+    def dag(self, dag: CorpusDag) -> CorpusDag:
+        error = dag.serialization_error and self.message(dag.serialization_error)
+        return replace(dag, serialized=self.data(dag.serialized), serialization_error=error)
+
+    def _secrets_in(self, text: str) -> Iterator[_Found]:
+        match = self._beginnings.search(text)
+        while match:
+            found = _longest_at(text, match.start(), self._spellings[match[0]])
+            if found and not stands_in(found.text, self._public()):
+                yield found
+                match = self._beginnings.search(text, found.end)
+            else:
+                match = self._beginnings.search(text, match.start() + 1)
+
+    def _is_in_a_phrase(self, found: _Found, text: str) -> bool:
+        """Whether it lies within a name, or within one of our own phrases, that stands whole in the text."""
+        names = [name for name in self._names() if found.text in name]
+        for phrase in (*names, *own_wording.phrases_with(found.text)):
+            earliest = max(0, found.end - len(phrase))
+            if phrase in text[earliest : found.start + len(phrase)]:
+                return True
+        return False
+
+
+def _spellings_of(secrets: Mapping[str, str]) -> list[_Spelling]:
+    """The longest first."""
+    labels = {}
+    for secret, label in secrets.items():
+        if len(secret) < _SHORTEST:
+            continue
+        labels[secret] = label
+        labels[repr(secret)[1:-1]] = label
+        labels[json.dumps(secret)[1:-1]] = label
+        labels[quote(secret, "", errors="replace")] = label
+        # `Connection.get_uri` writes the extra as a query.
+        labels[quote_plus(secret, errors="replace")] = label
+    return [_Spelling(text, labels[text]) for text in sorted(labels, key=lambda text: (-len(text), text))]
+
+
+def _longest_at(text: str, start: int, spellings: Iterable[_Spelling]) -> _Found | None:
+    longest = None
+    for spelling in spellings:
+        shared = os.path.commonprefix([spelling.text, text[start : start + len(spelling.text)]])
+        found = _Found(start, shared, spelling.label)
+        if shared != spelling.text and not _is_cut_off(found, text):
+            continue
+        if not longest or found.end > longest.end:
+            longest = found
+    return longest
+
+
+def _is_cut_off(beginning: _Found, text: str) -> bool:
+    """Whether a secret's beginning ends with a word. That of a URL is common to many, whose parts are masked too."""
+    following = text[beginning.end : beginning.end + 1]
+    return not following.isalnum() and "://" not in beginning.text
+
+
+def _with_labels(text: str, secrets: Iterable[_Found]) -> str:
+    pieces = []
+    done = 0
+    for found in secrets:
+        pieces += [text[done : found.start], found.label]
+        done = found.end
+    pieces.append(text[done:])
+    return "".join(pieces)
 
 
 def _pattern(text: str) -> str:
-    return re.escape(text) if len(text) >= _ANYWHERE else rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"
+    """A short text matches only as a whole word, so that "prod" leaves "product" alone."""
+    if len(text) >= LONG:
+        return re.escape(text)
+    return rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"
+
+
+def stands_in(value: str, text: str) -> bool:
+    return re.search(_pattern(value), text) is not None
 
 
 def written_in(paths: Iterable[str]) -> str:
@@ -184,13 +197,35 @@ def written_in(paths: Iterable[str]) -> str:
     return "\n".join(f"{path}\n{read_source(path).decode(errors='replace')}" for path in paths)
 
 
-def ids_in(dags: Iterable[Any]) -> str:
-    """Airflow shows them to everyone, and a finding is of no use without them."""
-    return "\n".join(name for dag in dags for name in (dag.dag_id, *(task.task_id for task in dag.tasks)))
+def ids_of(dags: Iterable[Dag | CorpusDag]) -> list[str]:
+    """The ids of the Dags and of their tasks. Airflow shows them to everyone, and a finding needs them."""
+    ids = []
+    for dag in dags:
+        ids.append(dag.dag_id)
+        ids += [task.task_id for task in dag.tasks]
+    return ids
+
+
+def public_text(paths: Iterable[str], dags: Iterable[Dag | CorpusDag]) -> str:
+    """What is no secret of a parse: its source files and its ids."""
+    return "\n".join([written_in(paths), *ids_of(dags)])
 
 
 def masker_for(record: FileRecord, secrets: Secrets) -> Masker:
-    return Masker(secrets, lambda: f"{written_in(record.sources or [record.path])}\n{ids_in(record.dags)}")
+    return Masker(secrets, lambda: public_text(_sources_of(record), record.dags), lambda: _names_in([record]))
+
+
+def _sources_of(record: FileRecord) -> Sequence[str]:
+    return record.sources or [record.path]
+
+
+def _names_in(records: Iterable[FileRecord]) -> list[str]:
+    """The paths and ids in the records, also those of Dags that Airflow refused."""
+    names = []
+    for record in records:
+        names += [record.path, *record.sources, *ids_of(record.dags)]
+        names += [failure.dag_id for failure in record.failures if failure.dag_id]
+    return names
 
 
 def mask_record(record: FileRecord, read: Secrets, environ: Mapping[str, str]) -> FileRecord:
@@ -200,54 +235,50 @@ def mask_record(record: FileRecord, read: Secrets, environ: Mapping[str, str]) -
     """
     if record.output:
         # A program that the file started has read the environment unseen.
-        unseen = {
-            text: label for text, label in environment_secrets(environ).items() if len(text) >= _ANYWHERE
-        }
-        record = replace(record, output=masker_for(record, unseen | read).text(record.output))
+        unseen = {text: label for text, label in environment_secrets(environ).items() if len(text) >= LONG}
+        record = replace(record, output=masker_for(record, unseen | read).message(record.output))
     if not read:
         return record
-    masker, source = (
-        masker_for(record, read),
-        functools.cache(lambda: written_in(record.sources or [record.path])),
-    )
-
-    def masked_failure(failure: Failure) -> Failure:
-        missing = failure.missing_module and masker.text(failure.missing_module)
-        return replace(failure, message=masker.text(failure.message), missing_module=missing)
-
-    def masked_dag(dag: CorpusDag) -> CorpusDag:
-        error = dag.serialization_error and masker.text(dag.serialization_error)
-        return replace(dag, serialized=masker.data(dag.serialized), serialization_error=error)
-
-    fields = codec.dumps(
-        [record.facts, [replace(dag, serialized=None, serialization_error=None) for dag in record.dags]]
-    )
-    in_fields = Masker(read, source).text(fields)
+    masker = masker_for(record, read)
     return replace(
         record,
-        dags=tuple(map(masked_dag, record.dags)),
-        failures=tuple(map(masked_failure, record.failures)),
-        excused=record.excused and masked_failure(record.excused),
+        dags=tuple(map(masker.dag, record.dags)),
+        failures=tuple(map(masker.failure, record.failures)),
+        excused=record.excused and masker.failure(record.excused),
         lookups=tuple(replace(lookup, key=masker.text(lookup.key)) for lookup in record.lookups),
         findings=tuple(map(masker.finding, record.findings)),
-        secrets={
-            text: label
-            for text, label in read.items()
-            if label in in_fields and not re.search(_pattern(text), source())
-        },
+        secrets=_secrets_in_fields(record, read),
     )
 
 
-def mask_findings(findings: Iterable[Finding], records: Iterable[FileRecord]) -> Iterator[Finding]:
+def _secrets_in_fields(record: FileRecord, read: Secrets) -> Secrets:
+    """Those that stay whole in the record's Dags and facts."""
+    source = functools.cache(lambda: written_in(_sources_of(record)))
+    dags = [replace(dag, serialized=None, serialization_error=None) for dag in record.dags]
+    masked_fields = Masker(read, source).text(codec.dumps([record.facts, dags]))
+    held = {}
+    for text, label in read.items():
+        if label in masked_fields and not stands_in(text, source()):
+            held[text] = label
+    return held
+
+
+def mask_findings(findings: Iterable[Finding], records: Sequence[FileRecord]) -> Iterator[Finding]:
     """For findings that may quote the fields that `mask_record` left whole in any record."""
-    holders = [record for record in records if record.secrets]
-    secrets = {text: label for record in holders for text, label in record.secrets.items()}
+    holders = {record.path: record for record in records if record.secrets}
+    secrets: Secrets = {}
+    their_dags: list[CorpusDag] = []
+    for record in holders.values():
+        secrets |= record.secrets
+        their_dags += record.dags
+    names = functools.cache(lambda: _names_in(records))
 
     @functools.cache
-    def masker(path: str) -> Masker:
-        sources = next((record.sources for record in holders if record.path == path), [path])
-        return Masker(
-            secrets, lambda: "\n".join([written_in(sources), *(ids_in(record.dags) for record in holders)])
-        )
+    def masker_at(path: str) -> Masker:
+        sources: Sequence[str] = [path]
+        if path in holders:
+            sources = holders[path].sources
+        return Masker(secrets, lambda: public_text(sources, their_dags), names)
 
-    return (masker(finding.location.path).finding(finding) for finding in findings)
+    for finding in findings:
+        yield masker_at(finding.location.path).finding(finding)

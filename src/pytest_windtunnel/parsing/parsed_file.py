@@ -31,6 +31,7 @@ from pytest_windtunnel.parsing.records import CorpusDag, CorpusTask, Failure, Fi
 from pytest_windtunnel.parsing.spies.clock_spies import watch_clock
 from pytest_windtunnel.parsing.spies.environment_spies import watch_environment
 from pytest_windtunnel.parsing.spies.network_spies import Attempt, connections_of, open_sockets, watch_network
+from pytest_windtunnel.parsing.spies.placeholder_paths import noting_made_paths
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import Locator, UserCode, modules_after, read_source, shared_tree
 
@@ -84,20 +85,23 @@ class ParsedFile:
         # Set by a check whose verdict rests on today's date.
         self.is_dated = False
         self._wrap_hooks = state.wrap_hooks
+        self._home = Path(state.environ["AIRFLOW_HOME"])
         self._origins: dict[int, tuple[Any, Location]] = {}
         self._shared: dict[object, Any] = {}
         self._round_trips: dict[str, RoundTrip] = {}
         self._check = ""
         self._unsure: set[str] = set()
         self._crashes: dict[str, Finding] = {}
+        self._failures_of_checks: list[Failure] = []
 
-    def load(self, bag: Any) -> None:
+    def load(self, bag: Any, *, in_pytest: bool = False) -> None:
+        """In pytest's own process, the clock and the network go unwatched: a module could keep such a spy."""
         newest = next(reversed(sys.modules))
         stopwatch = Stopwatch()
         if refusal := processor.refusal(self.path, Path(self.job.root)):
             errors = [refusal]
         else:
-            with self._watching():
+            with self._watching(in_pytest):
                 self.dags, errors = processor.load_file(bag, self.path)
         self.seconds = stopwatch.seconds
         self.modules = self.user_code.modules(modules_after(newest))
@@ -133,12 +137,19 @@ class ParsedFile:
         try:
             yield
         except Exception as error:
-            message = f"was not fully checked: {self._check} raised {self.locator.failure(error).message}"
+            failure = self.locator.failure(error)
+            self._failures_of_checks.append(failure)
+            message = f"was not fully checked: {self._check} raised {failure.message}"
             fix = "The file may be right. Please report this to pytest-windtunnel."
             self._crashes.setdefault(
                 self._check, Finding(Location(self.path), message, fix, True, check=self._check)
             )
             self._unsure.add(self._check)
+
+    def all_failures(self) -> list[Failure]:
+        """Those of the import, of serializing its Dags, and of our own checks."""
+        of_trips = [trip.failure for trip in self._round_trips.values() if trip.failure]
+        return [*self.failures, *of_trips, *self._failures_of_checks]
 
     def check_each(self, find: Callable[[ParsedFile, Any, Any], Iterable[Finding]]) -> Iterator[Finding]:
         """`find(file, dag, task)` for each task, and with None for each Dag. One crash costs one task."""
@@ -202,9 +213,7 @@ class ParsedFile:
     @cached_property
     def masker(self) -> masking.Masker:
         """For a check that compares with masked text, or cuts text. All else is masked when the record arrives."""
-        return masking.Masker(
-            self.lookups.secrets, lambda: f"{masking.written_in(self.sources)}\n{masking.ids_in(self.dags)}"
-        )
+        return masking.Masker(self.lookups.secrets, lambda: masking.public_text(self.sources, self.dags))
 
     def round_trip(self, dag: Any) -> RoundTrip:
         if dag.dag_id not in self._round_trips:
@@ -247,7 +256,7 @@ class ParsedFile:
         return described
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _watching(self, in_pytest: bool) -> Iterator[None]:
         with ExitStack() as stack:
             for check in self.job.checks:
                 if watch := check.hook("watch"):
@@ -258,11 +267,20 @@ class ParsedFile:
             stack.enter_context(wrapped(names.TaskGroup, "create_root", self._saw_dag))
             stack.enter_context(wrapped(names.DAG, "add_task", self._saw_task))
             stack.enter_context(wrapped(jinja2.FileSystemLoader, "get_source", self._saw_template))
-            stack.enter_context(watch_clock(self.user_code, self._saw_clock))
-            stack.enter_context(watch_network(self._saw_attempt))
-            sockets, dice = open_sockets(), random.getstate()
+            if self.job.placeholders.tries:
+                stack.enter_context(noting_made_paths(self._home))
+            if not in_pytest:
+                stack.enter_context(self._watching_the_outside())
             for hook in self._wrap_hooks:
                 stack.enter_context(_wrapping(hook, self.path))
+            yield
+
+    @contextmanager
+    def _watching_the_outside(self) -> Iterator[None]:
+        """Notes each use of the clock, of chance and of the network."""
+        with watch_clock(self.user_code, self._saw_clock), watch_network(self._saw_attempt):
+            sockets = open_sockets()
+            dice = random.getstate()
             yield
         if not self.attempts:
             self.attempts = {

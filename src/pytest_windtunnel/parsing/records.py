@@ -42,6 +42,8 @@ class Failure:
     frames: tuple[Frame, ...] = ()
     dag_id: str | None = None
     missing_module: str | None = None
+    # Another run on the same files may not fail, as after a full disk or a missing system library.
+    may_be_the_machines: bool = False
 
     def __str__(self) -> str:
         stack = "".join(
@@ -195,7 +197,7 @@ class FileRecord:
     # The file and line that first read each input, and what the parse did that cannot be checked later.
     read_at: dict[str, tuple[str, int]] = field(default_factory=dict, repr=False, compare=False)
     unrepeatable: Miss | None = field(default=None, compare=False)
-    # The secrets that its Dags and facts hold whole, with their labels. A record that has any is never stored.
+    # The secrets that its Dags and facts hold whole, with their labels. Only a sealed cache entry stores these.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     # What went wrong on the file's own defaults, before placeholders took their place.
     excused: Failure | None = None

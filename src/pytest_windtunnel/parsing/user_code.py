@@ -15,6 +15,7 @@ import traceback
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.machinery import EXTENSION_SUFFIXES
 from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
@@ -23,12 +24,8 @@ from pytest_windtunnel.parsing.records import Failure, Frame, Location
 
 _LONGEST_MESSAGE = 4000
 _Place = tuple[str, int]
-_SPIES = (
-    f"{__package__}.spies.input_tracing",
-    f"{__package__}.spies.environment_spies",
-    "pytest_windtunnel.compat.patching",
-)
-_PLUMBING = ("os", "posixpath", "genericpath", "pathlib", "collections.abc", "_collections_abc", *_SPIES)
+# Errors about one path, which the cache has seen the file ask for.
+_ABOUT_A_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 
 
 class UserCode:
@@ -95,23 +92,6 @@ def modules_after(newest: str) -> list[str]:
     """Those that finished loading after `newest`, in that order."""
     # Copying sys.modules beforehand would touch, and so copy, a thousand of the fork server's pages.
     return [*takewhile(newest.__ne__, reversed(sys.modules))][::-1]
-
-
-def outer_caller(called: str = "") -> tuple[FrameType, str]:
-    """For a spy: the nearest frame outside `os` and `pathlib`, and the function of theirs that it called."""
-    frame = sys._getframe(1)
-    while frame.f_back and (module := str(frame.f_globals.get("__name__"))).partition("._")[0] in _PLUMBING:
-        called = called if module in _SPIES else frame.f_code.co_name
-        frame = frame.f_back
-    return frame, called
-
-
-def is_library_loading(frame: FrameType, user_code: UserCode) -> bool:
-    while frame.f_back and frame.f_code.co_filename not in user_code:
-        if frame.f_code.co_name == "<module>":
-            return True
-        frame = frame.f_back
-    return False
 
 
 class Locator:
@@ -193,6 +173,7 @@ class Locator:
             frames=tuple(frames[-12:]),
             dag_id=dag_id,
             missing_module=missing.name if isinstance(missing, ModuleNotFoundError) else None,
+            may_be_the_machines=any(map(_may_be_the_machines, chain)),
         )
 
     def _frames(self, error: BaseException) -> list[Frame]:
@@ -217,6 +198,18 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         if error:
             yield error
             error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _may_be_the_machines(error: BaseException) -> bool:
+    """Whether the error may come from the machine's state: its memory, disk, limits or system libraries."""
+    if isinstance(error, _ABOUT_A_PATH) and error.filename:
+        return False
+    if isinstance(error, OSError):
+        # Libraries derive errors of their own from it, such as Jinja's for a missing template.
+        return error.errno is not None or type(error) is OSError
+    if isinstance(error, ImportError):
+        return (error.path or "").endswith(tuple(EXTENSION_SUFFIXES))
+    return isinstance(error, MemoryError | SystemError) or "can't start new thread" in repr(error.args[:1])
 
 
 def _describe(error: BaseException) -> str:

@@ -29,6 +29,11 @@ def make_run_directory(settings: Settings) -> Path:
         raise pytest.UsageError(f"airflow_home: cannot make the run's directory: {error}") from None
 
 
+def is_run_directory(name: str) -> bool:
+    # tempfile adds eight characters.
+    return name.startswith(PREFIX) and len(name) == len(PREFIX) + 8
+
+
 def _file_system(path: Path) -> str:
     import psutil
 

@@ -59,6 +59,7 @@ class Sandbox:
 
     def open(self) -> None:
         self.on_close(lambda: set_environment(self.replaced))
+        self.on_close(self.copies.close)
         self._export(self._chosen)
         self.guard()
 

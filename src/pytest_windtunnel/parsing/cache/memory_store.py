@@ -2,101 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
-from pytest_windtunnel.parsing.cache.disk_store import reason_not_to_keep
-from pytest_windtunnel.parsing.jobs import Job
-from pytest_windtunnel.parsing.processes.pool import Pool
-from pytest_windtunnel.parsing.records import FileRecord, Listing, Miss
-from pytest_windtunnel.parsing.spies.fingerprints import DATA, Fingerprints, Unknowable
+from pytest_windtunnel.parsing.records import Miss
+from pytest_windtunnel.parsing.spies.fingerprints import DATA, UNKNOWABLE, Snapshot
 
-UNKNOWABLE = "unknowable"
+T = TypeVar("T")
+# A watch names the file that was saved, so its misses need no reason.
+_CHANGED = Miss("")
 
 
-class Snapshot(dict[str, str]):
-    """The fingerprint of each input, taken when it is first asked for."""
-
-    def __init__(self, prints: Fingerprints) -> None:
-        self._prints = prints
-
-    def __missing__(self, name: str) -> str:
-        try:
-            self[name] = self._prints.of(name)
-        except Unknowable:
-            self[name] = UNKNOWABLE
-        return self[name]
-
-    def of(self, names: Iterable[str]) -> dict[str, str]:
-        return {name: self[name] for name in names}
-
-    def changed(self, inputs: Mapping[str, str]) -> set[str]:
-        return {name for name, was in inputs.items() if self[name] != was}
+class _Kept(NamedTuple):
+    value: object
+    inputs: Mapping[str, str]
 
 
-class ParseMemory:
-    """Takes the place of the cache, and judges by the same inputs. Nothing is stored, so a record may hold secrets."""
+class MemoryStore:
+    """Each round takes over those values of the last one that are still current, and drops the others."""
 
-    def __init__(self, pool: Pool, prints: Fingerprints, conftest_inputs: Mapping[str, str]) -> None:
-        self._pool = pool
-        self._now = self._before = Snapshot(prints)
-        # Native code that a conftest has loaded is there for every file to use.
-        self._shared = {DATA: ""} if DATA in conftest_inputs else {}
-        self._listing = Listing()
-        # By path, since all jobs of a watch ask for the same.
-        self._records: dict[str, FileRecord] = {}
-        self._last_round: dict[str, FileRecord] = {}
-        # The sources of the records whose inputs are unknown.
-        self._sources: dict[str, str] = {}
+    def __init__(self, now: Snapshot) -> None:
+        self.now = now
+        self._before = now
+        self._kept: dict[str, _Kept] = {}
+        self._last_round: dict[str, _Kept] = {}
+        self._passed_over: list[Mapping[str, str]] = []
 
     def begin_round(self, now: Snapshot) -> None:
         # Like every fingerprint, it must be taken before the parse.
         now.of([DATA])
-        self._before, self._now, self._sources = self._now, now, {}
-        self._last_round, self._records = self._records, {}
-        if not self._is_current(self._listing.inputs):
-            self._listing = Listing()
-        self._pool.refresh(self._is_current)
+        self._before = self.now
+        self.now = now
+        self._last_round = self._kept
+        self._kept = {}
+        self._passed_over = []
 
-    def inputs(self) -> Iterator[Mapping[str, str]]:
+    def inputs(self) -> list[Mapping[str, str]]:
         """All that this round is known to have read."""
-        traced = (self._listing.inputs, *(record.inputs for record in self._records.values()))
-        yield self._sources
-        yield from (self._with_data(inputs, self._now) for inputs in traced if inputs is not None)
+        return [*self._passed_over, *(kept.inputs for kept in self._kept.values())]
 
-    def list_folder(self, folder: Path) -> Listing:
-        if self._listing.inputs is None:
-            self._listing = self._pool.list_folder(folder)
-        return replace(self._listing, inputs=None)
+    def get(self, name: str, kind: type[T]) -> T | Miss:
+        kept = self._kept.get(name) or self._last_round.get(name)
+        if not kept or not isinstance(kept.value, kind) or not self._are_unchanged(kept.inputs):
+            return _CHANGED
+        self._kept[name] = kept
+        return kept.value
 
-    def get(self, job: Job) -> FileRecord | None:
-        record = self._last_round.get(job.path)
-        if record and self._is_current(record.inputs) and not self._reason_to_repeat(record):
-            return self._records.setdefault(job.path, record)
-        return None
+    def put(
+        self, name: str, value: object, inputs: Mapping[str, str], read_at: Mapping[str, tuple[str, int]]
+    ) -> None:
+        self._kept[name] = _Kept(value, inputs)
 
-    def put(self, job: Job, record: FileRecord) -> None:
-        self._records[job.path] = record
-        if record.inputs is None:
-            self._sources |= self._now.of(f"file:{path}" for path in (record.path, *record.sources))
+    def pass_over(self, inputs: Mapping[str, str]) -> None:
+        self._passed_over.append(inputs)
 
-    def miss(self, job: Job) -> Miss | None:
-        """Why a job that has since been `put` will be parsed in every round, if it will."""
-        reason = self._reason_to_repeat(self._records[job.path])
-        return reason and replace(reason, path=job.path)
-
-    def _reason_to_repeat(self, record: FileRecord) -> Miss | None:
-        if record.is_slow(self._pool.state.settings.slowpoke_ratio):
-            return Miss("was slow")
-        return reason_not_to_keep(replace(record, secrets={}) if record.secrets else record)
-
-    def _is_current(self, inputs: Mapping[str, str] | None) -> bool:
-        """For inputs that were current in the last round."""
-        if inputs is None:
+    def is_current(self, traced: Mapping[str, str] | None) -> bool:
+        """Whether libraries that were imported by the last round, with these inputs, may stay loaded."""
+        if traced is None:
             return False
-        inputs = self._with_data(inputs, self._before)
-        return not self._now.changed(inputs) and UNKNOWABLE not in inputs.values()
+        if DATA in traced:
+            traced = {**traced, DATA: self._before[DATA]}
+        return self._are_unchanged(traced)
 
-    def _with_data(self, inputs: Mapping[str, str], snapshot: Snapshot) -> Mapping[str, str]:
-        return {**inputs, DATA: snapshot[DATA]} if DATA in inputs or self._shared else inputs
+    def _are_unchanged(self, inputs: Mapping[str, str]) -> bool:
+        return UNKNOWABLE not in inputs.values() and not self.now.changed(inputs)

@@ -23,8 +23,8 @@ from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.parsing.lookups.placeholder_values import Placeholder
 from pytest_windtunnel.parsing.lookups.placeholders import PlaceholderPolicy
-from pytest_windtunnel.parsing.masking import Secrets, environment_secrets, parts_of
 from pytest_windtunnel.parsing.records import SecretsLookup
+from pytest_windtunnel.parsing.secret_parts import Secrets, environment_secrets, parts_of
 from pytest_windtunnel.parsing.user_code import Locator, read_source
 from pytest_windtunnel.sandbox.secret_lookups import type_as_written
 from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds, variable_for

@@ -25,9 +25,10 @@ from pytest_windtunnel.parsing.parsed_file import ParsedFile, ParseTimeout, Wrap
 from pytest_windtunnel.parsing.processes.child_handle import WHERE_ARE_YOU
 from pytest_windtunnel.parsing.processes.preload import Preloaded
 from pytest_windtunnel.parsing.processes.reset_process import save_coverage
-from pytest_windtunnel.parsing.records import OWN_FAILURE, FileRecord, Location, Miss
-from pytest_windtunnel.parsing.spies.input_tracing import InputTrace, joined
+from pytest_windtunnel.parsing.records import OWN_FAILURE, FileRecord
+from pytest_windtunnel.parsing.spies.input_tracing import InputTrace
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
+from pytest_windtunnel.parsing.traced_record import with_inputs
 from pytest_windtunnel.parsing.user_code import Locator, UserCode, read_source, shared_tree
 
 Say = Callable[[str, object], None]
@@ -114,49 +115,9 @@ def parse(
             say("disturbed", True)
         say("inspecting", max(file.timeout, processor.processor_timeout()))
         record = file.record()
-        return _with_inputs(record, file, trace, preloaded) if trace else record
-
-
-def _with_inputs(record: FileRecord, file: ParsedFile, trace: InputTrace, preloaded: Preloaded) -> FileRecord:
-    """With what the parse read, or else with the reason why the same inputs may give another record."""
-    if file.is_dated or file.unsteady:
-        trace.note_today()
-    trace.note_native_reads(record.sources, file.lookups.secrets, preloaded.inputs or {})
-    inputs, read_at = joined(preloaded.inputs, trace.checkable), preloaded.read_at | trace.read_at
-    reasons = [
-        trace.unrepeatable,
-        *(Miss("uses the network", location=place.via or place) for place, _ in file.attempts),
-        *_unjudged_draws(file),
-        *(
-            Miss(
-                "seeks something by a secret", location=Location(*read_at[name]) if name in read_at else None
-            )
-            for name in (inputs or {} if file.lookups.secrets else ())
-            if _shows_secret(name.partition(":")[2], file)
-        ),
-    ]
-    if reason := next(filter(None, reasons), None):
-        return replace(record, unrepeatable=reason)
-    return replace(record, inputs=inputs, read_at=read_at)
-
-
-def _unjudged_draws(file: ParsedFile) -> Iterator[Miss]:
-    """A check that parses again, under other clocks and seeds, makes a finding of each draw that reaches a Dag."""
-    is_judged = any(check.hook("trials") for check in file.job.checks)
-    # It passes over a file that fails, and any failure but these may be the clock's doing.
-    is_steady = all(failure.missing_module or failure.kind == "SyntaxError" for failure in file.failures)
-    if not is_steady or (file.dags and (file.failures or not is_judged)):
-        for kind, place in file.unsteady:
-            reason = "reads the clock" if kind == "clock" else "draws a random value"
-            yield Miss(reason, location=place.via or place)
-
-
-def _shows_secret(subject: str, file: ParsedFile) -> bool:
-    """As far as a path exists, it is no secret."""
-    existing = subject
-    while not os.path.lexists(existing) and existing != os.path.dirname(existing):
-        existing = os.path.dirname(existing)
-    return file.masker.text(subject) != file.masker.text(existing) + subject.removeprefix(existing)
+        if trace:
+            return with_inputs(record, file, trace, preloaded.inputs, preloaded.read_at)
+        return record
 
 
 @contextlib.contextmanager

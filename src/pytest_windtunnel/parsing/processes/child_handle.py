@@ -16,8 +16,8 @@ from dataclasses import replace
 
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.jobs import TIMED_OUT, Job
-from pytest_windtunnel.parsing.masking import Secrets
 from pytest_windtunnel.parsing.records import Failure, FileRecord, Frame
+from pytest_windtunnel.parsing.secret_parts import Secrets
 from pytest_windtunnel.parsing.stopwatch import PATIENCE, Stopwatch
 from pytest_windtunnel.parsing.user_code import Locator, UserCode
 

@@ -25,6 +25,7 @@ from pytest_windtunnel.parsing.processes.child_handle import TICK, ChildHandle
 from pytest_windtunnel.parsing.processes.reaper import Reaper
 from pytest_windtunnel.parsing.processes.tries import Result, Steps, Tries, Try
 from pytest_windtunnel.parsing.records import Failure, FileRecord, Listing, Location, ServerStart
+from pytest_windtunnel.parsing.secret_parts import environment_secrets, seeded_secrets
 from pytest_windtunnel.parsing.stopwatch import PATIENCE, Stopwatch
 from pytest_windtunnel.parsing.user_code import UserCode
 
@@ -265,7 +266,7 @@ class Pool:
                 is_hidden = line.split('"')[1] not in self.user_code
             if line.strip() and not (is_hidden and line.startswith("  ")):
                 lines.append(line)
-        secrets = masking.environment_secrets(self.state.environ) | masking.seeded_secrets(self.state.seeds)
+        secrets = environment_secrets(self.state.environ) | seeded_secrets(self.state.seeds)
         masker = masking.Masker(secrets, lambda: "\n".join(line for line in lines if line.startswith("  ")))
         return masker.text("\n".join(lines[-20:])) or "It ended without a word."
 

@@ -21,9 +21,10 @@ from pytest_windtunnel.compat import processor
 from pytest_windtunnel.compat.onimport import ImportWatch
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.parsing.jobs import StartState
-from pytest_windtunnel.parsing.spies.input_tracing import untraced
+from pytest_windtunnel.parsing.spies.input_log import untraced
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import Locator, UserCode, forget_module
+from pytest_windtunnel.sandbox.linked_files import has_links, links_protected
 
 WRAP_HOOK = "pytest_airflow_wrap_parse"
 # They are at work in this process, but what they have imported is no reason to keep it.
@@ -131,6 +132,10 @@ def start_airflow(state: StartState, user_code: UserCode) -> dict[str, str]:
 
     # Collecting while Airflow's objects pile up finds nothing, and slows the import by a third.
     gc.disable()
+    home = Path(state.environ["AIRFLOW_HOME"])
+    # A watch may add links later.
+    if has_links(home) or state.settings.watch:
+        lasting_patches.enter_context(links_protected(home))
     forget_pytests_packages(state.pytest_modules, user_code)
     lasting_patches.enter_context(wrapped(SourceFileLoader, "get_code", get_code))
     from_conftests = user_code.modules(sys.modules.keys() - state.pytest_modules)

@@ -12,6 +12,7 @@ from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState
 from pytest_windtunnel.parsing.lookups.placeholders import furthest
 from pytest_windtunnel.parsing.processes import new_interpreter
 from pytest_windtunnel.parsing.records import Failure, FileRecord, Finding
+from pytest_windtunnel.parsing.secret_parts import Secrets
 from pytest_windtunnel.parsing.spies.input_tracing import joined
 
 # Python's and Airflow's words for an argument that the callee does not take.
@@ -28,7 +29,7 @@ class Try(NamedTuple):
 class Result(NamedTuple):
     # With true values.
     record: FileRecord
-    secrets: masking.Secrets
+    secrets: Secrets
     # Whether libraries were loaded that production leaves to the file, and whether the file changed what they had read.
     was_preloaded: bool
     is_disturbed: bool
@@ -45,7 +46,7 @@ class Tries:
     def __init__(self, state: StartState) -> None:
         self._state = state
         self._inputs: dict[str, str] | None = {}
-        self._secrets: masking.Secrets = {}
+        self._secrets: Secrets = {}
         self._at_root = False
         self._in_new_interpreter = False
 

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 
 from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.parsing.spies.callers import Callers, module_of, outer_caller
 from pytest_windtunnel.parsing.spies.environment_walks import EVERY_NAME, names_sought
-from pytest_windtunnel.parsing.user_code import UserCode, is_library_loading, outer_caller
+from pytest_windtunnel.parsing.user_code import UserCode
 
 # The functions of `os` that read one variable by its name.
 _READS_BY_NAME = ("get", "getenv", "getenvb", "__contains__", "pop", "setdefault", "expandvars", "expanduser")
@@ -37,7 +38,7 @@ class _EnvironmentSpy:
     def __init__(
         self, user_code: UserCode, on_read: Callable[[str], object], on_walk: Callable[[str], object] | None
     ) -> None:
-        self._user_code = user_code
+        self._callers = Callers(user_code)
         self._on_read = on_read
         self._on_walk = on_walk
         # What the latest walk at each line seeks.
@@ -50,10 +51,10 @@ class _EnvironmentSpy:
         return real(environ, name)
 
     def walk(self, real: Callable[..., object], environ: object) -> object:
-        frame, _ = outer_caller()
+        frame = outer_caller().frame
         parts = names_sought(frame)
         self._walks[_line_of(frame)] = parts
-        if parts == EVERY_NAME and is_library_loading(frame, self._user_code):
+        if parts == EVERY_NAME and self._callers.is_library_loading():
             # A library that copies the environment as it loads looks up no Variable by that.
             self._walks[_line_of(frame)] = ()
         if self._on_walk:
@@ -80,4 +81,4 @@ def _line_of(frame: FrameType) -> tuple[CodeType, int]:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("pytest_windtunnel.")
+    return module_of(frame).startswith("pytest_windtunnel.")

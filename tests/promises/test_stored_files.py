@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(AIRFLOW != (3, 3), reason="the snapshots are in 
 
 @pytest.fixture
 def stored(project):
-    shutil.copytree(Path(__file__).with_name("stored_by_0_1_0"), project.path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "stored_by_0_1_0", project.path, dirs_exist_ok=True)
     return project
 
 
@@ -40,4 +40,30 @@ def test_they_still_tell_a_new_fault_and_a_change_beside_a_masked_value(stored):
     failures = stored.run("-v").expect(1).failures
     assert "--region <Variable region> --force" in failures["test_dag_serialization_snapshot"]
     assert 'env.TOKEN "***" to "written-out"' in failures["test_dag_serialization_snapshot"]
+    assert "'nothing'" in failures["test_templates_render"]
+
+
+@pytest.fixture
+def stored_by_0_2_0(project):
+    shutil.copytree(Path(__file__).parents[1] / "stored_by_0_2_0", project.path, dirs_exist_ok=True)
+    return project
+
+
+def test_a_baseline_and_snapshots_of_0_2_0_give_green_unchanged(stored_by_0_2_0):
+    assert "no longer match" not in stored_by_0_2_0.run().expect(0).output
+
+
+def test_a_baseline_of_0_2_0_with_entries_of_most_checks_still_matches(stored_by_0_2_0):
+    options = (
+        "--dag-folder=more",
+        "-oairflow_dag_snapshot_dir=",
+        "-oairflow_smoke_baseline=more-baseline.txt",
+    )
+    assert "accepted by more-baseline.txt" in stored_by_0_2_0.run(*options).expect(0).output
+
+
+def test_those_of_0_2_0_still_tell_a_new_fault_and_a_changed_task(stored_by_0_2_0):
+    changed = stored_by_0_2_0.read("dags/leap.py").replace('"load")', '"{{ params.nothing }}", retries=9)')
+    failures = stored_by_0_2_0.write({"dags/leap.py": changed}).run("-v").expect(1).failures
+    assert "retries" in failures["test_dag_serialization_snapshot"]
     assert "'nothing'" in failures["test_templates_render"]

@@ -1,16 +1,12 @@
-import os
 import shutil
 import socket
 
 import pytest
+from parsing.cache.cache_kit import LOGGED, parsed
 
 from pytest_windtunnel.compat.version import AIRFLOW
-from pytest_windtunnel.parsing.cache.disk_store import Store
-from pytest_windtunnel.parsing.records import Miss, ServerStart
-from pytest_windtunnel.parsing.spies.fingerprints import Fingerprints
-from support import healthy
+from support import healthy, source
 
-LOGGED = "import os; print(os.path.basename(__file__)[:-3], file=open('parses', 'a'))\n"
 READERS = {
     "plain": "",
     "helper": "import common.names",
@@ -26,20 +22,19 @@ READERS = {
 NEVER_CACHED = {
     "program": "import subprocess; subprocess.run(['true'])",
     "network": "import socket; socket.create_connection(('127.0.0.1', int(os.environ['PORT']))).close()",
-    "value_as_id": "named = DAG(Variable.get('name'), schedule=None)",
     "clock": "datetime.now()",
     "dies": "os._exit(1)",
     "counter": "open('count', 'a').write('1'); open('count').read()",
-    "value_as_path": "os.path.exists('/nowhere/' + Variable.get('name'))",
+    "full_disk": "raise OSError(28, 'No space left on device')",
+    "no_library": "import ctypes; ctypes.CDLL('libnowhere.so.1')",
+    "no_memory": "try:\n    raise MemoryError\nexcept MemoryError:\n    raise ValueError",
 }
-
-
-def parsed(project, *args, **env):
-    """The files that a cached run had to parse."""
-    (project.path / "parses").write_text("")
-    run = project.smoke("--airflow-cache", "-k", "integrity or roundtrip", *args, env=env)
-    assert run.status in (0, 1), run
-    return set(project.read("parses").split()), run
+KEPT = {
+    "plain": "",
+    "value_as_id": "named = DAG(Variable.get('name'), schedule=None)",
+    "value_as_path": "os.path.exists('/nowhere/' + Variable.get('name'))",
+    "missing_file": "open('nowhere')",
+}
 
 
 @pytest.fixture
@@ -79,25 +74,6 @@ def test_only_the_files_that_read_a_changed_input_are_parsed_again(readers):
     )
 
 
-def test_a_change_to_what_all_files_share_empties_the_cache(project):
-    project.write(
-        {"dags/a.py": healthy("a", LOGGED), "plugins/p.py": "", "site-packages/x-1.dist-info/RECORD": ""}
-    )
-    project.write({"conftest.py": "import os\nos.environ.get('PATCH')"})
-    env = {"PYTHONPATH": "site-packages"}
-    parsed(project, **env)
-    for files, variables in [
-        ({"plugins/p.py": "x = 1"}, {}),
-        ({"site-packages/x-2.dist-info/RECORD": ""}, {}),
-        ({"conftest.py": "import os\nos.environ.get('PATCH')\n\n"}, {}),
-        ({}, {"PATCH": "yes"}),
-        ({"airflow.cfg": "[core]\ndefault_task_retries = 2"}, {}),
-    ]:
-        env |= variables
-        assert parsed(project.write(files), **env)[0] == {"a"}, (files, variables)
-    assert not parsed(project, **env)[0]
-
-
 def test_an_edit_to_a_package_that_airflow_loads_for_itself_empties_the_cache(project):
     project.write(
         {"dags/a.py": healthy("a", LOGGED), "site-packages/naming/__init__.py": "def host(): return 'a'"}
@@ -123,10 +99,7 @@ def test_nothing_is_cached_if_a_conftest_asks_a_program_as_it_loads(project):
 
 def test_a_parse_that_used_a_program_the_network_or_the_clock_or_died_is_never_cached(project):
     project.write(
-        {
-            f"dags/{name}.py": healthy(name, LOGGED + code)
-            for name, code in {**NEVER_CACHED, "plain": ""}.items()
-        }
+        {f"dags/{name}.py": healthy(name, LOGGED + code) for name, code in (NEVER_CACHED | KEPT).items()}
     )
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
@@ -135,6 +108,7 @@ def test_a_parse_that_used_a_program_the_network_or_the_clock_or_died_is_never_c
     assert files == set(NEVER_CACHED)
     assert "dags/program.py - runs a program (at dags/program.py:3)" in run.output
     assert "dags/network.py - uses the network (at dags/network.py:3)" in run.output
+    assert "dags/full_disk.py - failed in a way that the machine may have caused" in run.output
     assert "hunter2" not in run.output
     assert not any(b"hunter2" in path.read_bytes() for path in project.path.glob(".pytest_cache/d/*/*"))
 
@@ -187,28 +161,12 @@ def test_a_query_of_airflows_own_database_keeps_the_entry(project):
     assert not parsed(project)[0]
 
 
-def test_a_cache_that_cannot_be_made_costs_only_time(project):
-    project.write({"dags/a.py": healthy("a", LOGGED), ".pytest_cache/d": "a file in the folder's place"})
-    files, run = parsed(project)
-    assert (files, run.status) == ({"a"}, 0)
-
-
-def test_a_damaged_entry_is_a_miss_and_cache_clear_works(project):
-    project.write({"dags/a.py": healthy("a", LOGGED)})
-    parsed(project)
-    for entry in (project.path / ".pytest_cache/d/windtunnel").iterdir():
-        entry.write_bytes(entry.read_bytes().replace(b'"start"', b'"other"'))
-    assert parsed(project)[0] == {"a"}
-    assert not parsed(project)[0]
-    assert parsed(project, "--cache-clear")[0] == {"a"}
-
-
-def test_the_entries_used_longest_ago_go_when_the_cache_is_full(tmp_path):
-    store = Store(tmp_path, Fingerprints({"AIRFLOW_HOME": "/home"}))
-    for name in "abc":
-        store.put(name, {}, ServerStart(), {})
-    for entry in tmp_path.iterdir():
-        os.utime(entry, (0, 0))
-    store.get("b", {}, ServerStart)
-    store.prune(limit=entry.stat().st_size)
-    assert [name for name in "abc" if not isinstance(store.get(name, {}, ServerStart), Miss)] == ["b"]
+def test_a_module_that_only_a_task_imports_is_an_input(project):
+    late = "def load():\n    import shop.drivers"
+    dag = source(
+        f"{late}\nwith DAG('a', schedule=None):\n    PythonOperator(task_id='t', python_callable=load)"
+    )
+    project.write({"dags/a.py": dag, "dags/shop/__init__.py": "", "dags/shop/drivers.py": ""})
+    project.smoke("--airflow-cache").expect(0)
+    (project.path / "dags/shop/drivers.py").unlink()
+    assert "drivers" in project.smoke("--airflow-cache").failures["test_callables_can_run"]

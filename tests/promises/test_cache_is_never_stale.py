@@ -5,7 +5,7 @@ import random
 import re
 import shutil
 
-from support import healthy, source
+from support import healthy, source, zipped
 
 FACTORY = """
     import glob, os, yaml
@@ -26,8 +26,17 @@ CONTENTS = {
     },
 }
 # A file that fails with what it saw, so that any stale entry shows in the findings.
-WITNESS = "import ctypes, glob, importlib.resources, os, pathlib, sys\nraise ValueError(repr({}))"
+WITNESS = """
+import ctypes, glob, importlib.machinery, importlib.resources, os, pathlib, sys
+def error_of(function, argument):
+    try:
+        function(argument)
+    except Exception as error:
+        return str(error)
+raise ValueError(repr({}))
+"""
 LIBRARIES = {
+    "site-packages/packed/__init__.py": "",
     "site-packages/copying.py": "import os\nVALUE = dict(os.environ).get('COPIED')",
     "site-packages/seeking.py": "import os\nVALUE = [name for name in os.environ if name.startswith('OTHER_')]",
     "site-packages/typed.py": """
@@ -106,6 +115,25 @@ KINDS = {
         "ctypes.CDLL(None).access(os.environb[b'DATA'] + b'/deep/flag', 0)",
         present("../data/deep/flag"),
     ),
+    "native_variable": ("ctypes.CDLL(None).getenv(b'FOR_C') != 0", variable("FOR_C")),
+    "certificates": (
+        "error_of(__import__('ssl').SSLContext(16).load_verify_locations, 'ca.pem')",
+        present("ca.pem"),
+    ),
+    "shared_library": ("error_of(ctypes.CDLL, 'libshop.so.1')", present("../libraries/libshop.so.1")),
+    "data_of_library": (
+        "importlib.resources.files('packed').joinpath('data/x').read_text()",
+        text("site-packages/packed/data/x", "a", "b"),
+    ),
+    "module_of_library": ("error_of(__import__, 'packed.part')", present("site-packages/packed/part.py")),
+    "member_of_zip": (
+        "sys.path.append('code.zip') or error_of(__import__, 'member')",
+        text("code.zip", zipped({"other.py": ""}), zipped({"member.py": ""})),
+    ),
+    "sought_module": (
+        "bool(importlib.machinery.PathFinder.find_spec('sought', ['teams']))",
+        present("teams/sought.py"),
+    ),
 }
 if importlib.util.find_spec("pydantic_settings"):
     KINDS["typed_settings"] = "__import__('typed').VALUE", variable("ACME_RETRIES")
@@ -128,6 +156,7 @@ def edit_a_dag_or_its_data(project, env, chance):
 def test_after_any_edits_a_cached_run_finds_what_a_cold_run_finds(project):
     chance, env = random.Random(8), {"PYTHONPATH": str(project.path / "site-packages")}
     env["DATA"] = str(project.write({"../data/old": ""}).path.parent / "data")
+    env["LD_LIBRARY_PATH"] = str(project.write({"../libraries/old": ""}).path.parent / "libraries")
     project.write({name: texts[0] for name, texts in CONTENTS.items()} | LIBRARIES)
     project.write({f"dags/{kind}.py": source(WITNESS.format(seen)) for kind, (seen, _) in KINDS.items()})
     project.write({"dags/steady.py": healthy("steady"), "dags/kit/__init__.py": "", "walked/deep/old": ""})

@@ -131,3 +131,15 @@ def test_a_run_that_uses_no_feature_loads_neither_the_corpus_nor_the_checks(proj
             assert not layers & {"corpus", "checks", "running"}
     """
     project.write({"test_probe.py": test}).run().expect(0)
+
+
+def test_a_word_in_a_test_module_changes_nothing(project):
+    test = """
+        import gc
+        FROZEN, COLLECTS = gc.get_freeze_count(), gc.isenabled()
+
+        def test_run_task():
+            "dag_maker, run_dag, run_task"
+            assert COLLECTS and gc.get_freeze_count() == FROZEN
+    """
+    project.write({"test_probe.py": test}).run().expect(0)

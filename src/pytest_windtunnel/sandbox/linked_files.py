@@ -1,0 +1,201 @@
+"""Large files of the team's stand in the sandbox's home as links, until something might write through one.
+
+Reading a link costs nothing, and deleting or moving one leaves the original alone. Before anything else, the link
+becomes a copy. Python says when it is about to change a file. A program does not, so every link is copied before
+one starts.
+"""
+
+from __future__ import annotations
+
+import os
+import posix
+import shutil
+import stat
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+
+from pytest_windtunnel.compat.audit_events import Listener, listening
+from pytest_windtunnel.compat.library_patches import libraries_wrapped
+from pytest_windtunnel.compat.patching import wrapped
+
+# Our links spell the root this way. That tells one from a test's own link, wherever it is moved.
+_SIGN = "/./././."
+_HAS_LINKS = ".has-links"
+_CHANGES = ("chmod", "chown", "link", "rename", "setxattr", "removexattr", "truncate", "utime")
+_PROGRAM_EVENTS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "ctypes.dlopen")
+# Their programs have no business in the home.
+_HARMLESS_STARTERS = ("platform", "ctypes.util", "uuid", "execnet.", "pytest_windtunnel.")
+# These only pass on another's call.
+_GO_BETWEENS = (
+    "pytest_windtunnel.compat.",
+    "pytest_windtunnel.parsing.spies.",
+    "pytest_windtunnel.running.guard.",
+    __name__,
+)
+# They hand each path to `os.path.expanduser`, and then to native code that may write there.
+_EXPANDING_WRITERS = ("pyarrow.", "polars.")
+
+_protected_homes: set[str] = set()
+
+
+def has_links(home: Path) -> bool:
+    return (home / _HAS_LINKS).exists()
+
+
+def announce_links(home: Path) -> None:
+    """Tells a new interpreter, which inherits no protection, that it needs one."""
+    (home / _HAS_LINKS).touch()
+
+
+def link(original: str, place: str) -> None:
+    os.symlink(_SIGN + original, place)
+
+
+@contextmanager
+def links_protected(home: Path) -> Iterator[None]:
+    """Keeps this process, and those that are forked from it, from writing through the home's links."""
+    if str(home) in _protected_homes:
+        yield
+        return
+    protector = _Protector(str(home))
+    native = {
+        "duckdb": {"connect": protector.open_database},
+        "h5py": {"File.__init__": protector.open_database},
+    }
+    with ExitStack() as patches:
+        _protected_homes.add(str(home))
+        patches.callback(_protected_homes.discard, str(home))
+        patches.enter_context(listening(protector.listeners()))
+        patches.enter_context(wrapped(os, "lstat", protector.lstat))
+        patches.enter_context(wrapped(os.path, "expanduser", protector.expanduser))
+        patches.enter_context(libraries_wrapped(native))
+        yield
+
+
+class _Protector:
+    def __init__(self, home: str) -> None:
+        self._home = home
+
+    def listeners(self) -> dict[str, Listener]:
+        listeners: dict[str, Listener] = {"open": self._before_open, "sqlite3.connect": self._before_sqlite}
+        for name in _CHANGES:
+            listeners[f"os.{name}"] = self._before_change
+        for event in _PROGRAM_EVENTS:
+            listeners[event] = self._before_program
+        return listeners
+
+    def lstat(self, real: Callable[..., os.stat_result], path: str, **kwargs: int | None) -> os.stat_result:
+        """Shows a link as the file that it stands for, so that `Path.resolve` stays in the sandbox."""
+        __tracebackhide__ = True
+        status = real(path, **kwargs)
+        if stat.S_ISLNK(status.st_mode) and kwargs.get("dir_fd") is None and _is_ours(os.fsdecode(path)):
+            with suppress(OSError):
+                return posix.stat(path)
+        return status
+
+    def expanduser(self, real: Callable[[object], object], path: object) -> object:
+        __tracebackhide__ = True
+        expanded = real(path)
+        if _module_of(_caller_frames()[0]).startswith(_EXPANDING_WRITERS):
+            self._before_change(expanded)
+            self._copy_below(expanded)
+        return expanded
+
+    def open_database(self, real: Callable[..., object], *args: object, **kwargs: object) -> object:
+        __tracebackhide__ = True
+        for argument in (*args, *kwargs.values()):
+            self._before_change(argument)
+        return real(*args, **kwargs)
+
+    def _before_open(self, path: object, mode: str | None, flags: int) -> None:
+        if flags & os.O_ACCMODE != os.O_RDONLY:
+            self._before_change(path)
+
+    def _before_sqlite(self, database: str | bytes) -> None:
+        self._before_change(os.fsdecode(database).removeprefix("file:").partition("?")[0])
+
+    def _before_change(self, path: object, *others: object) -> None:
+        if not isinstance(path, str | bytes | os.PathLike):
+            return
+        # A link of the test's own may lead to ours, where `realpath` stops.
+        place = os.fsdecode(path)
+        if _link_text(place):
+            place = os.path.realpath(place)
+            if _is_ours(place):
+                _replace_with_copy(place)
+
+    def _before_program(self, *arguments: object) -> None:
+        if _is_started_for_the_project():
+            self._copy_below(self._home)
+
+    def _copy_below(self, top: object) -> None:
+        if not isinstance(top, str) or not Path(os.path.abspath(top)).is_relative_to(self._home):
+            return
+        for folder, _, names in os.walk(top):
+            for name in names:
+                place = os.path.join(folder, name)
+                if _is_ours(place):
+                    _replace_or_leave_out(place)
+
+
+def _is_ours(path: str) -> bool:
+    return _link_text(path).startswith(_SIGN)
+
+
+def _link_text(path: str) -> str:
+    """Empty for anything but a link."""
+    try:
+        return posix.readlink(path)
+    except (OSError, ValueError):
+        return ""
+
+
+def _replace_with_copy(place: str) -> None:
+    """Another process may be reading the link, or doing the same."""
+    draft = f"{place}.{os.getpid()}.tmp"
+    try:
+        shutil.copy2(place, draft)
+        os.replace(draft, place)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def _replace_or_leave_out(place: str) -> None:
+    try:
+        _replace_with_copy(place)
+    except OSError as error:
+        with suppress(FileNotFoundError):
+            os.unlink(place)
+        message = f"{place} is left out of the sandbox: a program is starting, and copying it failed: {error.strerror}."
+        warnings.warn(f"{message} airflow_home chooses another place for the sandbox.", stacklevel=1)
+
+
+def _is_started_for_the_project() -> bool:
+    """Whether a program, or a C library, is for a test or a Dag file, and not for a library that is being imported."""
+    for frame in _caller_frames():
+        module = _module_of(frame)
+        if module.startswith(_HARMLESS_STARTERS):
+            return False
+        is_installed = "-packages/" in frame.f_code.co_filename
+        if not is_installed and module.partition(".")[0] not in sys.stdlib_module_names:
+            return True
+        if frame.f_code.co_name == "<module>":
+            return False
+        if module.startswith("airflow."):
+            return True
+    return True
+
+
+def _caller_frames() -> list[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [frame for frame in frames if not _module_of(frame).startswith(_GO_BETWEENS)]
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

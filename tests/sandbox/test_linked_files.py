@@ -1,0 +1,110 @@
+"""Large data costs the sandbox nothing until something may write to it, and is as safe as a copy."""
+
+import os
+import posix
+import shutil
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from pytest_windtunnel.sandbox.copies import Copies
+from support import healthy
+
+LARGE = b"\0" * (1 << 20)
+
+
+def is_link(path):
+    return next(entry for entry in posix.scandir(path.parent) if entry.name == path.name).is_symlink()
+
+
+@pytest.fixture
+def large(project):
+    """A large file in the sandbox's home, beside another. The test must leave the original as it was."""
+    project.write({"include/large": LARGE, "include/other": LARGE})
+    original = project.path / "include/large"
+    before = original.stat()
+    with closing(Copies(project.temp)) as copies:
+        copies.make({"include": project.path / "include"})
+        yield project.temp / "include/large"
+    assert original.read_bytes() == LARGE
+    assert original.stat().st_ctime_ns == before.st_ctime_ns
+
+
+def through_own_link(path):
+    path.with_name("own").symlink_to(path)
+    path.with_name("own").write_text("new")
+
+
+def after_moving_its_folder(path):
+    moved = path.parent.rename(path.parent.with_name("moved"))
+    (moved / path.name).write_text("new")
+    moved.rename(path.parent)
+
+
+def test_reading_copies_nothing(large):
+    assert large.read_bytes() == LARGE
+    assert is_link(large)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: path.write_text("new"),
+        lambda path: path.open("r+b").close(),
+        lambda path: path.resolve().write_text("new"),
+        lambda path: path.chmod(0o600),
+        lambda path: path.touch(),
+        lambda path: os.truncate(path, 1),
+        lambda path: shutil.copy(__file__, path),
+        lambda path: sqlite3.connect(path).close(),
+        through_own_link,
+        after_moving_its_folder,
+    ],
+)
+def test_a_change_is_made_to_a_copy_of_that_file_alone(large, change):
+    change(large)
+    assert not is_link(large)
+    assert is_link(large.with_name("other"))
+
+
+def test_removing_it_by_its_resolved_path_leaves_the_original(large):
+    large.resolve().unlink()
+    assert not large.exists()
+
+
+def test_a_program_gets_copies(large):
+    subprocess.run(f"echo more >> {large}", shell=True, check=True)
+    assert large.read_bytes() == LARGE + b"more\n"
+
+
+def test_native_code_that_writes_gets_a_copy(large):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pytest.importorskip("pyarrow").table({"a": [1]}), str(large))
+    assert parquet.read_table(large).num_rows == 1
+
+
+def test_many_small_files_take_no_more_room_than_a_few_large_ones(project):
+    project.write({f"include/{number}": LARGE[: 200 << 10] for number in range(60)})
+    with closing(Copies(project.temp)) as copies:
+        copies.make({"include": project.path / "include"})
+    assert sum(path.lstat().st_size for path in project.temp.rglob("*")) < 9 << 20
+    assert len(list(project.temp.glob("include/*"))) == 60
+
+
+def test_a_run_copies_only_what_its_dag_files_and_tests_change(project):
+    change = "import os; open(os.environ['AIRFLOW_HOME'] + '/include/parsed', 'w').close()"
+    test = """
+        import os
+
+        def test_home(dag_maker):
+            with dag_maker():
+                pass
+            links = [entry.name for entry in os.scandir(os.environ["AIRFLOW_HOME"] + "/include") if entry.is_symlink()]
+            assert "unread" in links
+    """
+    project.write({"dags/a.py": healthy("a", change), "test_home.py": test})
+    project.write({"include/parsed": LARGE, "include/unread": LARGE})
+    project.smoke("-k", "integrity or test_home").expect(0)
+    assert (project.path / "include/parsed").read_bytes() == LARGE
