@@ -39,7 +39,7 @@ IMAGE_EXTRAS = (
 WITH_PROVIDERS = [
     "tests/checks/test_pod_templates.py",
     "tests/promises/test_cache_hits_in_ci.py",
-    "tests/running/test_network_guard.py",
+    "tests/running/guard",
     "tests/promises/test_inertness.py",
 ]
 # The tests that reach the most of `compat` for their time.

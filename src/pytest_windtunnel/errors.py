@@ -21,6 +21,10 @@ class TriggerExecutionError(DagRunDriveError):
     """A trigger gave no event in time."""
 
 
+class TaskExitError(RuntimeError):
+    """A task tried to end its process, as with `os._exit`. On a worker that fails the attempt too."""
+
+
 class CallbackErrorWarning(RuntimeWarning):
     """A callback of a task or a Dag raised an exception, which Airflow only logs."""
 

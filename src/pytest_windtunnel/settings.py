@@ -271,6 +271,12 @@ class Settings:
     allowed_hosts: tuple[str, ...] = _option(
         "airflow_allowed_hosts", "lines",
         "Globs of `host:port` that a unit test's tasks may connect to, beyond localhost.")
+    allowed_programs: tuple[str, ...] = _option(
+        "airflow_allowed_programs", "lines",
+        "Globs of the programs that tasks of your Dags may start in a unit test, such as `bash`.")
+    allowed_writes: tuple[str, ...] = _option(
+        "airflow_allowed_writes", "lines",
+        "Globs of the project's files that a unit test's tasks may create, change or delete.")
     environments: Mapping[str, str] = _option(
         "airflow_environments", "lines", "Paths for the `environment` marker, as `name = path`.",
         parse=lambda lines: _pairs(lines, "name = path"))

@@ -89,6 +89,7 @@ def seeded(new_project):
     project = new_project().write({f"{name}.json": json.dumps(data) for name, data in files.items()})
     project.write({"pipelines/orders.py": source(DAG), "test_a.py": source(TESTS)})
     return project.ini(
+        airflow_allowed_programs="bash",
         airflow_dags_folder="pipelines",
         airflow_variables_files="variables.json",
         airflow_connections_files="connections.json",

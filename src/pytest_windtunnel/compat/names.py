@@ -174,6 +174,10 @@ PLACES: dict[str, dict[str, str | None]] = {
         "3.0": "airflow.sdk.execution_time.task_runner:_send_task_error_email",
         "3.2": "airflow.sdk.execution_time.task_runner:_send_error_email_notification",
     },
+    "call_operator": {
+        "2.10": "airflow.models.taskinstance:ExecutionCallableRunner",
+        "3.0": "airflow.sdk.execution_time.task_runner:_execute_task",
+    },
     "run_callbacks": {
         "2.10": "airflow.models.taskinstance:_run_finished_callback",
         "3.0": "airflow.sdk.execution_time.task_runner:_run_task_state_change_callbacks",

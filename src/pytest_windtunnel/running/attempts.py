@@ -11,6 +11,7 @@ from typing import Any
 from pytest_windtunnel.compat import names, operators
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.errors import CallbackErrorWarning
+from pytest_windtunnel.running.guard.exits import task_code
 from pytest_windtunnel.running.isolation import isolated, unshared
 from pytest_windtunnel.running.outcomes import Attempt
 from pytest_windtunnel.running.workers import worker
@@ -82,7 +83,8 @@ def call_back(
         context.update(extra)
         for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
             try:
-                callback(context)
+                with task_code():
+                    callback(context)
             except Exception as error:
                 log.exception("Callback %r failed", callback)
                 errors.append(error)

@@ -18,8 +18,8 @@ from pytest_windtunnel.compat import operators
 from pytest_windtunnel.compat.alarm import alarm_kept
 from pytest_windtunnel.errors import DagRunDriveError
 from pytest_windtunnel.running import dags, logs, patches
+from pytest_windtunnel.running.guard.doors import guarded
 from pytest_windtunnel.running.memory import memory_restored
-from pytest_windtunnel.running.network_guard import network_guarded
 
 # Airflow takes these for the task's failure, but they are addressed to pytest.
 _NOT_THE_TASKS = (
@@ -51,7 +51,7 @@ def inside_task(task: Any, subject: str) -> Iterator[None]:
         patches.borrowed(task),
         logs.masked(),
         logs.task_level_followed(),
-        network_guarded(subject, task),
+        guarded(subject, task),
     ):
         yield
 

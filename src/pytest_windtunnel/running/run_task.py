@@ -12,6 +12,7 @@ from pytest_windtunnel.compat.context import RETURN_KEY
 from pytest_windtunnel.running import attempts, task_inputs
 from pytest_windtunnel.running.clock import skipping_waits
 from pytest_windtunnel.running.dags import StoredDags
+from pytest_windtunnel.running.guard.exits import task_code
 from pytest_windtunnel.running.isolation import inside_task, pass_on_interruption
 from pytest_windtunnel.running.memory import memory_restored
 from pytest_windtunnel.running.outcomes import TaskRunResult
@@ -235,7 +236,7 @@ class TaskContext:
                 ti.task = context["task"] = ti.task.prepare_for_execution()
             handle = TaskContextHandle(ti, context, inputs)
             try:
-                with worker().current_context(context):
+                with worker().current_context(context), task_code():
                     yield handle
             finally:
                 handle._is_open = False

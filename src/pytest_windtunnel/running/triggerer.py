@@ -16,9 +16,10 @@ from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.errors import TriggerExecutionError
 from pytest_windtunnel.running import attempts, scheduler
 from pytest_windtunnel.running.clock import now
+from pytest_windtunnel.running.guard.doors import guarded
+from pytest_windtunnel.running.guard.exits import task_code
 from pytest_windtunnel.running.isolation import isolated
 from pytest_windtunnel.running.memory import dag_folder, real_path, users_file
-from pytest_windtunnel.running.network_guard import network_guarded
 from pytest_windtunnel.running.outcomes import task_key
 from pytest_windtunnel.running.workers import worker
 from pytest_windtunnel.sandbox import lifecycle
@@ -34,7 +35,7 @@ def run_trigger(trigger: Any, *, timeout: float = DEFAULT_TRIGGER_TIMEOUT) -> An
     """Return the trigger's first event. Its `cleanup()` is always awaited."""
     __tracebackhide__ = True
     check_timeout(timeout)
-    with network_guarded(type(trigger).__name__):
+    with guarded(type(trigger).__name__), task_code():
         return asyncio.run(_first_event(trigger, timeout))
 
 
@@ -78,6 +79,7 @@ def fire(ti: Any, task: Any, session: Any, timeout: float) -> Exception | None:
         with (
             isolated(task, f"The trigger of task {task_key(*coordinates_of(ti, session))!r}"),
             worker().context_of(ti, task, session, process="triggerer") as context,
+            task_code(),
         ):
             trigger = _rebuild(row, task, context)
             event = asyncio.run(_first_event(trigger, max(min(timeout, left), 0.001)))

@@ -21,6 +21,7 @@ from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.running import dags, runs, scheduler, seeding
 from pytest_windtunnel.running.clock import aware, now
+from pytest_windtunnel.running.guard.exits import call_task_code
 from pytest_windtunnel.running.outcomes import Attempt
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
 from pytest_windtunnel.sandbox import database
@@ -52,6 +53,7 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
     with (
         wrapped(names.TaskInstance, names.spelling("send_failure_email"), lambda *args, **kwargs: None),
         wrapped(names.task_instance_module, names.spelling("store_rendered_fields"), _store_rendered_fields),
+        wrapped(names.task_instance_module, names.spelling("call_operator"), _runner_of_task_code),
         own_task_session(),
         names.parsing_context(dag_id=ti.dag_id, task_id=ti.task_id),
     ):
@@ -64,6 +66,12 @@ def execute(ti: Any, task: Any, session: Any) -> Attempt:
     if error is not None and ti.state == names.TaskInstanceState.RUNNING:
         raise error  # From before the task began, such as a param that is not valid.
     return Attempt(ti.state and names.TaskInstanceState(ti.state), error, ti)
+
+
+def _runner_of_task_code(real: Callable[..., Any], *args: Any, **kwargs: Any) -> SimpleNamespace:
+    """Airflow calls `execute` through such a runner, and pushes the result after that."""
+    runner = real(*args, **kwargs)
+    return SimpleNamespace(run=functools.partial(call_task_code, runner.run))
 
 
 def _store_rendered_fields(real: Callable[..., None], *, ti: Any, rendered_fields: Any) -> None:
@@ -100,7 +108,7 @@ def noting_callback_errors(note: Callable[[BaseException], None]) -> Iterator[No
     def noting(callbacks: Any) -> list[Any]:
         def call(callback: Any, context: Any) -> None:
             try:
-                callback(context)
+                call_task_code(callback, context)
             except Exception as error:
                 note(error)
                 raise

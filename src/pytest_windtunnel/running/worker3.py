@@ -26,8 +26,10 @@ from pytest_windtunnel.compat.coordinates import coordinates_of
 from pytest_windtunnel.compat.names import comms, sdk_models, set_supervisor_comms, task_runner
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
+from pytest_windtunnel.errors import TaskExitError
 from pytest_windtunnel.running import logs, runs, scheduler, wire
 from pytest_windtunnel.running.clock import aware
+from pytest_windtunnel.running.guard.exits import call_task_code
 from pytest_windtunnel.running.memory_comms import MemoryComms
 from pytest_windtunnel.running.outcomes import Attempt
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
@@ -63,7 +65,8 @@ def _run(ti: Any, *, callbacks: bool = True) -> Attempt:
     # The runner compiles the same validator anew for every templated field.
     with _without_orm(), _relayed(ti), replaced(task_runner, "TypeAdapter", _adapter):
         try:
-            state, msg, error = task_runner.run(ti, context, log)
+            with wrapped(task_runner, names.spelling("call_operator"), call_task_code):
+                state, msg, error = task_runner.run(ti, context, log)
         except Exception as crash:
             state, msg, error = _report_crash(ti, crash)
     if AIRFLOW >= (3, 1):
@@ -226,7 +229,10 @@ def noting_callback_errors(note: Callable[[BaseException], None]) -> Iterator[No
             return getattr(self._log, name)
 
     def run_callbacks(real: Callable[..., None], task: Any, kind: str, context: Any, log: Any) -> None:
-        real(task, kind, context, NotingLog(log))
+        try:
+            call_task_code(real, task, kind, context, NotingLog(log))
+        except TaskExitError as error:
+            note(error)
 
     with wrapped(task_runner, names.spelling("run_callbacks"), run_callbacks):
         yield

@@ -2,52 +2,48 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import socket
 import stat
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from operator import attrgetter
 from typing import Any, NamedTuple
 
-from pytest_windtunnel.compat.onimport import ImportWatch
+from pytest_windtunnel.compat.library_patches import LibraryWrappers, libraries_wrapped
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.parsing.lookups.placeholder_values import MARK
 
-_INTERNET = (socket.AF_INET, socket.AF_INET6)
+__tracebackhide__ = True
+
 LOCAL_HOSTS = ("", "localhost", "127.0.0.1", "::1", "::ffff:127.0.0.1", "0.0.0.0", "::")
-# These give up on a placeholder, which is no URL, where a real value would have them connect.
-_HTTP = {
-    "httpx": ("Client.request",),
-    "requests": ("Session.request",),
-    "urllib.request": ("OpenerDirector.open",),
-}
-# Database drivers written in C. `psycopg.connect` is bound at import, so it is listed as well.
-_DRIVERS = {
-    "psycopg2": ("_connect",),
-    "psycopg": ("Connection.connect", "AsyncConnection.connect", "connect"),
-    "mysql.connector.connection_cext": ("CMySQLConnection.__init__",),
-    "MySQLdb.connections": ("Connection.__init__",),
-    "pymssql": ("connect",),
-    "pyodbc": ("connect",),
-}
+_INTERNET = (socket.AF_INET, socket.AF_INET6)
 # A gRPC channel connects at its first call.
-_GRPC = {
-    "grpc._channel": tuple(
-        f"_{kind}MultiCallable.{method}"
-        for kind in ("UnaryUnary", "StreamUnary", "UnaryStream", "StreamStream")
-        for method in ("__call__", *(("with_call", "future") if kind.endswith("Unary") else ()))
-    )
-}
-_LIBRARIES = _HTTP | _DRIVERS | _GRPC
+_GRPC_CALLS = (
+    "_UnaryUnaryMultiCallable.__call__",
+    "_UnaryUnaryMultiCallable.with_call",
+    "_UnaryUnaryMultiCallable.future",
+    "_StreamUnaryMultiCallable.__call__",
+    "_StreamUnaryMultiCallable.with_call",
+    "_StreamUnaryMultiCallable.future",
+    "_UnaryStreamMultiCallable.__call__",
+    "_SingleThreadedUnaryStreamMultiCallable.__call__",
+    "_StreamStreamMultiCallable.__call__",
+)
 _SETTING = re.compile(r"(\w+)\s*=\s*(?:'((?:\\.|[^'])*)'|\{([^}]*)\}|([^\s;]*))")
-_URI = re.compile(r"\w+://(?:.*@)?([^/:?@]+)(?::(\d+))?")
+_URI = re.compile(r"\w+://(?:.*@)?(?P<host>[^/:?@]+)(?::(?P<port>\d+))?")
+_SQL_SERVER_ADDRESS = re.compile(r"(?:tcp:)?(?P<host>[^,]+),(?P<port>\d+)")
+
+
+class HostAndPort(NamedTuple):
+    host: str
+    # Empty where it is not known.
+    port: str
 
 
 class Attempt(NamedTuple):
+    """One use of the network, noticed before it happens."""
+
     # "connect", "resolve", or "other" for a datagram or a Unix socket, which has no host.
     kind: str
     host: str = ""
@@ -56,127 +52,205 @@ class Attempt(NamedTuple):
     receiver: tuple[str, str] | None = None
 
 
+class OpenSocket(NamedTuple):
+    descriptor: int
+    # Tells the socket from a later one that is given the same descriptor.
+    inode: int
+
+
 @contextmanager
-def watch_network(note: Callable[[Attempt], object]) -> Iterator[None]:
+def watch_network(note: Callable[[Attempt], object]) -> Iterator[NetworkSpy]:
     """`note` is called before each attempt, which goes ahead unless it raises."""
-    # A name is more telling than the addresses that it resolves to, and stays the same.
-    resolved: dict[str, str] = {}
+    spy = NetworkSpy(note)
+    with ExitStack() as patches:
+        for name in ("connect", "connect_ex"):
+            patches.enter_context(wrapped(socket.socket, name, spy.on_connect))
+        patches.enter_context(wrapped(socket.socket, "sendto", spy.on_sendto))
+        patches.enter_context(wrapped(socket.socket, "sendmsg", spy.on_sendmsg))
+        for name in ("getaddrinfo", "gethostbyname", "gethostbyname_ex"):
+            patches.enter_context(wrapped(socket, name, spy.on_resolve))
+        patches.enter_context(libraries_wrapped(_library_wrappers(spy)))
+        yield spy
 
-    def tell(kind: str, host: object, port: object) -> None:
-        __tracebackhide__ = True
-        name = host.decode(errors="replace") if isinstance(host, bytes) else str(host)
-        address = resolved.get(name, name), str(port or "")
-        note(Attempt(kind, receiver=address) if kind == "other" else Attempt(kind, *address))
 
-    def connect(real: Callable[..., Any], sock: socket.socket, address: Any) -> Any:
-        __tracebackhide__ = True
-        # Connecting a datagram socket sends nothing; it is a common way to learn one's own address.
-        tell_address("connect" if sock.type == socket.SOCK_STREAM else "other", sock, address)
+def _library_wrappers(spy: NetworkSpy) -> LibraryWrappers:
+    driver = spy.on_driver_connect
+    return {
+        "httpx": {"Client.request": spy.on_http_request},
+        "requests": {"Session.request": spy.on_http_request},
+        "urllib.request": {"OpenerDirector.open": spy.on_http_request},
+        "psycopg2": {"_connect": driver},
+        # `psycopg.connect` is bound at import, so it is listed as well.
+        "psycopg": {"Connection.connect": driver, "AsyncConnection.connect": driver, "connect": driver},
+        "mysql.connector.connection_cext": {"CMySQLConnection.__init__": driver},
+        "MySQLdb.connections": {"Connection.__init__": driver},
+        "pymssql": {"connect": driver},
+        "pyodbc": {"connect": driver},
+        "grpc._channel": dict.fromkeys(_GRPC_CALLS, spy.on_grpc_call),
+    }
+
+
+class NetworkSpy:
+    """Turns calls into attempts. Each `on_` method wraps a function, and gets the real one as its first argument."""
+
+    def __init__(self, note: Callable[[Attempt], object]) -> None:
+        self._note = note
+        # A name is more telling than the addresses that it resolves to, and stays the same.
+        self.names_by_address: dict[str, str] = {}
+
+    def note_connection(self, host: object, port: object) -> None:
+        address = self._named(host, port)
+        self._note(Attempt("connect", address.host, address.port))
+
+    def note_grpc_target(self, target: str) -> None:
+        if target.startswith("unix"):
+            self._note(Attempt("other"))
+            return
+        address = grpc_address(target)
+        self._note(Attempt("connect", address.host, address.port))
+
+    def on_connect(self, real: Callable[..., Any], sock: socket.socket, address: Any) -> Any:
+        if sock.type == socket.SOCK_STREAM and _is_internet(sock, address):
+            host, port, *_ = address
+            self.note_connection(host, port)
+        else:
+            self._note_other(sock, address)
         return real(sock, address)
 
-    def send_datagram(real: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
-        __tracebackhide__ = True
-        tell_address("other", sock, args[-1])
+    def on_sendto(self, real: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
+        self._note_other(sock, args[-1])
         return real(sock, *args)
 
-    def tell_address(kind: str, sock: socket.socket, address: Any) -> None:
-        __tracebackhide__ = True
-        if sock.family in _INTERNET and isinstance(address, tuple) and address[1:]:
-            tell(kind, address[0], address[1])
-        else:
-            note(Attempt("other"))
+    def on_sendmsg(self, real: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
+        # The address is the last argument, and is left out for a connected socket.
+        if len(args) > 3 and _is_internet(sock, args[-1]):
+            self._note_other(sock, args[-1])
+        return real(sock, *args)
 
-    def resolve(real: Callable[..., Any], host: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        port = args[0] if args else kwargs.get("port")
-        if host and host not in (*LOCAL_HOSTS, socket.gethostname()) and not _is_numeric(host):
-            # Without a network the attempt ends here, and production would go on to connect.
-            tell("connect" if port else "resolve", host, port)
+    def on_resolve(self, real: Callable[..., Any], host: Any, *args: Any, **kwargs: Any) -> Any:
+        if _needs_name_server(host):
+            port = next(iter(args), kwargs.get("port"))
+            self._note_lookup(host, port)
         answer = real(host, *args, **kwargs)
         # This machine's own name may resolve to 127.0.0.1, which must stay local.
         if isinstance(answer, list) and isinstance(host, str) and host != socket.gethostname():
-            resolved.update((entry[4][0], host) for entry in answer)
+            for *_, (address, *_) in answer:
+                self.names_by_address[address] = host
         return answer
 
-    def connect_driver(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
+    def on_driver_connect(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """For database drivers that are written in C, and so use no socket of Python's."""
         text = next((arg for arg in args if isinstance(arg, str)), "")
-        host, port = driver_address(text, kwargs, os.environ.get("PGHOST") or "localhost")
-        note(Attempt("other") if host.startswith("/") else Attempt("connect", host, port))
+        default_host = os.environ.get("PGHOST") or "localhost"
+        address = driver_address(text, kwargs, default_host)
+        if address.host.startswith("/"):
+            self._note(Attempt("other"))
+        else:
+            self._note(Attempt("connect", address.host, address.port))
         return real(*args, **kwargs)
 
-    def call_grpc(real: Callable[..., Any], method: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        target = method._target.decode()
-        host, _, port = re.sub(r"^(dns|ipv4|ipv6):/*", "", target).rpartition(":")
-        note(
-            Attempt("other")
-            if target.startswith("unix")
-            else Attempt("connect", host.strip("[]") or port, host and port)
-        )
+    def on_grpc_call(self, real: Callable[..., Any], method: Any, *args: Any, **kwargs: Any) -> Any:
+        self.note_grpc_target(method._target.decode())
         return real(method, *args, **kwargs)
 
-    def request(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if any(isinstance(arg, str) and arg.startswith(MARK) for arg in (*args, kwargs.get("url"))):
-            tell("connect", MARK, "")
+    def on_http_request(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """An HTTP client gives up on a placeholder, which is no URL, where a real value would have it connect."""
+        arguments = (*args, kwargs.get("url"))
+        if any(map(_is_placeholder, arguments)):
+            self.note_connection(MARK, "")
         return real(*args, **kwargs)
 
-    def patch_library(name: str) -> None:
-        spy: Any = request if name in _HTTP else call_grpc if name in _GRPC else connect_driver
-        for path in _LIBRARIES[name]:
-            parent, _, attribute = path.rpartition(".")
-            # A conftest may have put a stub in the library's place.
-            with suppress(AttributeError):
-                owner = attrgetter(parent)(sys.modules[name]) if parent else sys.modules[name]
-                patches.enter_context(wrapped(owner, attribute, spy))
+    def _note_lookup(self, host: object, port: object) -> None:
+        if port:
+            # Without a network the attempt ends here, and production would go on to connect.
+            self.note_connection(host, port)
+        else:
+            self._note(Attempt("resolve", self._named(host, port).host))
 
-    with ExitStack() as patches:
-        for name, spy in (("connect", connect), ("connect_ex", connect), ("sendto", send_datagram)):
-            patches.enter_context(wrapped(socket.socket, name, spy))
-        for name in ("getaddrinfo", "gethostbyname", "gethostbyname_ex"):
-            patches.enter_context(wrapped(socket, name, resolve))
-        for name in _LIBRARIES:
-            if name in sys.modules:
-                patch_library(name)
-            else:
-                patches.callback(ImportWatch(name, after=functools.partial(patch_library, name)).cancel)
-        yield
+    def _note_other(self, sock: socket.socket, address: Any) -> None:
+        if _is_internet(sock, address):
+            host, port, *_ = address
+            self._note(Attempt("other", receiver=self._named(host, port)))
+        else:
+            self._note(Attempt("other"))
 
-
-def _is_numeric(host: Any) -> bool:
-    return isinstance(host, str) and (":" in host or host.replace(".", "").isdigit())
+    def _named(self, host: object, port: object) -> HostAndPort:
+        if isinstance(host, bytes):
+            host = host.decode(errors="replace")
+        name = self.names_by_address.get(str(host), str(host))
+        return HostAndPort(name, str(port or ""))
 
 
-def driver_address(text: str, options: dict[str, Any], default_host: str = "localhost") -> tuple[str, str]:
+def _is_internet(sock: socket.socket, address: object) -> bool:
+    return sock.family in _INTERNET and isinstance(address, tuple) and len(address) > 1
+
+
+def _is_placeholder(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(MARK)
+
+
+def _needs_name_server(host: object) -> bool:
+    if not host or host in LOCAL_HOSTS or host == socket.gethostname():
+        return False
+    return not _is_numeric(host)
+
+
+def _is_numeric(host: object) -> bool:
+    if not isinstance(host, str):
+        return False
+    return ":" in host or host.replace(".", "").isdigit()
+
+
+def grpc_address(target: str) -> HostAndPort:
+    """The host and port in a gRPC target, such as "dns:///example.com:443"."""
+    address = re.sub(r"^(dns|ipv4|ipv6):/*", "", target)
+    host, _, port = address.rpartition(":")
+    if not host:
+        return HostAndPort(port, "")
+    return HostAndPort(host.strip("[]"), port)
+
+
+def driver_address(text: str, options: Mapping[str, object], default_host: str = "localhost") -> HostAndPort:
     """The host and port in a connection string or in keyword arguments, and nothing else from them."""
-    text = text or str(options.get("conninfo") or options.get("dsn") or "")
-    if uri := _URI.match(text):
-        settings = {"host": uri[1], "port": uri[2]}
-    else:
-        settings = {name.lower(): "".join(value) for name, *value in _SETTING.findall(text)}
-    settings |= options
-    host = next(filter(None, map(settings.get, ("host", "hostaddr", "server"))), None)
-    host = host or (text if re.fullmatch(r"[\w.-]+", text) else default_host)
-    # SQL Server's way to write an address.
-    if address := re.fullmatch(r"(?:tcp:)?([^,]+),(\d+)", str(host)):
-        return address[1], address[2]
-    return str(host), str(settings.get("port") or "")
+    if not text:
+        text = str(options.get("conninfo") or options.get("dsn") or "")
+    settings = _settings_in(text)
+    settings.update(options)
+    host = settings.get("host") or settings.get("hostaddr") or settings.get("server")
+    if not host and re.fullmatch(r"[\w.-]+", text):
+        host = text
+    host = str(host or default_host)
+    sql_server = _SQL_SERVER_ADDRESS.fullmatch(host)
+    if sql_server:
+        return HostAndPort(sql_server["host"], sql_server["port"])
+    return HostAndPort(host, str(settings.get("port") or ""))
 
 
-def open_sockets() -> set[tuple[int, int]]:
-    """By number and inode. A library written in C that no spy hears still leaves its socket open."""
+def _settings_in(connection_string: str) -> dict[str, object]:
+    uri = _URI.match(connection_string)
+    if uri:
+        return dict(uri.groupdict())
+    settings: dict[str, object] = {}
+    for name, quoted, braced, bare in _SETTING.findall(connection_string):
+        settings[name.lower()] = quoted or braced or bare
+    return settings
+
+
+def open_sockets() -> set[OpenSocket]:
+    """This process's sockets. A library written in C that no spy hears still leaves its socket open."""
     sockets = set()
-    for number in map(int, os.listdir("/dev/fd")):
+    for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
-            if stat.S_ISSOCK((status := os.fstat(number)).st_mode):
-                sockets.add((number, status.st_ino))
+            status = os.fstat(descriptor)
+            if stat.S_ISSOCK(status.st_mode):
+                sockets.add(OpenSocket(descriptor, status.st_ino))
     return sockets
 
 
-def connections_of(sockets: set[tuple[int, int]]) -> Iterator[Attempt]:
-    for number, _ in sorted(sockets):
-        with suppress(OSError), socket.socket(fileno=os.dup(number)) as copy:
+def connections_of(sockets: set[OpenSocket]) -> Iterator[Attempt]:
+    """Where each of the sockets is connected to, for those that are TCP connections."""
+    for found in sorted(sockets):
+        with suppress(OSError), socket.socket(fileno=os.dup(found.descriptor)) as copy:
             if copy.family in _INTERNET and copy.type == socket.SOCK_STREAM:
-                host, port = copy.getpeername()[:2]
+                host, port, *_ = copy.getpeername()
                 yield Attempt("connect", host, str(port))

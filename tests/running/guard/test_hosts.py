@@ -5,41 +5,15 @@ import asyncio
 import contextlib
 import inspect
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from running.guard.guard_kit import Refused, connect, only_on_linux, was_reached
 from running.kit import BaseOperator, Deferring, Scripted, boom, new_dag, step, task
 
 from pytest_windtunnel.taskinstance import run_trigger
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux", reason="127.0.0.2 is a loopback address only on Linux"
-)
-Refused = pytest.fail.Exception
-
-
-@pytest.fixture
-def server():
-    with socket.create_server(("127.0.0.2", 0)) as listening:
-        listening.setblocking(False)
-        yield listening
-
-
-@pytest.fixture
-def address(server):
-    return server.getsockname()
-
-
-def was_reached(server):
-    with contextlib.suppress(BlockingIOError), server.accept()[0]:
-        return True
-    return False
-
-
-def connect(address):
-    with socket.socket() as client:
-        client.connect(address)
+pytestmark = only_on_linux
 
 
 def by_thread(address):
@@ -50,6 +24,11 @@ def by_thread(address):
 def by_datagram(address):
     with socket.socket(type=socket.SOCK_DGRAM) as client:
         client.sendto(b"1", address)
+
+
+def by_message(address):
+    with socket.socket(type=socket.SOCK_DGRAM) as client:
+        client.sendmsg([b"1"], [], 0, address)
 
 
 def by_requests(address):
@@ -73,7 +52,8 @@ def by_asyncio(address):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
-    "client", [connect, by_thread, by_datagram, by_requests, by_postgres_driver, by_grpc, by_asyncio]
+    "client",
+    [connect, by_thread, by_datagram, by_message, by_requests, by_postgres_driver, by_grpc, by_asyncio],
 )
 def test_a_connection_is_stopped_and_fails_the_test_although_the_task_swallows_it(
     run_task, server, address, client
@@ -83,7 +63,7 @@ def test_a_connection_is_stopped_and_fails_the_test_although_the_task_swallows_i
             client(address)
 
     with pytest.raises(
-        Refused, match=rf"test_network_guard.py:\d+: Task 'post' tried to reach 127.0.0.2:{address[1]}"
+        Refused, match=rf"(test_hosts|guard_kit).py:\d+: Task 'post' tried to reach 127.0.0.2:{address[1]}"
     ):
         run_task(task(post)())
     assert not was_reached(server)
@@ -91,7 +71,7 @@ def test_a_connection_is_stopped_and_fails_the_test_although_the_task_swallows_i
 
 def test_a_name_is_not_looked_up(run_task, monkeypatch):
     looked_up = []
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: looked_up.append(args) or [])
+    monkeypatch.setattr(_socket, "getaddrinfo", lambda *args: looked_up.append(args) or [])
     with pytest.raises(Refused, match=r"hooks\.invalid:443"):
         run_task(task(task_id="post")(lambda: socket.create_connection(("hooks.invalid", 443)))())
     assert looked_up == []
@@ -105,9 +85,9 @@ def test_the_line_is_the_one_that_connects_or_else_the_one_that_names_the_task(r
         with new_dag() as dag:
             type("Notify", (BaseOperator,), {"execute": library["execute"]})(task_id="notify")
             line = inspect.currentframe().f_lineno - 1
-        with pytest.raises(Refused, match=f"guard.py:{line}: Task 'notify'"):
+        with pytest.raises(Refused, match=f"hosts.py:{line}: Task 'notify'"):
             run_dag(dag)
-    with pytest.raises(Refused, match=f"guard.py:{connect.__code__.co_firstlineno + 2}: Task 'notify'"):
+    with pytest.raises(Refused, match=f"guard_kit.py:{connect.__code__.co_firstlineno + 2}: Task 'notify'"):
         run_dag(dag, stub={"notify": lambda context: connect(address)})
 
 
@@ -181,3 +161,11 @@ def test_the_marker_takes_globs(run_task, server, address, request, globs, is_al
     with contextlib.nullcontext() if is_allowed else pytest.raises(Refused):
         run_task(task(task_id="post")(lambda: connect(address))())
     assert was_reached(server) == is_allowed
+
+
+def test_a_local_proxy_is_known_by_its_port_under_any_name(run_task, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        port = proxy.getsockname()[1]
+        monkeypatch.setenv("HTTPS_PROXY", f"http://localhost:{port}/")
+        with pytest.raises(Refused, match=f"127.0.0.1:{port}"):
+            run_task(task(task_id="post")(lambda: connect(("127.0.0.1", port)))())

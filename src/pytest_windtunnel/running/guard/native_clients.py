@@ -1,0 +1,177 @@
+"""Clients that connect from C or Rust, past Python's sockets. Each is stopped at the last call that we can see."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from pytest_windtunnel.compat.library_patches import LibraryWrappers
+from pytest_windtunnel.parsing.spies.network_spies import NetworkSpy
+from pytest_windtunnel.running.guard.guards import current_guard
+
+__tracebackhide__ = True
+
+_DEFAULT_PORTS = {"http": 80, "https": 443, "ftp": 21, "sftp": 22}
+_OBSTORE_CALLS = (
+    "copy",
+    "delete",
+    "get",
+    "get_range",
+    "get_ranges",
+    "head",
+    "list",
+    "list_with_delimiter",
+    "open_reader",
+    "open_writer",
+    "put",
+    "rename",
+)
+
+
+def client_wrappers(spy: NetworkSpy) -> LibraryWrappers:
+    clients = _NativeClients(spy)
+    obstore_calls = [*_OBSTORE_CALLS, *(f"{name}_async" for name in _OBSTORE_CALLS)]
+    return {
+        "grpc.aio._channel": {"Channel.__init__": clients.on_async_grpc_channel},
+        "grpc._channel": {"Channel.subscribe": clients.on_grpc_subscribe},
+        "uvloop": {
+            "Loop.create_connection": clients.on_uvloop_connection,
+            "Loop.create_datagram_endpoint": clients.on_uvloop_endpoint,
+            "Loop.getaddrinfo": _on_uvloop_lookup,
+            "loop.UDPTransport.sendto": clients.on_uvloop_datagram,
+        },
+        "pycurl": {
+            "Curl.perform": clients.on_curl_perform,
+            "Curl.perform_rb": clients.on_curl_perform,
+            "Curl.perform_rs": clients.on_curl_perform,
+            "CurlMulti.add_handle": clients.on_curl_add_handle,
+        },
+        "confluent_kafka.cimpl": {
+            "Producer.__init__": clients.on_kafka_client,
+            "Consumer.__init__": clients.on_kafka_client,
+            "ShareConsumer.__init__": clients.on_kafka_client,
+            "_AdminClientImpl.__init__": clients.on_kafka_client,
+        },
+        "obstore": dict.fromkeys(obstore_calls, clients.on_obstore_call),
+    }
+
+
+class _NativeClients:
+    """Each `on_` method wraps a library's function, and tells the spy where the call would connect."""
+
+    def __init__(self, spy: NetworkSpy) -> None:
+        self._spy = spy
+
+    def on_async_grpc_channel(
+        self, real: Callable[..., None], channel: object, target: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self._spy.note_grpc_target(target)
+        real(channel, target, *args, **kwargs)
+
+    def on_grpc_subscribe(
+        self, real: Callable[..., None], channel: Any, callback: object, try_to_connect: bool | None = None
+    ) -> None:
+        if try_to_connect:
+            self._spy.note_grpc_target(channel._channel.target().decode())
+        real(channel, callback, try_to_connect)
+
+    def on_uvloop_connection(
+        self,
+        real: Callable[..., Any],
+        loop: object,
+        protocol_factory: object,
+        host: str | None = None,
+        port: int | None = None,
+        **options: Any,
+    ) -> Any:
+        if host:
+            self._spy.note_connection(host, port)
+        return real(loop, protocol_factory, host, port, **options)
+
+    def on_uvloop_endpoint(
+        self,
+        real: Callable[..., Any],
+        loop: object,
+        protocol_factory: object,
+        local_addr: object = None,
+        remote_addr: object = None,
+        **options: Any,
+    ) -> Any:
+        self._note_address(remote_addr)
+        return real(loop, protocol_factory, local_addr, remote_addr, **options)
+
+    def on_uvloop_datagram(
+        self, real: Callable[..., None], transport: object, data: bytes, addr: object = None
+    ) -> None:
+        self._note_address(addr)
+        real(transport, data, addr)
+
+    def on_curl_perform(self, real: Callable[..., Any], curl: Any) -> Any:
+        self._note_curl(curl)
+        return real(curl)
+
+    def on_curl_add_handle(self, real: Callable[..., Any], multi: object, curl: Any) -> Any:
+        self._note_curl(curl)
+        return real(multi, curl)
+
+    def on_kafka_client(self, real: Callable[..., None], client: object, *args: Any, **kwargs: Any) -> None:
+        """A Kafka client connects as soon as it is made."""
+        config: dict[str, object] = {}
+        for given in (*args, kwargs):
+            if isinstance(given, Mapping):
+                config.update(given)
+        brokers = config.get("bootstrap.servers") or config.get("metadata.broker.list") or ""
+        for broker in str(brokers).replace(",", " ").split():
+            self._note_url(broker.rpartition("://")[2], default_port=9092)
+        real(client, *args, **kwargs)
+
+    def on_obstore_call(self, real: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> Any:
+        self._note_url(_obstore_url(store))
+        return real(store, *args, **kwargs)
+
+    def _note_curl(self, curl: Any) -> None:
+        self._note_url(curl.getinfo(sys.modules["pycurl"].EFFECTIVE_URL) or "")
+
+    def _note_address(self, address: object) -> None:
+        if isinstance(address, tuple):
+            host, port, *_ = address
+            self._spy.note_connection(host, port)
+
+    def _note_url(self, url: str, default_port: int | None = None) -> None:
+        if current_guard() is None:
+            return
+        if "://" not in url:
+            url = f"//{url}"
+        parts = urlsplit(url)
+        if parts.hostname:
+            port = parts.port or _DEFAULT_PORTS.get(parts.scheme, default_port)
+            self._spy.note_connection(parts.hostname, port)
+
+
+def _on_uvloop_lookup(real: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> Any:
+    """Resolve as asyncio's own loop does, so that the spy sees the name and learns its addresses."""
+    if current_guard() is None:
+        return real(loop, *args, **kwargs)
+    return loop.run_in_executor(None, functools.partial(socket.getaddrinfo, *args, **kwargs))
+
+
+def _obstore_url(store: Any) -> str:
+    """Where a store of obstore's connects to. Empty for one that is on disk or in memory."""
+    kinds = {kind.__name__ for kind in type(store).__mro__}
+    if "HTTPStore" in kinds:
+        return str(store.url)
+    config = getattr(store, "config", {})
+    endpoint = config.get("endpoint") or config.get("base_url")
+    if "S3Store" in kinds:
+        from_environment = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT")
+        return endpoint or from_environment or "https://s3.amazonaws.com"
+    if "GCSStore" in kinds:
+        return endpoint or "https://storage.googleapis.com"
+    if "AzureStore" in kinds:
+        return endpoint or f"https://{config.get('account_name')}.blob.core.windows.net"
+    return ""

@@ -1,0 +1,144 @@
+"""Each client is pointed at the test's own server, which never answers."""
+
+import asyncio
+import contextlib
+import select
+from unittest import mock
+
+import pytest
+from running.guard.guard_kit import (
+    Refused,
+    only_on_linux,
+    swallowing,
+    task_doing,
+    was_reached,
+    with_threads_and_forks,
+)
+
+pytestmark = [only_on_linux, with_threads_and_forks]
+
+
+def async_grpc(grpc, host, port):
+    async def call():
+        async with grpc.aio.insecure_channel(f"{host}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+            await channel.unary_unary("/test/Call")(b"", timeout=0.3)
+
+    asyncio.run(call())
+
+
+def grpc_readiness(grpc, host, port):
+    with grpc.insecure_channel(f"{host}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        grpc.channel_ready_future(channel).result(timeout=0.3)
+
+
+def in_uvloop(uvloop, work):
+    with contextlib.closing(uvloop.new_event_loop()) as loop:
+        transport, _ = loop.run_until_complete(work(loop))
+        transport.close()
+
+
+def uvloop_connection(uvloop, host, port):
+    in_uvloop(uvloop, lambda loop: loop.create_connection(asyncio.Protocol, host, port))
+
+
+def uvloop_endpoint(uvloop, host, port):
+    in_uvloop(uvloop, lambda loop: loop.create_datagram_endpoint(asyncio.Protocol, remote_addr=(host, port)))
+
+
+def new_curl(pycurl, host, port):
+    handle = pycurl.Curl()
+    handle.setopt(pycurl.URL, f"http://{host}:{port}/")
+    handle.setopt(pycurl.PROXY, "")
+    handle.setopt(pycurl.TIMEOUT_MS, 300)
+    return handle
+
+
+def curl(pycurl, host, port):
+    new_curl(pycurl, host, port).perform()
+
+
+def curl_multi(pycurl, host, port):
+    multi = pycurl.CurlMulti()
+    multi.add_handle(new_curl(pycurl, host, port))
+    for _ in range(3):
+        multi.perform()
+        multi.select(0.1)
+
+
+def kafka_producer(kafka, host, port):
+    kafka.Producer({"bootstrap.servers": f"PLAINTEXT://{host}:{port}"}).list_topics(timeout=0.3)
+
+
+def kafka_consumer(kafka, host, port):
+    consumer = kafka.Consumer(**{"bootstrap.servers": f"{host}:{port}", "group.id": "test"})
+    with contextlib.closing(consumer):
+        consumer.list_topics(timeout=0.3)
+
+
+def kafka_admin(admin, host, port):
+    admin.AdminClient({"bootstrap.servers": f"{host}:{port}"}).list_topics(timeout=0.3)
+
+
+QUICKLY = {"client_options": {"allow_http": True, "timeout": "300ms"}, "retry_config": {"max_retries": 0}}
+
+
+def obstore_http(store, host, port):
+    store.HTTPStore.from_url(f"http://{host}:{port}", **QUICKLY).get("key")
+
+
+def obstore_s3(store, host, port):
+    bucket = store.S3Store("bucket", endpoint=f"http://{host}:{port}", skip_signature=True, **QUICKLY)
+    asyncio.run(bucket.put_async("key", b"1"))
+
+
+STREAMS = [
+    ("grpc", async_grpc),
+    ("grpc", grpc_readiness),
+    ("uvloop", uvloop_connection),
+    ("pycurl", curl),
+    ("pycurl", curl_multi),
+    ("confluent_kafka", kafka_producer),
+    ("confluent_kafka", kafka_consumer),
+    ("confluent_kafka.admin", kafka_admin),
+    ("obstore.store", obstore_http),
+    ("obstore.store", obstore_s3),
+]
+
+
+@pytest.mark.parametrize(("module", "client"), [*STREAMS, ("uvloop", uvloop_endpoint)])
+def test_a_client_is_stopped_before_it_connects(run_task, server, address, module, client):
+    library = pytest.importorskip(module)
+    with pytest.raises(Refused, match=rf"clients.py:\d+: Task 'work' tried to reach 127.0.0.2:{address[1]}"):
+        run_task(task_doing(swallowing(client), library, *address))
+    assert not was_reached(server)
+
+
+@pytest.mark.allow_network("127.0.0.2")
+@pytest.mark.parametrize(("module", "client"), STREAMS)
+def test_a_client_connects_where_it_is_allowed_to(run_task, server, address, module, client):
+    library = pytest.importorskip(module)
+    run_task(task_doing(swallowing(client), library, *address))
+    assert select.select([server], [], [], 10)[0]
+
+
+def test_pymongo_does_not_wait_out_its_timeout(run_task, server, address):
+    pymongo = pytest.importorskip("pymongo")
+
+    def ping():
+        with pymongo.MongoClient(*address, serverSelectionTimeoutMS=3_600_000) as client:
+            client.admin.command("ping")
+
+    with pytest.raises(Refused, match=r"tried to reach 127\.0\.0\.2"):
+        run_task(task_doing(ping))
+    assert not was_reached(server)
+
+
+def test_a_store_in_memory_is_free(run_task):
+    store = pytest.importorskip("obstore.store").MemoryStore()
+    assert run_task(task_doing(store.put, "key", b"1"))
+
+
+def test_an_async_driver_is_still_mocked_as_one(run_task):
+    pytest.importorskip("psycopg")
+    with mock.patch("psycopg.AsyncConnection.connect") as connect:
+        assert isinstance(connect, mock.AsyncMock)
