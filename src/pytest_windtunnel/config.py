@@ -40,18 +40,20 @@ def airflow_config(
     """
     __tracebackhide__ = True
     changes = _variables(overrides or {}, env or {})
-    refresh = names.settings.configure_vars if refresh_settings else lambda: None
     before = {name: os.environ.get(name) for name in changes}
     set_environment(changes)
     try:
-        refresh()
+        if refresh_settings:
+            names.settings.configure_vars()
         yield
     finally:
         set_environment(before)
-        refresh()
+        if refresh_settings:
+            names.settings.configure_vars()
 
 
 def _variables(overrides: Overrides, env: Mapping[str, str | None]) -> dict[str, str | None]:
+    """The environment variables for these options and names, each checked."""
     __tracebackhide__ = True
     changes = {}
     for option, value in overrides.items():
@@ -73,6 +75,8 @@ def _variables(overrides: Overrides, env: Mapping[str, str | None]) -> dict[str,
 
 
 class AirflowConfigure:
+    """What the `airflow_configure` fixture gives."""
+
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
 

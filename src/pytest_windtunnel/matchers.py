@@ -24,7 +24,9 @@ __all__ = [
 ErrorType = type[BaseException] | tuple[type[BaseException], ...]
 
 
-class _Any:
+class _Anything:
+    """Equal to every value."""
+
     def __eq__(self, other: object) -> bool:
         return True
 
@@ -35,7 +37,7 @@ class _Any:
         return "ANY"
 
 
-ANY: Any = _Any()
+ANY: Any = _Anything()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,24 +55,22 @@ class TaskOutcome:
 
     def __post_init__(self) -> None:
         __tracebackhide__ = True
-        kinds = self.error_type if isinstance(self.error_type, tuple) else (self.error_type,)
-        if self.error_type is not None and not all(
-            isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds
-        ):
+        if self.error_type is not None and not _names_exception_classes(self.error_type):
             raise TypeError(f"error_type takes an exception class, not {self.error_type!r}.")
 
     def __eq__(self, actual: Any) -> bool:
         if not all(hasattr(actual, name) for name in ("state", "xcom", "error")):
             return NotImplemented
-        return (
-            state_name(actual.state) == state_name(self.state)
-            and _are_equal(self.xcom, actual.xcom)
-            and (self.error_type is None or isinstance(actual.error, self.error_type))
-            and (
-                self.match is None
-                or bool(actual.error is not None and re.search(self.match, str(actual.error)))
-            )
-        )
+        if state_name(actual.state) != state_name(self.state):
+            return False
+        return _are_equal(self.xcom, actual.xcom) and self._fits_error(actual.error)
+
+    def _fits_error(self, error: BaseException | None) -> bool:
+        if self.error_type is not None and not isinstance(error, self.error_type):
+            return False
+        if self.match is None:
+            return True
+        return error is not None and re.search(self.match, str(error)) is not None
 
     def __repr__(self) -> str:
         parts = [state_name(self.state)]
@@ -83,12 +83,19 @@ class TaskOutcome:
         return ", ".join(parts)
 
 
+def _names_exception_classes(given: object) -> bool:
+    """Whether it is an exception's class, or a tuple of such classes."""
+    if isinstance(given, tuple):
+        return all(_names_exception_classes(member) for member in given)
+    return isinstance(given, type) and issubclass(given, BaseException)
+
+
 def _are_equal(expected: Any, actual: Any) -> bool:
-    """For data frames and arrays too, whose `==` gives an answer for each cell."""
+    """Whether two values are equal, also for data frames and arrays, whose `==` gives an answer for each cell."""
     if type(expected) is dict and isinstance(actual, dict):
-        return expected.keys() == actual.keys() and all(
-            _are_equal(expected[key], actual[key]) for key in actual
-        )
+        if expected.keys() != actual.keys():
+            return False
+        return all(_are_equal(expected[key], actual[key]) for key in actual)
     if type(expected) in (list, tuple) and type(actual) is type(expected):
         return len(expected) == len(actual) and all(map(_are_equal, expected, actual))
     if hasattr(type(expected), "equals"):
@@ -100,26 +107,32 @@ def _are_equal(expected: Any, actual: Any) -> bool:
 
 
 def succeeded(xcom: Any = ANY) -> TaskOutcome:
+    """A task that succeeded and, if `xcom` is given, returned that."""
     return TaskOutcome("success", xcom=xcom)
 
 
 def failed(error_type: ErrorType | None = None, *, match: str | re.Pattern[str] | None = None) -> TaskOutcome:
+    """A task that failed, with an error of that class whose text `match` is found in."""
     return TaskOutcome("failed", error_type=error_type, match=match)
 
 
 def skipped() -> TaskOutcome:
+    """A task that was skipped."""
     return TaskOutcome("skipped")
 
 
 def deferred() -> TaskOutcome:
+    """A task that waits for its trigger."""
     return TaskOutcome("deferred")
 
 
 def upstream_failed() -> TaskOutcome:
+    """A task that did not run, because one before it failed."""
     return TaskOutcome("upstream_failed")
 
 
 def not_run() -> TaskOutcome:
+    """A task that the run never reached."""
     return TaskOutcome(None)
 
 
@@ -135,15 +148,18 @@ class RenderedFields:
         self.fields = fields
 
     def __eq__(self, operator: object) -> bool:
-        return all(
-            hasattr(operator, name) and value == getattr(operator, name)
-            for name, value in self.fields.items()
-        )
+        for name, value in self.fields.items():
+            fits = hasattr(operator, name) and value == getattr(operator, name)
+            if not fits:
+                return False
+        return True
 
     def __repr__(self) -> str:
-        return f"rendered({', '.join(f'{k}={v!r}' for k, v in self.fields.items())})"
+        arguments = [f"{name}={value!r}" for name, value in self.fields.items()]
+        return f"rendered({', '.join(arguments)})"
 
 
 def rendered(**fields: Any) -> RenderedFields:
+    """An operator whose templated fields have these values."""
     __tracebackhide__ = True
     return RenderedFields(**fields)

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -18,6 +19,8 @@ _EMPTY: dict[Kind, Any] = {"bool": False, "string": None, "lines": (), "path": N
 
 
 class Option(NamedTuple):
+    """One row of the table: an ini key, a flag or both, and how its text becomes a value."""
+
     key: str | None
     flag: str | None
     kind: Kind
@@ -37,21 +40,31 @@ def _option(
     parse: Callable[[Any], Any] | None = None,
     from_cwd: tuple[str, ...] = ("flag",),
 ) -> Any:
-    key = next((name for name in names.split() if not name.startswith("--")), None)
-    flag = next((name for name in names.split() if name.startswith("--")), None)
-    default = _EMPTY[kind] if default is None else default
-    option = Option(key, flag, kind, default, parse, help, from_cwd)
-    value = parse(default) if parse and kind == "lines" else default
+    """A field of `Settings`. `names` holds its ini key, its flag, or both with a space between."""
+    key = None
+    flag = None
+    for name in names.split():
+        if name.startswith("--"):
+            flag = name
+        else:
+            key = name
+    if default is None:
+        default = _EMPTY[kind]
+    option = Option(key=key, flag=flag, kind=kind, default=default, parse=parse, help=help, from_cwd=from_cwd)
+    value = default
+    if parse and kind == "lines":
+        value = parse(default)
     return field(default_factory=lambda: value, metadata={"option": option})
 
 
 def _number(convert: type, wanted: str, accept: Callable[[float], bool]) -> Callable[[str], float]:
+    """A parser of numbers, which says that a value must be `wanted` if it is not one that `accept` takes."""
+
     def parse(text: str) -> float:
-        try:
-            if math.isfinite(number := convert(text)) and accept(number):
+        with suppress(ValueError):
+            number = convert(text)
+            if math.isfinite(number) and accept(number):
                 return number
-        except ValueError:
-            pass
         raise ValueError(f"must be {wanted}, not {text!r}")
 
     return parse
@@ -117,9 +130,10 @@ def _pools(lines: tuple[str, ...]) -> dict[str, float]:
 def _reasons(lines: tuple[str, ...]) -> dict[str, str]:
     reasons = {}
     for line in lines:
-        if not (match := re.fullmatch(r"(.+?)\s*:\s+(.+)", line.strip())):
+        parts = re.fullmatch(r"(?P<path>.+?)\s*:\s+(?P<reason>.+)", line.strip())
+        if parts is None:
             raise ValueError(f"takes lines of the form `path: reason`, and {line!r} is not")
-        reasons[match[1]] = match[2]
+        reasons[parts["path"]] = parts["reason"]
     return reasons
 
 
@@ -138,6 +152,8 @@ def _airflow_options(lines: tuple[str, ...]) -> dict[tuple[str, str], str]:
 # fmt: off
 @dataclass(frozen=True, eq=False, repr=False)
 class Settings:
+    """The value of every option in one run. Each field below the first few is made from its row."""
+
     root: Path = field(default_factory=Path.cwd)
     # The fields that the user set. With none, the plugin waits until something uses Airflow.
     given: frozenset[str] = frozenset()
@@ -298,55 +314,81 @@ class Settings:
 # fmt: on
 
     def reason_to_skip(self, path: str | Path) -> str | None:
-        real = os.path.realpath(path) if self.skip_files else None
-        listed = self.skip_files.items()
-        return next((reason for name, reason in listed if os.path.realpath(self.root / name) == real), None)
+        """The reason that `airflow_smoke_skip_files` gives for this file, or None if it is not listed."""
+        for name, reason in self.skip_files.items():
+            if os.path.realpath(self.root / name) == os.path.realpath(path):
+                return reason
+        return None
 
 
-OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
+OPTIONS: dict[str, Option] = {row.name: row.metadata["option"] for row in fields(Settings) if row.metadata}
 
 
 def add_options(parser: pytest.Parser) -> None:
+    """Declare every ini key and flag to pytest."""
     group = parser.getgroup("windtunnel", "Airflow checks and fixtures")
     for name, option in OPTIONS.items():
-        if option.key and option.kind == "bool":
-            parser.addini(option.key, option.help, type="bool", default=None)
-        elif option.key and option.kind in ("lines", "paths"):
-            parser.addini(option.key, option.help, type="linelist", default=[])
-        elif option.key:
-            parser.addini(option.key, option.help, default="")
+        if option.key:
+            _add_key(parser, option.key, option)
         if option.flag:
-            value = {"metavar": "PATH" if option.kind == "path" else "VALUE"}
-            shape: dict[str, Any] = {"action": "store_true"} if option.kind == "bool" else value
-            group.addoption(option.flag, dest=f"windtunnel_{name}", default=None, help=option.help, **shape)
+            group.addoption(option.flag, dest=f"windtunnel_{name}", default=None, help=option.help, **_shape(option))
+
+
+def _add_key(parser: pytest.Parser, key: str, option: Option) -> None:
+    # Each default is empty, so that a key which the user has set can be told from one that is not.
+    if option.kind == "bool":
+        parser.addini(key, option.help, type="bool", default=None)
+    elif option.kind in ("lines", "paths"):
+        parser.addini(key, option.help, type="linelist", default=[])
+    else:
+        parser.addini(key, option.help, default="")
+
+
+def _shape(option: Option) -> dict[str, Any]:
+    """What argparse is told about the flag's value."""
+    if option.kind == "bool":
+        return {"action": "store_true"}
+    if option.kind == "path":
+        return {"metavar": "PATH"}
+    return {"metavar": "VALUE"}
 
 
 def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
+    """The run's settings. A flag wins over its ini key, and a wrong value is a usage error that names it."""
     values = {}
     for name, option in OPTIONS.items():
-        flagged = getattr(flags, f"windtunnel_{name}", None)
-        source = "key" if flagged is None else "flag"
-        try:
-            raw = _read_key(config, option.key, option) if flagged is None and option.key else flagged
-            if raw not in (None, "", []):
-                base = config.invocation_params.dir if source in option.from_cwd else config.rootpath
-                values[name] = _convert(option, raw, base)
-        except (ValueError, TypeError, pytest.UsageError) as error:
-            raise pytest.UsageError(f"{getattr(option, source)}: {error}") from None
-    if "secrets_backend_kwargs" in values and "secrets_backend" not in values:
-        raise pytest.UsageError("airflow_secrets_backend_kwargs: needs airflow_secrets_backend too")
-    for name in values.get("skip_files", ()):
-        if not os.path.isfile(config.rootpath / name):
-            raise pytest.UsageError(
-                f"airflow_smoke_skip_files: {name} is not a file. A path starts at pytest's root, {config.rootpath}."
-            )
+        value = _read_option(config, option, getattr(flags, f"windtunnel_{name}", None))
+        if value is not None:
+            values[name] = value
+    _check_together(values, config.rootpath)
+    given = frozenset(values)
+    if values.get("watch"):
+        values["smoke"] = True
+        # A watch holds its records in memory. One that began on cached records would have no library loaded.
+        values["cache"] = False
+    configured = config.getini("airflow_dags_folder")
+    if configured:
+        values["configured_dag_folder"] = _absolute(configured, config.rootpath)
     verbose = getattr(flags, "verbose", 0) > 0
-    extra = {}
-    if configured := config.getini("airflow_dags_folder"):
-        extra = {"configured_dag_folder": _convert(OPTIONS["dag_folder"], configured, config.rootpath)}
-    # A watch holds its records in memory. One that began on cached records would have no library loaded.
-    implied: dict[str, Any] = {"smoke": True, "cache": False} if values.get("watch") else {}
-    return Settings(root=config.rootpath, given=frozenset(values), verbose=verbose, **values | implied, **extra)
+    return Settings(root=config.rootpath, given=given, verbose=verbose, **values)
+
+
+def _read_option(config: pytest.Config, option: Option, flagged: object) -> Any:
+    """The option's value from its flag, or else from its ini key. None if neither is set."""
+    source = "flag"
+    raw = flagged
+    try:
+        if flagged is None and option.key:
+            source = "key"
+            raw = _read_key(config, option.key, option)
+        if raw in (None, "", []):
+            return None
+        base = config.rootpath
+        if source in option.from_cwd:
+            base = config.invocation_params.dir
+        return _convert(option, raw, base)
+    except (ValueError, TypeError, pytest.UsageError) as error:
+        raise pytest.UsageError(f"{getattr(option, source)}: {error}") from None
 
 
 def _read_key(config: pytest.Config, key: str, option: Option) -> Any:
@@ -362,15 +404,33 @@ def _read_key(config: pytest.Config, key: str, option: Option) -> Any:
 
 
 def _convert(option: Option, raw: Any, base: Path) -> Any:
-    def absolute(path: str) -> Path:
-        return Path(os.path.abspath(base / os.path.expanduser(path)))
+    """The value that the raw text or lines stand for. A relative path starts at `base`."""
+    value: object
+    if option.kind == "bool":
+        value = bool(raw)
+    elif option.kind == "string":
+        value = str(raw)
+    elif option.kind == "lines":
+        value = tuple(raw)
+    elif option.kind == "path":
+        value = _absolute(raw, base)
+    else:
+        value = tuple(_absolute(line, base) for line in raw)
+    if option.parse:
+        return option.parse(value)
+    return value
 
-    convert: dict[Kind, Callable[[Any], Any]] = {
-        "bool": bool,
-        "string": str,
-        "lines": tuple,
-        "path": absolute,
-        "paths": lambda lines: tuple(map(absolute, lines)),
-    }
-    value = convert[option.kind](raw)
-    return option.parse(value) if option.parse else value
+
+def _absolute(path: str, base: Path) -> Path:
+    return Path(os.path.abspath(base / os.path.expanduser(path)))
+
+
+def _check_together(values: Mapping[str, Any], root: Path) -> None:
+    """Refuse what is wrong only in the light of another option, or of pytest's root."""
+    if "secrets_backend_kwargs" in values and "secrets_backend" not in values:
+        raise pytest.UsageError("airflow_secrets_backend_kwargs: needs airflow_secrets_backend too")
+    for name in values.get("skip_files", ()):
+        if not os.path.isfile(root / name):
+            raise pytest.UsageError(
+                f"airflow_smoke_skip_files: {name} is not a file. A path starts at pytest's root, {root}."
+            )

@@ -101,7 +101,7 @@ def _innermost(
 
 
 def _refused_rows(file: ParsedFile, dag: Any, scheduler_dag: Any) -> Iterator[Finding]:
-    def refused(task: Any, row: storage.Row) -> Iterator[Finding]:
+    def refused(task: Any, row: storage.TableRow) -> Iterator[Finding]:
         for column, problem in storage.refusals(row):
             if not file.is_placeholder(row[1][column]):
                 yield _finding(
@@ -124,7 +124,7 @@ def _refused_rows(file: ParsedFile, dag: Any, scheduler_dag: Any) -> Iterator[Fi
     for task in dag.tasks:
         model, values = storage.task_row(scheduler_dag.task_dict[task.task_id])
         values = {name: value for name, value in values.items() if f"{name} {value!r}" not in sound}
-        findings = list(refused(task, (model, values))) or [
+        findings = list(refused(task, storage.TableRow(model, values))) or [
             _finding(file, dag, task, name, f"cannot be put in the workload that queues it: {problem}")
             for name, problem in storage.workload_refusals(values)
         ]

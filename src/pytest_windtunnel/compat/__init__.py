@@ -1,1 +1,4 @@
-"""Every difference between Airflow's versions. Importing a module of this package imports no Airflow."""
+"""All that differs between versions of Airflow, or is private to it, and the one way to patch.
+
+Only this package and `running` import Airflow, and this one does so on first use. It may use `settings` and `errors`.
+"""

@@ -5,33 +5,57 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.compat.version import AIRFLOW
 
-# Airflow 2 asks the database for the previous run.
-_EMPTY_DATABASE = SimpleNamespace(scalar=lambda query: None)
-_FOR_CALLBACKS = frozenset({"exception", "reason", "try_number"})
-# Airflow 3 still declares these, and sets them nowhere.
-_NEVER_SET = frozenset({"test_mode", "expanded_ti_count", "start_date"} if AIRFLOW >= (3, 0) else ())
-# From Airflow 3.4, only for the tasks of a loop.
-_LOOP_KEY = "loop"
 # The XCom key of what a task returns.
 RETURN_KEY = "return_value"
+# A run without a logical date has none of these.
 DATE_KEYS = frozenset(
-    {"logical_date", "ds", "ds_nodash", "ts", "ts_nodash", "ts_nodash_with_tz"}
-    | {f"data_interval_{end}" for end in ("start", "end")}
-    | {f"prev_data_interval_{end}_success" for end in ("start", "end")}
+    {
+        "logical_date",
+        "ds",
+        "ds_nodash",
+        "ts",
+        "ts_nodash",
+        "ts_nodash_with_tz",
+        "data_interval_start",
+        "data_interval_end",
+        "prev_data_interval_start_success",
+        "prev_data_interval_end_success",
+    }
 )
+_ONLY_FOR_CALLBACKS = frozenset({"exception", "reason", "try_number"})
+_ONLY_IN_LOOPS = frozenset({"loop"})
+# Airflow 3 still declares these, and sets them nowhere.
+_NEVER_SET = frozenset({"test_mode", "expanded_ti_count", "start_date"})
 _KEYS_OF_AIRFLOW_2 = frozenset(
-    {"conf", "execution_date", "prev_execution_date_success", "triggering_dataset_events"}
-    | {f"{when}_execution_date" for when in ("prev", "next")}
-    | {f"{when}_ds{form}" for when in ("prev", "next", "yesterday", "tomorrow") for form in ("", "_nodash")}
+    {
+        "conf",
+        "execution_date",
+        "next_execution_date",
+        "prev_execution_date",
+        "prev_execution_date_success",
+        "triggering_dataset_events",
+        "next_ds",
+        "next_ds_nodash",
+        "prev_ds",
+        "prev_ds_nodash",
+        "tomorrow_ds",
+        "tomorrow_ds_nodash",
+        "yesterday_ds",
+        "yesterday_ds_nodash",
+    }
 )
+# Airflow 2 asks the database for the previous run.
+_EMPTY_DATABASE = SimpleNamespace(scalar=lambda query: None)
 
 
 class Absence(enum.Enum):
@@ -46,47 +70,58 @@ class Absence(enum.Enum):
 def keys(*, dated: bool = True, callback: bool = False, in_loop: bool = False) -> frozenset[str]:
     """The keys of a task's context, or of a callback's."""
     present = frozenset(names.KNOWN_CONTEXT_KEYS or names.Context.__annotations__)
-    if not callback:
-        present -= _FOR_CALLBACKS | _NEVER_SET
-    if not callback and not in_loop:
-        present -= {_LOOP_KEY}
     if not dated:
         present -= DATE_KEYS
+    if callback:
+        return present
+    present -= _ONLY_FOR_CALLBACKS
+    if AIRFLOW >= (3, 0):
+        present -= _NEVER_SET
+    if not in_loop:
+        present -= _ONLY_IN_LOOPS
     return present
 
 
 def is_key_on_any_version(name: str) -> bool:
+    """Whether the installed Airflow, or Airflow 2, ever puts that name in a context."""
     return name in keys(callback=True) or name in _KEYS_OF_AIRFLOW_2
 
 
 def absence(key: str) -> Absence:
+    """Why a context that lacks this key does."""
     if key in _KEYS_OF_AIRFLOW_2 and key not in keys(callback=True):
         return Absence.REMOVED
-    return Absence.UNDATED if key in DATE_KEYS else Absence.UNKNOWN
+    if key in DATE_KEYS:
+        return Absence.UNDATED
+    return Absence.UNKNOWN
 
 
-def isolated_keys(cls: type) -> tuple[frozenset[str], frozenset[str]]:
-    """The keys that a task in another interpreter always gets, and those that it may get."""
-    base, *others = (
-        frozenset(getattr(cls, f"{name}_SERIALIZABLE_CONTEXT_KEYS"))
-        for name in ("BASE", "PENDULUM", "AIRFLOW")
-    )
-    return base, base.union(*others, {"templates_dict"})
+class IsolatedKeys(NamedTuple):
+    """The keys of the context that reach a task in another interpreter."""
+
+    always: frozenset[str]
+    # Those too that it gets only where that interpreter has Airflow or pendulum.
+    at_most: frozenset[str]
 
 
-def sample_context(dag: Any, task: Any, interval: tuple[datetime, datetime]) -> dict[str, Any]:
+def isolated_keys(cls: Any) -> IsolatedKeys:
+    """The keys that an operator such as `PythonVirtualenvOperator` hands on to its function."""
+    always = frozenset(cls.BASE_SERIALIZABLE_CONTEXT_KEYS)
+    optional = {
+        *cls.PENDULUM_SERIALIZABLE_CONTEXT_KEYS,
+        *cls.AIRFLOW_SERIALIZABLE_CONTEXT_KEYS,
+        "templates_dict",
+    }
+    return IsolatedKeys(always=always, at_most=always | optional)
+
+
+def sample_context(dag: Dag, task: Operator | None, interval: Sequence[datetime]) -> dict[str, Any]:
     """Airflow's own context for a scheduled run, made with no database and no supervisor.
 
     It has no params and no plugin's macros, for which the task SDK would run every plugin again. A mapped
     task has no context before it is expanded, so `task` may be None.
     """
-    if task is None:
-        task = names.EmptyOperator(task_id="sample", dag=names.DAG(dag.dag_id, schedule=None))
-    with replaced(names.macro_integrator, "integrate_macros_plugins", lambda: None):
-        return _sample_context(dag, task, interval)
-
-
-def _sample_context(dag: Any, task: Any, interval: tuple[datetime, datetime]) -> dict[str, Any]:
+    sample_task = task or names.EmptyOperator(task_id="sample", dag=names.DAG(dag.dag_id, schedule=None))
     start, end = (datetime.fromtimestamp(date.timestamp(), timezone.utc) for date in interval)
     run = {
         "dag_id": dag.dag_id,
@@ -94,32 +129,57 @@ def _sample_context(dag: Any, task: Any, interval: tuple[datetime, datetime]) ->
         "run_type": "scheduled",
         "start_date": end,
     }
-    if AIRFLOW < (3, 0):
-        instance = names.TaskInstance(task, run_id=run["run_id"])
-        instance.dag_run = names.DagRun(**run, execution_date=start, data_interval=(start, end))
-        instance.start_date = end
-        with replaced(inspect.getmodule(names.TaskInstance), "process_params", lambda *args, **kwargs: {}):
-            return dict(names.read(instance.get_template_context(session=_EMPTY_DATABASE), "context_values"))
-    dates = {"logical_date": start, "data_interval_start": start, "data_interval_end": end, "run_after": end}
-    instance = _construct(
-        names.RuntimeTaskInstance, run | {"task": task, "task_id": task.task_id, "try_number": 1}
+    with replaced(names.macro_integrator, "integrate_macros_plugins", lambda: None):
+        if AIRFLOW < (3, 0):
+            return _context_on_airflow_2(sample_task, run, start, end)
+        return _context_on_airflow_3(sample_task, run, start, end)
+
+
+def _context_on_airflow_2(
+    task: Operator, run: dict[str, Any], start: datetime, end: datetime
+) -> dict[str, Any]:
+    instance = names.TaskInstance(task, run_id=run["run_id"])
+    instance.dag_run = names.DagRun(**run, execution_date=start, data_interval=(start, end))
+    instance.start_date = end
+    with replaced(names.task_instance_module, "process_params", _no_params):
+        context = instance.get_template_context(session=_EMPTY_DATABASE)
+    # The context itself warns of each deprecated key that is read.
+    return dict(names.read(context, "context_values"))
+
+
+def _context_on_airflow_3(
+    task: Operator, run: dict[str, Any], start: datetime, end: datetime
+) -> dict[str, Any]:
+    dag_run = _construct(
+        names.RuntimeDagRun,
+        **run,
+        logical_date=start,
+        data_interval_start=start,
+        data_interval_end=end,
+        run_after=end,
+        consumed_asset_events=[],
     )
-    dag_run = _construct(names.RuntimeDagRun, run | dates | {"consumed_asset_events": []})
-    names.write(instance, "context_from_server", _construct(names.comms.TIRunContext, {"dag_run": dag_run}))
-    with replaced(names.task_runner, "process_params", lambda *args, **kwargs: {}):
+    instance = _construct(names.RuntimeTaskInstance, **run, task=task, task_id=task.task_id, try_number=1)
+    names.write(instance, "context_from_server", _construct(names.comms.TIRunContext, dag_run=dag_run))
+    with replaced(names.task_runner, "process_params", _no_params):
         return dict(instance.get_template_context())
 
 
-def _construct(model: Any, values: dict[str, Any]) -> Any:
-    """With every field, and None for each that is required and not given."""
-    required = {name: None for name, field in model.model_fields.items() if field.is_required()}
-    return model.model_construct(
-        **required | {name: values[name] for name in values.keys() & model.model_fields.keys()}
-    )
+def _no_params(*args: object, **kwargs: object) -> dict[str, object]:
+    return {}
+
+
+def _construct(model: Any, **values: object) -> Any:
+    """An unvalidated pydantic model, with those of the values that it has, and None for any other required field."""
+    fields = {}
+    for name, field in model.model_fields.items():
+        if name in values or field.is_required():
+            fields[name] = values.get(name)
+    return model.model_construct(**fields)
 
 
 def object_class(key: str) -> type:
-    """That of the context's `ti` or `dag_run`."""
+    """The class of the context's `ti` or `dag_run`."""
     if key == "ti":
         return names.RuntimeTaskInstance or names.TaskInstance
     return names.RuntimeDagRun or names.DagRun
@@ -131,11 +191,13 @@ def instance_method(name: str) -> Any:
 
 
 def connection_class() -> type:
-    """That of what `conn.x` gives."""
+    """The class of what `conn.x` gives in a template."""
     return names.SdkConnection or names.ConnectionModel
 
 
 @functools.cache
 def macro_names() -> frozenset[str]:
+    """All that `macros.x` can name in a template: Airflow's own macros, and each plugin."""
     plugins = names.plugins_manager.get_plugin_info(["macros"])
-    return frozenset({*dir(names.macros), *(plugin["name"] for plugin in plugins)})
+    plugin_names = {plugin["name"] for plugin in plugins}
+    return frozenset(dir(names.macros)) | plugin_names

@@ -26,61 +26,72 @@ _FORWARDED = re.compile(r"(Variable|Connection|\w*Operator)\.")
 
 
 def load(dotted: str) -> Any:
-    """What a task would import from Airflow. Providers are left alone, since some take seconds to import."""
-    parent, _, name = dotted.rpartition(".")
-    if not dotted.startswith("airflow.") or (
-        dotted.startswith("airflow.providers.") and parent not in sys.modules
-    ):
+    """What a task would import from Airflow, or None. No provider is imported, since some take seconds."""
+    if not dotted.startswith("airflow."):
         return None
+    parent, _, name = dotted.rpartition(".")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with suppress(Exception):
             return getattr(sys.modules[parent], name)
-        with suppress(Exception):
-            return None if dotted.startswith("airflow.providers.") else importlib.import_module(dotted)
+        if not dotted.startswith("airflow.providers."):
+            with suppress(Exception):
+                return importlib.import_module(dotted)
     return None
 
 
 def name_of(thing: Any) -> str:
-    """The plain name of one of Airflow's functions or classes, or else nothing."""
+    """The plain name of one of Airflow's functions or classes. It is empty for anything else."""
     is_named = type(thing) is FunctionType or issubclass(type(thing), type)
-    return thing.__name__ if is_named and str(thing.__module__).startswith("airflow.") else ""
+    if is_named and str(thing.__module__).startswith("airflow."):
+        return thing.__name__
+    return ""
 
 
-def is_task_function(thing: Any) -> bool:
-    """A function under `@task`."""
+def is_task_function(thing: object) -> bool:
+    """Whether it is a function under `@task`."""
     return names.spelling("TaskDecorator") in lineage(type(thing))
 
 
-def is_task_decorator(thing: Any) -> bool:
+def is_task_decorator(thing: object) -> bool:
+    """Whether it is `task` itself, as in `@task` and `@task.bash`."""
     return "TaskDecoratorCollection" in lineage(type(thing))
 
 
-def dag_function(thing: Any) -> FunctionType | None:
-    """The function under `@dag`, if this is one."""
-    if type(thing) is not FunctionType or thing.__code__.co_name != "factory":
+def dag_function(thing: object) -> FunctionType | None:
+    """The function under `@dag`, if this is what that decorator made of one."""
+    if type(thing) is not FunctionType:
         return None
-    return vars(thing).get("__wrapped__") if thing.__code__.co_filename.endswith("/dag.py") else None
+    code = thing.__code__
+    if code.co_name != "factory" or not code.co_filename.endswith("/dag.py"):
+        return None
+    return vars(thing).get("__wrapped__")
 
 
 def database_access(callee: Any, positional: int, named: Iterable[str]) -> str | None:
     """The name of the callee, if calling it with these arguments opens a session on the metadata database."""
-    if callee is vars(names.settings).get("Session", names.settings):
+    settings = vars(names.settings)
+    if "Session" in settings and callee is settings["Session"]:
         return "Session"
     if name_of(callee) in ("create_session", "create_session_async"):
         return callee.__name__
-    if type(callee) is not FunctionType or callee.__code__ is not _session_wrapper():
+    if type(callee) is not FunctionType or callee.__code__ is not _code_of_provide_session():
         return None
-    brings_own = "session" in (*named, *list(inspect.signature(callee).parameters)[:positional])
-    return None if brings_own or _FORWARDED.match(callee.__qualname__) else callee.__qualname__
+    parameters = list(inspect.signature(callee).parameters)
+    is_given_a_session = "session" in named or "session" in parameters[:positional]
+    if is_given_a_session or _FORWARDED.match(callee.__qualname__):
+        return None
+    return callee.__qualname__
 
 
 @functools.cache
-def _session_wrapper() -> CodeType:
+def _code_of_provide_session() -> CodeType:
+    """The code that every function under `@provide_session` shares."""
     return names.provide_session(lambda session=None: None).__code__
 
 
-def is_engine(owner: Any, name: str) -> bool:
+def is_engine(owner: object, name: str) -> bool:
+    """Whether that attribute of the owner is the engine of the metadata database."""
     return owner is names.settings and name == "engine"
 
 
@@ -98,11 +109,12 @@ def type_of_scheme(scheme: str) -> str:
 
 
 def has_database_hook(conn_type: str | None) -> bool | None:
-    """None if no provider here knows the type, or its hook cannot be imported."""
+    """Whether the type's hook runs SQL. None if no provider here knows the type, or its hook cannot be imported."""
     if conn_type in (None, "", "generic"):
         return False
     hook = names.ProvidersManager().hooks.get(conn_type)
     try:
-        return "DbApiHook" in lineage(pkgutil.resolve_name(hook.hook_class_name))
+        hook_class = pkgutil.resolve_name(hook.hook_class_name)
+        return "DbApiHook" in lineage(hook_class)
     except Exception:
         return None

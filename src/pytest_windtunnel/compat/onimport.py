@@ -15,10 +15,9 @@ from typing import Any
 
 @contextmanager
 def lasting_objects() -> Iterator[None]:
-    """For code that makes many objects that never die, as the import of Airflow does.
+    """Set the objects that the block makes aside from the garbage collector, as for the import of Airflow.
 
-    Collecting among them costs a quarter of the time, and as much again when pytest ends, so they
-    are set aside.
+    They never die. Collecting among them would cost a quarter of the time, and as much again when pytest ends.
     """
     with _without_collecting():
         yield
@@ -27,7 +26,7 @@ def lasting_objects() -> Iterator[None]:
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """For code that makes many objects and no garbage."""
+    """Pause the garbage collector, for code that makes many objects and no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -43,7 +42,9 @@ class ImportWatch:
     def __init__(
         self, name: str, *, before: Callable[[], None] | None = None, after: Callable[[], None] | None = None
     ) -> None:
-        self.name, self._before, self._after = name, before, after
+        self.name = name
+        self._before = before
+        self._after = after
         self._finding = False
         sys.meta_path.insert(0, self)
 
@@ -80,7 +81,9 @@ class FileImportWatch:
     """Calls `after(module)` once the code has run of any module whose file `is_wanted`."""
 
     def __init__(self, is_wanted: Callable[[str], bool], *, after: Callable[[ModuleType], None]) -> None:
-        self._is_wanted, self._after, self._pid = is_wanted, after, os.getpid()
+        self._is_wanted = is_wanted
+        self._after = after
+        self._pid = os.getpid()
         # Behind pytest's own finder, which must go on rewriting asserts.
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
@@ -102,8 +105,11 @@ class FileImportWatch:
 
 
 class _Loader:
+    """Stands in for a module's loader, and hands the running of its code to `load`."""
+
     def __init__(self, real: Any, load: Callable[[Any, ModuleType], None]) -> None:
-        self._real, self._load = real, load
+        self._real = real
+        self._load = load
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)

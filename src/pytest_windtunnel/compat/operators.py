@@ -4,32 +4,48 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.dag_protocols import Dag, MappedOperator, Operator
 from pytest_windtunnel.compat.version import AIRFLOW
 
-_CALLBACKS = tuple(f"on_{event}_callback" for event in ("execute", "failure", "retry", "skipped", "success"))
+_TASK_CALLBACKS = (
+    "on_execute_callback",
+    "on_failure_callback",
+    "on_retry_callback",
+    "on_skipped_callback",
+    "on_success_callback",
+)
 # The number of arguments that Airflow passes to each.
-_TASK_HOOKS = {**dict.fromkeys(_CALLBACKS, 1), "pre_execute": 1, "post_execute": 2}
-_DAG_HOOKS = {"on_failure_callback": 1, "on_success_callback": 1}
+_TASK_HOOKS = {"pre_execute": 1, "post_execute": 2}
+_DAG_CALLBACKS = {"on_failure_callback": 1, "on_success_callback": 1}
 if AIRFLOW < (3, 0):
-    _DAG_HOOKS["sla_miss_callback"] = 5
+    _DAG_CALLBACKS["sla_miss_callback"] = 5
 
 
-def is_mapped(task: Any) -> bool:
+def is_mapped(task: object) -> TypeGuard[MappedOperator]:
+    """Whether `expand` or `expand_kwargs` made the task. A task that is only inside a mapped group is not."""
     return names.MappedOperator in type(task).__mro__
 
 
-def loop_of(task: Any) -> Any:
+def loop_of(task: Operator) -> Any:
     """The loop group around the task, or None. Loops came with Airflow 3.4."""
     if AIRFLOW < (3, 4):
         return None
     return names.enclosing_loop(task)
 
 
-def class_of(task: Any) -> type:
-    return task.operator_class if is_mapped(task) else type(task)
+def class_of(task: object) -> type:
+    """The class of the operator that will run the task."""
+    if is_mapped(task):
+        return task.operator_class
+    return type(task)
+
+
+def lineage(cls: type) -> frozenset[str]:
+    """The names of Airflow's classes among the class and its bases. Such classes move, but keep their names."""
+    return _lineage(cls)
 
 
 @functools.cache
@@ -37,94 +53,150 @@ def _lineage(cls: Any) -> frozenset[str]:
     return frozenset(base.__name__ for base in cls.__mro__ if base.__module__.startswith("airflow."))
 
 
-def lineage(cls: Any) -> frozenset[str]:
-    """The names of Airflow's classes among its bases. They keep their names, but not their modules."""
-    return _lineage(cls)
-
-
-def is_a(task: Any, *class_names: str) -> bool:
+def is_a(task: object, *class_names: str) -> bool:
+    """Whether the task's operator is one of these classes of Airflow's, or derives from one."""
     return not lineage(class_of(task)).isdisjoint(class_names)
 
 
 def definer(cls: type, name: str) -> type | None:
-    return next((base for base in cls.__mro__ if name in vars(base)), None)
+    """The class, of this one and its bases, whose attribute of that name is in effect."""
+    for base in cls.__mro__:
+        if name in vars(base):
+            return base
+    return None
 
 
 @functools.cache
 def overrides(cls: Any, *methods: str) -> bool:
     """Whether anything but Airflow's core and its standard operators defines one of these methods."""
-    modules = [owner.__module__ for name in methods if (owner := definer(cls, name))]
-    return any(
-        not module.startswith("airflow.")
-        or (module.startswith("airflow.providers.") and module.split(".")[2] != "standard")
-        for module in modules
-    )
+    for method in methods:
+        owner = definer(cls, method)
+        if owner and not _is_core_or_standard(owner.__module__):
+            return True
+    return False
+
+
+def _is_core_or_standard(module: str) -> bool:
+    if module.startswith("airflow.providers."):
+        return f"{module}.".startswith("airflow.providers.standard.")
+    return module.startswith("airflow.")
 
 
 def is_operator_class(thing: Any) -> bool:
-    return issubclass(type(thing), type) and names.BaseOperator in thing.__mro__
+    return _is_subclass(thing, names.BaseOperator)
 
 
 def is_dag_class(thing: Any) -> bool:
-    return issubclass(type(thing), type) and names.DAG in thing.__mro__
+    return _is_subclass(thing, names.DAG)
+
+
+def _is_subclass(thing: Any, base: type) -> bool:
+    # `isinstance` and `issubclass` would run the code of a lazy proxy or of a metaclass.
+    return issubclass(type(thing), type) and base in thing.__mro__
 
 
 def is_xcom(thing: object) -> bool:
+    """Whether it stands for a task's output."""
     return names.XComArg in type(thing).__mro__
 
 
-def given(task: Any) -> Mapping[str, Any]:
-    """The arguments of its constructor, defaults included. Of a mapped task, those that all instances share."""
-    return task.partial_kwargs if is_mapped(task) else names.read(task, "init_kwargs")
+def given(task: object) -> Mapping[str, Any]:
+    """The arguments of the task's constructor, defaults included. Of a mapped task, those that all instances share."""
+    if is_mapped(task):
+        return task.partial_kwargs
+    return names.read(task, "init_kwargs")
 
 
-def expansions(task: Any) -> list[dict[str, list[Any]]] | None:
-    """The sets of arguments that it is mapped over, each with its possible values. None if only a run can tell."""
+def expansions(task: Operator) -> list[dict[str, list[Any]]] | None:
+    """The sets of arguments that the task is mapped over, with their possible values. None if only a run can tell."""
     if not is_mapped(task):
         return [{}]
-    value = names.read(task, "get_expand_input")().value
-    if isinstance(value, dict):
-        return [
-            {name: list(given) if type(given) in (list, tuple) else [given] for name, given in value.items()}
-        ]
-    if isinstance(value, list | tuple) and all(isinstance(arguments, dict) for arguments in value):
-        return [{name: [member] for name, member in arguments.items()} for arguments in value]
-    return None
+    mapped_over = _own_expand_input(task)
+    if isinstance(mapped_over, dict):
+        return [{name: _possible_values(value) for name, value in mapped_over.items()}]
+    if not isinstance(mapped_over, list | tuple):
+        return None
+    sets = []
+    for arguments in mapped_over:
+        if not isinstance(arguments, dict):
+            return None
+        sets.append({name: [value] for name, value in arguments.items()})
+    return sets
 
 
-def expand_inputs(task: Any) -> list[Any]:
+def _possible_values(mapped_over: Any) -> list[Any]:
+    if type(mapped_over) in (list, tuple):
+        return list(mapped_over)
+    return [mapped_over]
+
+
+def _own_expand_input(task: MappedOperator) -> Any:
+    get_expand_input = names.read(task, "get_expand_input")
+    return get_expand_input().value
+
+
+def expand_inputs(task: Operator) -> list[Any]:
     """What the task and the groups around it are mapped over: each a dict of arguments, a list or an XCom."""
-    inputs = [names.read(group, "groups_expand_input") for group in task.iter_mapped_task_groups()]
-    return [
-        given.value
-        for given in (*inputs, *([names.read(task, "get_expand_input")()] if is_mapped(task) else []))
-    ]
+    inputs = [names.read(group, "groups_expand_input").value for group in task.iter_mapped_task_groups()]
+    if is_mapped(task):
+        inputs.append(_own_expand_input(task))
+    return inputs
 
 
-def expands_callable(task: Any) -> bool:
-    """Whether it is mapped over its function's arguments, and not over the operator's."""
+def expands_callable(task: Operator) -> bool:
+    """Whether the task is mapped over its function's arguments, and not over the operator's."""
     return is_mapped(task) and names.read(task, "expand_input_attr") == "op_kwargs_expand_input"
 
 
-def values_of(task: Any, name: str) -> list[Any]:
-    """Every value that the attribute is known to take."""
+def values_of(task: Operator, name: str) -> list[Any]:
+    """Every value that the task's attribute of that name is known to take."""
     if not is_mapped(task):
-        return [vars(task)[name]] if name in vars(task) else []
-    if name == "python_callable" and expands_callable(task):
-        return [task.python_callable]
-    sets = [] if expands_callable(task) else expansions(task) or []
-    mapped = [value for arguments in sets for value in arguments.get(name, ())]
-    return mapped or ([task.partial_kwargs[name]] if name in task.partial_kwargs else [])
+        return _value_if_present(vars(task), name)
+    if expands_callable(task):
+        if name == "python_callable":
+            return [getattr(task, name)]
+        return _value_if_present(task.partial_kwargs, name)
+    values: list[Any] = []
+    for arguments in expansions(task) or ():
+        values.extend(arguments.get(name, ()))
+    return values or _value_if_present(task.partial_kwargs, name)
 
 
-def callbacks(owner: Any) -> Iterator[tuple[str, Any, int]]:
-    """Each callback of a task or a Dag: the argument that named it, itself, and how many arguments it gets."""
-    is_dag = is_dag_class(type(owner))
-    arguments, has_attributes = ({}, True) if is_dag else (given(owner), not is_mapped(owner))
-    for name, count in (_DAG_HOOKS if is_dag else _TASK_HOOKS).items():
-        is_attribute = is_dag or (has_attributes and name in _CALLBACKS)
-        value = getattr(owner, name, None) if is_attribute else arguments.get(name)
-        if value:
-            yield from (
-                (name, callback, count) for callback in (value if type(value) in (list, tuple) else [value])
-            )
+def _value_if_present(values: Mapping[str, Any], name: str) -> list[Any]:
+    if name in values:
+        return [values[name]]
+    return []
+
+
+class GivenCallback(NamedTuple):
+    """One callback of a task or a Dag."""
+
+    # The argument that named it, such as `on_failure_callback`.
+    argument: str
+    callback: Any
+    # How many arguments Airflow passes to it.
+    argument_count: int
+
+
+def callbacks(owner: Dag | Operator) -> Iterator[GivenCallback]:
+    """Each callback of a task or a Dag."""
+    if is_dag_class(type(owner)):
+        for name, count in _DAG_CALLBACKS.items():
+            yield from _each_callback(name, getattr(owner, name, None), count)
+        return
+    arguments = given(owner)
+    for name in _TASK_CALLBACKS:
+        # The attribute also shows what a cluster policy has set. A mapped task has none.
+        if is_mapped(owner):
+            yield from _each_callback(name, arguments.get(name), 1)
+        else:
+            yield from _each_callback(name, getattr(owner, name, None), 1)
+    for name, count in _TASK_HOOKS.items():
+        yield from _each_callback(name, arguments.get(name), count)
+
+
+def _each_callback(argument: str, value: Any, argument_count: int) -> Iterator[GivenCallback]:
+    if not value:
+        return
+    for callback in _possible_values(value):
+        yield GivenCallback(argument, callback, argument_count)

@@ -6,52 +6,13 @@ import functools
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_windtunnel.compat import names, timetables
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.compat.version import AIRFLOW
 
-# A table's model, and its values by column.
-Row = tuple[Any, Mapping[str, Any]]
-
-
-def as_sent(data: Any) -> Any:
-    """The serialized Dag as the processor's manager gets it from the parsing process."""
-    if AIRFLOW < (3, 0):
-        return data
-    import msgspec
-
-    def plain(value: Any) -> Any:
-        # The encoder refuses subclasses of str, and production has plain text where a placeholder stands.
-        is_placeholder = getattr(type(value), "stands_for_text", False)
-        return str.__str__(value) if is_placeholder else names.new_encoder().enc_hook(value)
-
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(data, enc_hook=plain))
-
-
-def dag_rows(dag: Any, scheduler_dag: Any) -> Iterator[Row]:
-    timetable = scheduler_dag.timetable
-    # Most columns are named after the Dag's attribute. The paths are those of another machine.
-    same = (name for name in _columns(names.DagModel) if "loc" not in name and name != "deadline")
-    values = {name: value for name in same if (value := vars(scheduler_dag).get(name)) is not None}
-    values |= {name: getattr(dag, name) for name in ("dag_id", "dag_display_name", "description")}
-    values["owners"] = dag.owner
-    yield (
-        names.DagModel,
-        values | {"timetable_summary": timetable.summary, "timetable_description": timetable.description},
-    )
-    yield from ((names.DagTag, {"name": tag}) for tag in dag.tags or ())
-    yield from (
-        (names.DagOwnerAttributes, {"owner": owner, "link": link}) for owner, link in dag.owner_links.items()
-    )
-
-
-def task_row(task: Any) -> Row:
-    """`task` is the scheduler's."""
-    values = {name: getattr(task, name, None) for name in _SAME_AS_THE_TASK}
-    return names.TaskInstance, values | {"max_tries": task.retries, "operator": task.task_type}
-
-
+# The columns of a task instance that are named after the task's attribute.
 _SAME_AS_THE_TASK = (
     "task_id",
     "task_display_name",
@@ -62,108 +23,225 @@ _SAME_AS_THE_TASK = (
     "executor_config",
     "custom_operator_name",
 )
+# Each type of whole number holds values from minus this to just below it.
+_INTEGER_LIMITS = {"SMALLINT": 2**15, "INTEGER": 2**31, "BIGINT": 2**63}
 
 
-def asset_row(asset: Any) -> Row:
-    """Raises what the model's own validators raise."""
-    model = names.AssetModel if hasattr(asset, "uri") else names.AssetAliasModel
-    keys = {key: getattr(asset, key) for key in ("name", "uri") if key in _columns(model)}
-    model(**keys)
-    return model, keys | ({"group": asset.group} if "group" in _columns(model) else {})
+class TableRow(NamedTuple):
+    """A row that Airflow would write."""
+
+    # The class of its table.
+    model: Any
+    values: Mapping[str, Any]
 
 
-def stored_assets(dag: Any) -> Iterator[tuple[Any, Any]]:
-    """Each asset and alias that gets a row, with the task that names it, or None for the schedule."""
-    for task in (None, *dag.tasks):
-        named = (*task.inlets, *task.outlets) if task else timetables.asset_conditions(dag)
-        yield from ((task, asset) for asset in timetables.assets(named) if not timetables.is_reference(asset))
+class RefusedValue(NamedTuple):
+    """A value that would not be taken, by the name of its column."""
+
+    column: str
+    reason: str
 
 
-def refusals(row: Row) -> Iterator[tuple[str, str]]:
-    """Each column that would not take its value, and why."""
-    model, values = row
+class NamedAsset(NamedTuple):
+    """An asset or an alias, with the task that names it. The task is None for one in the Dag's schedule."""
+
+    task: Operator | None
+    asset: Any
+
+
+def as_sent(data: Any) -> Any:
+    """The serialized Dag as the processor's manager gets it from the parsing process."""
+    if AIRFLOW < (3, 0):
+        return data
+    import msgspec
+
+    encoded = msgspec.msgpack.encode(data, enc_hook=_encodable)
+    return msgspec.msgpack.decode(encoded)
+
+
+def _encodable(value: Any) -> object:
+    # The encoder refuses subclasses of str, and production has plain text where a placeholder stands.
+    if getattr(type(value), "stands_for_text", False):
+        return str.__str__(value)
+    return names.new_encoder().enc_hook(value)
+
+
+def dag_rows(dag: Dag, scheduler_dag: Any) -> Iterator[TableRow]:
+    """The Dag's own row, and one for each of its tags and owners' links."""
+    yield TableRow(names.DagModel, _dag_values(dag, scheduler_dag))
+    for tag in dag.tags or ():
+        yield TableRow(names.DagTag, {"name": tag})
+    for owner, link in dag.owner_links.items():
+        yield TableRow(names.DagOwnerAttributes, {"owner": owner, "link": link})
+
+
+def _dag_values(dag: Dag, scheduler_dag: Any) -> dict[str, Any]:
+    values = {}
+    # Most columns are named after the Dag's attribute.
+    for column in _columns(names.DagModel):
+        # The paths are those of another machine, and a deadline is stored in another form.
+        if "loc" in column or column == "deadline":
+            continue
+        value = vars(scheduler_dag).get(column)
+        if value is not None:
+            values[column] = value
+    values["dag_id"] = dag.dag_id
+    values["dag_display_name"] = dag.dag_display_name
+    values["description"] = dag.description
+    values["owners"] = dag.owner
+    values["timetable_summary"] = scheduler_dag.timetable.summary
+    values["timetable_description"] = scheduler_dag.timetable.description
+    return values
+
+
+def task_row(scheduler_task: Operator) -> TableRow:
+    """The row of an instance of the task."""
+    values = {name: getattr(scheduler_task, name, None) for name in _SAME_AS_THE_TASK}
+    values["max_tries"] = scheduler_task.retries
+    values["operator"] = scheduler_task.task_type
+    return TableRow(names.TaskInstance, values)
+
+
+def asset_row(asset: Any) -> TableRow:
+    """The row of an asset or an alias. It raises what the model's own validators raise."""
+    model = names.AssetAliasModel
+    if hasattr(asset, "uri"):
+        model = names.AssetModel
     columns = _columns(model)
-    for name, value in values.items():
-        if name in columns and (problem := columns[name](value)):
-            yield name, problem
+    values: dict[str, Any] = {name: getattr(asset, name) for name in ("name", "uri") if name in columns}
+    model(**values)
+    if "group" in columns:
+        values["group"] = asset.group
+    return TableRow(model, values)
+
+
+def stored_assets(dag: Dag) -> Iterator[NamedAsset]:
+    """Each asset and alias of the Dag that gets a row."""
+    for asset in _with_rows(timetables.asset_conditions(dag)):
+        yield NamedAsset(None, asset)
+    for task in dag.tasks:
+        for asset in _with_rows([*task.inlets, *task.outlets]):
+            yield NamedAsset(task, asset)
+
+
+def _with_rows(things: list[Any]) -> list[Any]:
+    return [asset for asset in timetables.assets(things) if not timetables.is_reference(asset)]
+
+
+def refusals(row: TableRow) -> Iterator[RefusedValue]:
+    """Each value of the row that its column would not take."""
+    columns = _columns(row.model)
+    for name, value in row.values.items():
+        if name not in columns:
+            continue
+        reason = columns[name].refusal(value)
+        if reason:
+            yield RefusedValue(name, reason)
 
 
 def document_refusal(value: Any) -> str | None:
     """Why the serialized Dag, or a value within it, cannot be written to its column."""
-    is_compressed = names.conf.getboolean("core", "compress_serialized_dags")
-    return None if is_compressed else _columns(names.SerializedDagModel)["data"](value)
+    if names.conf.getboolean("core", "compress_serialized_dags"):
+        return None
+    return _columns(names.SerializedDagModel)["data"].refusal(value)
 
 
-def workload_refusals(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def workload_refusals(values: Mapping[str, Any]) -> Iterator[RefusedValue]:
     """Each value of a task instance that the scheduler cannot put in the workload that queues it."""
-    for name, validate in _workload_fields().items():
+    for name, validate in _workload_validators().items():
         # The database has turned numbers into what its column holds.
-        if name in values and not isinstance(values[name], int | float):
-            try:
-                validate(values[name])
-            except ValueError as error:
-                yield name, error.errors()[0]["msg"]  # type: ignore[attr-defined]
+        if name not in values or isinstance(values[name], int | float):
+            continue
+        try:
+            validate(values[name])
+        except ValueError as error:
+            first_problem = error.errors()[0]  # type: ignore[attr-defined]
+            yield RefusedValue(name, first_problem["msg"])
 
 
 @functools.cache
-def _workload_fields() -> dict[str, Callable[[Any], Any]]:
+def _workload_validators() -> dict[str, Callable[[Any], object]]:
     if AIRFLOW < (3, 0):
         return {}
     from pydantic import TypeAdapter
 
     fields = names.ExecuteTask.model_fields["ti"].annotation.model_fields
-    return {
-        name: TypeAdapter(fields[name].annotation).validate_python
-        for name in _SAME_AS_THE_TASK
-        if name in fields
-    }
+    validators: dict[str, Callable[[Any], object]] = {}
+    for name in _SAME_AS_THE_TASK:
+        if name in fields:
+            validators[name] = TypeAdapter(fields[name].annotation).validate_python
+    return validators
 
 
 @functools.cache
-def _columns(model: Any) -> dict[str, Callable[[Any], str | None]]:
-    return {column.name: _judge_of(column) for column in model.__table__.columns}
+def _columns(model: Any) -> dict[str, _PostgresColumn]:
+    return {column.name: _PostgresColumn(column) for column in model.__table__.columns}
 
 
-def _judge_of(column: Any) -> Callable[[Any], str | None]:
-    from sqlalchemy import types
-    from sqlalchemy.dialects.postgresql.base import PGDialect
+class _PostgresColumn:
+    """A column of one of Airflow's tables, with the type that it has on Postgres."""
 
-    dialect = PGDialect()
-    kind = column.type.dialect_impl(dialect)
-    convert, sql = kind.bind_processor(dialect), kind.compile(dialect)
-    length = getattr(kind, "length", None) if sql.startswith("VARCHAR") else None
-    bits = {"SMALLINT": 15, "INTEGER": 31, "BIGINT": 63}.get(sql)
-    is_text = isinstance(column.type, types.String)
+    def __init__(self, column: Any) -> None:
+        from sqlalchemy import types
+        from sqlalchemy.dialects.postgresql.base import PGDialect
 
-    def judge(value: Any) -> str | None:
+        dialect = PGDialect()
+        kind = column.type.dialect_impl(dialect)
+        self._sql_type: str = kind.compile(dialect)
+        self._convert = kind.bind_processor(dialect)
+        self._takes_none = column.nullable or column.default is not None
+        self._is_text = isinstance(column.type, types.String)
+        self._longest: int | None = None
+        if self._sql_type.startswith("VARCHAR"):
+            self._longest = getattr(kind, "length", None)
+
+    def refusal(self, value: object) -> str | None:
+        """Why the value cannot be written to the column, or None if it can."""
+        if value is None and self._takes_none:
+            return None
         if value is None:
-            return None if column.nullable or column.default is not None else "the column takes no None"
+            return "the column takes no None"
         try:
-            written = convert(value) if convert else value
-            if sql.startswith("JSON"):
-                return _json_refusal(written, takes_nul=sql == "JSON")
-            if bits:
-                is_within = math.isfinite(number := float(written)) and -(2**bits) <= number < 2**bits
-                return None if is_within else f"it is out of range for type {sql.lower()}"
-            text = str(written) if is_text else ""
-            text.encode()
+            if self._convert:
+                value = self._convert(value)
+            return self._refusal_of_converted(value)
         except Exception as error:
             return f"{type(error).__name__}: {error}"
-        if length and len(text.rstrip(" ")) > length:
-            return f"it has {len(text):,} characters, and the column takes {length:,}"
-        return "Postgres takes no NUL character" if "\0" in text else None
 
-    return judge
+    def _refusal_of_converted(self, value: Any) -> str | None:
+        if self._sql_type.startswith("JSON"):
+            return self._json_refusal(value)
+        if self._sql_type in _INTEGER_LIMITS:
+            return self._integer_refusal(float(value))
+        if self._is_text:
+            return self._text_refusal(str(value))
+        return None
 
+    def _integer_refusal(self, number: float) -> str | None:
+        limit = _INTEGER_LIMITS[self._sql_type]
+        if math.isfinite(number) and -limit <= number < limit:
+            return None
+        return f"it is out of range for type {self._sql_type.lower()}"
 
-def _json_refusal(text: Any, *, takes_nul: bool) -> str | None:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"Postgres takes no {constant} in JSON")
+    def _text_refusal(self, text: str) -> str | None:
+        # This raises for a lone surrogate, as the driver would.
+        text.encode()
+        # Postgres drops spaces at the end to make a text fit.
+        if self._longest and len(text.rstrip(" ")) > self._longest:
+            return f"it has {len(text):,} characters, and the column takes {self._longest:,}"
+        if "\0" in text:
+            return "Postgres takes no NUL character"
+        return None
 
-    if isinstance(text, str) and ("NaN" in text or "Infinity" in text):
-        try:
-            json.loads(text, parse_constant=refuse)
-        except ValueError as error:
-            return str(error)
-    has_nul = isinstance(text, str) and "\\u0000" in text.replace("\\\\", "")
-    return "Postgres takes no NUL character in JSONB" if has_nul and not takes_nul else None
+    def _json_refusal(self, text: object) -> str | None:
+        if not isinstance(text, str):
+            return None
+        if "NaN" in text or "Infinity" in text:
+            constants: list[str] = []
+            json.loads(text, parse_constant=constants.append)
+            if constants:
+                return f"Postgres takes no {constants[0]} in JSON"
+        has_nul = "\\u0000" in text.replace("\\\\", "")
+        if has_nul and self._sql_type == "JSONB":
+            return "Postgres takes no NUL character in JSONB"
+        return None

@@ -2,146 +2,192 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
 from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.dag_protocols import Dag
 from pytest_windtunnel.compat.operators import lineage
 from pytest_windtunnel.compat.version import AIRFLOW
 
 _BY_ASSETS = {"AssetTriggeredTimetable", "DatasetTriggeredTimetable"}
-_BY_EITHER = {"AssetOrTimeSchedule", "DatasetOrTimeSchedule"}
+_BY_ASSETS_OR_TIME = {"AssetOrTimeSchedule", "DatasetOrTimeSchedule"}
 _NEVER_DATED = {"AssetTriggeredTimetable", "PartitionedAssetTimetable", "CronPartitionTimetable"}
+_BY_FIXED_STEP = {"DeltaDataIntervalTimetable", "DeltaTriggerTimetable"}
+_BY_CRON = {"CronTriggerTimetable", "CronDataIntervalTimetable", "MultipleCronTriggerTimetable"}
 # What a Dag that names no schedule gets.
-DEFAULT_SCHEDULE = None if AIRFLOW >= (3, 0) else timedelta(days=1)
+DEFAULT_SCHEDULE: timedelta | None = None
+if AIRFLOW < (3, 0):
+    DEFAULT_SCHEDULE = timedelta(days=1)
 
 
-def _builtin_name(timetable: Any) -> str:
-    """Empty for a timetable of the user's, which may do anything."""
-    return type(timetable).__name__ if type(timetable).__module__.startswith("airflow.") else ""
+def _builtin_name(timetable: object) -> str:
+    """The name of the timetable's class. It is empty for a timetable of the user's, which may do anything."""
+    kind = type(timetable)
+    if kind.__module__.startswith("airflow."):
+        return kind.__name__
+    return ""
 
 
-def _setting(timetable: Any, name: str) -> Any:
+def _setting(timetable: object, name: str) -> Any:
+    """An argument of the timetable, which the scheduler's classes keep under a private name."""
     return getattr(timetable, f"_{name}", None) or getattr(timetable, name, None)
 
 
-def schedule_of(dag: Any) -> Any:
-    return dag.schedule if AIRFLOW >= (3, 0) else dag.schedule_interval
+def schedule_of(dag: Dag) -> Any:
+    """The Dag's `schedule` argument."""
+    if AIRFLOW >= (3, 0):
+        return dag.schedule  # type: ignore[attr-defined]
+    return dag.schedule_interval  # type: ignore[attr-defined]
 
 
-def schedule_text(dag: Any) -> str | None:
-    """The cron text, the interval, or the timetable's class name."""
-    given = schedule_of(dag)
-    if given is None or isinstance(given, str | timedelta):
-        return None if given is None else str(given)
+def schedule_text(dag: Dag) -> str | None:
+    """The Dag's cron text, its interval, or the name of its timetable's class. None if it has no schedule."""
+    schedule = schedule_of(dag)
+    if schedule is None:
+        return None
+    if isinstance(schedule, str | timedelta):
+        return str(schedule)
     cron = _setting(dag.timetable, "expression")
-    return cron if isinstance(cron, str) else type(dag.timetable).__name__
+    if isinstance(cron, str):
+        return cron
+    return type(dag.timetable).__name__
 
 
-def waits_for_assets(dag: Any) -> bool:
+def waits_for_assets(dag: Dag) -> bool:
+    """Whether updates of assets start runs of the Dag."""
     return not _BY_ASSETS.isdisjoint(lineage(type(dag.timetable)))
 
 
-def is_held_for_assets(dag: Any) -> bool:
-    """Whether its runs go by time, and each starts only once its assets have been updated too."""
-    return AIRFLOW >= (3, 4) and bool(dag.timetable.asset_gated)
+def is_held_for_assets(dag: Dag) -> bool:
+    """Whether the Dag's runs go by time, and each starts only once its assets have been updated too."""
+    return AIRFLOW >= (3, 4) and bool(_setting(dag.timetable, "asset_gated"))
 
 
-def runs_unasked(dag: Any) -> bool:
-    """Whether it has runs that nobody gives a conf."""
+def runs_unasked(dag: Dag) -> bool:
+    """Whether the Dag has runs that nobody gives a conf."""
     return bool(dag.timetable.can_be_scheduled) or waits_for_assets(dag)
 
 
-def runs_by_time(dag: Any) -> bool:
-    either = not _BY_EITHER.isdisjoint(lineage(type(dag.timetable)))
-    return either or (bool(dag.timetable.can_be_scheduled) and not waits_for_assets(dag))
+def runs_by_time(dag: Dag) -> bool:
+    """Whether the clock starts runs of the Dag."""
+    if not _BY_ASSETS_OR_TIME.isdisjoint(lineage(type(dag.timetable))):
+        return True
+    return bool(dag.timetable.can_be_scheduled) and not waits_for_assets(dag)
 
 
-def undated_runs(dag: Any) -> str | None:
+def undated_runs(dag: Dag) -> str | None:
     """Which of the runs that Airflow starts have no logical date: "all", "some" or None."""
-    name = _builtin_name(dag.timetable) if AIRFLOW >= (3, 0) else ""
-    return "all" if name in _NEVER_DATED else "some" if name in _BY_EITHER else None
-
-
-def logical_dates(dag: Any) -> list[dict[str, Any]] | None:
-    """The series of dates that its scheduled runs get, if these do not depend on when it is switched on."""
-    timetable = dag.timetable.timetable if _builtin_name(dag.timetable) in _BY_EITHER else dag.timetable
-    name = _builtin_name(timetable)
-    if name in ("DeltaDataIntervalTimetable", "DeltaTriggerTimetable"):
-        return _steps(dag, _setting(timetable, "delta"), _setting(timetable, "interval") or timedelta())
-    if name not in ("CronTriggerTimetable", "CronDataIntervalTimetable", "MultipleCronTriggerTimetable"):
+    if AIRFLOW < (3, 0):
         return None
-    series = []
-    for part in _setting(timetable, "timetables") or [timetable]:
-        expression, zone = _setting(part, "expression"), _setting(part, "timezone")
-        interval = _setting(part, "interval") or timedelta()
-        if not isinstance(interval, timedelta):
-            return None
-        cron = names.cron_presets.get(expression, expression)
-        series.append(
-            {"cron": cron, "zone": getattr(zone, "name", str(zone)), "back": interval.total_seconds()}
-        )
-    return series
-
-
-def _steps(dag: Any, delta: Any, back: Any) -> list[dict[str, Any]] | None:
-    start = min(filter(None, (dated.start_date for dated in (dag, *dag.tasks))), default=None)
-    if start and dag.catchup and type(delta) is type(back) is timedelta and dag.timezone.name == "UTC":
-        return [{"every": delta.total_seconds(), "from": (start - back).timestamp()}]
+    name = _builtin_name(dag.timetable)
+    if name in _NEVER_DATED:
+        return "all"
+    if name in _BY_ASSETS_OR_TIME:
+        return "some"
     return None
 
 
-def asset_conditions(dag: Any) -> list[Any]:
+def logical_dates(dag: Dag) -> list[dict[str, Any]] | None:
+    """The series of dates that the Dag's scheduled runs get, if these do not depend on when it is switched on."""
+    timetable = dag.timetable
+    if _builtin_name(timetable) in _BY_ASSETS_OR_TIME:
+        timetable = _setting(timetable, "timetable")
+    if _builtin_name(timetable) in _BY_FIXED_STEP:
+        return _series_of_steps(dag, timetable)
+    if _builtin_name(timetable) in _BY_CRON:
+        return _series_of_crons(timetable)
+    return None
+
+
+def _series_of_crons(timetable: object) -> list[dict[str, Any]] | None:
+    """For each cron text: its zone, and how many seconds back from each tick the logical date lies."""
+    series = []
+    for part in _setting(timetable, "timetables") or [timetable]:
+        interval = _setting(part, "interval") or timedelta()
+        if not isinstance(interval, timedelta):
+            return None
+        expression = _setting(part, "expression")
+        cron = names.cron_presets.get(expression, expression)
+        zone = _setting(part, "timezone")
+        zone_name = getattr(zone, "name", str(zone))
+        series.append({"cron": cron, "zone": zone_name, "back": interval.total_seconds()})
+    return series
+
+
+def _series_of_steps(dag: Dag, timetable: object) -> list[dict[str, Any]] | None:
+    """The step and the first date. Only with catchup, and without daylight saving, are the dates fixed by those."""
+    step = _setting(timetable, "delta")
+    interval = _setting(timetable, "interval") or timedelta()
+    if type(step) is not timedelta or type(interval) is not timedelta:
+        return None
+    start_dates = [dag.start_date, *(task.start_date for task in dag.tasks)]
+    start = min((date for date in start_dates if date), default=None)
+    if start is None or not dag.catchup or getattr(dag.timezone, "name", None) != "UTC":
+        return None
+    return [{"every": step.total_seconds(), "from": (start - interval).timestamp()}]
+
+
+def asset_conditions(dag: Dag) -> list[Any]:
+    """The condition on assets that the Dag waits for, in a list that is empty if it has none."""
     if not waits_for_assets(dag) and not is_held_for_assets(dag):
         return []
-    return [dag.timetable.asset_condition if AIRFLOW >= (3, 0) else dag.timetable.dataset_condition]
+    if AIRFLOW >= (3, 0):
+        return [_setting(dag.timetable, "asset_condition")]
+    return [_setting(dag.timetable, "dataset_condition")]
 
 
-def assets(things: Any) -> Iterator[Any]:
+def assets(things: Iterable[Any] | None) -> Iterator[Any]:
     """The assets, references and aliases among inlets, outlets or conditions."""
     for thing in things or ():
         kinds = lineage(type(thing))
         if kinds & {"Asset", "Dataset", "AssetRef"} or is_alias(thing):
             yield thing
-        elif kinds & {"MultiAssetDefinition"}:
+        elif "MultiAssetDefinition" in kinds:
             yield from assets(thing.iter_outlets())
         elif kinds:
             yield from assets(getattr(thing, "objects", ()))
 
 
-def is_alias(asset: Any) -> bool:
-    return bool(lineage(type(asset)) & {"AssetAlias", "DatasetAlias", names.spelling("AliasCondition")})
+def is_alias(asset: object) -> bool:
+    """Whether it stands for assets that a task names only as it runs."""
+    kinds = {"AssetAlias", "DatasetAlias", names.spelling("AliasCondition")}
+    return not kinds.isdisjoint(lineage(type(asset)))
 
 
-def is_reference(asset: Any) -> bool:
-    """It has only a name or a URI, and stands for whichever asset has that."""
+def is_reference(asset: object) -> bool:
+    """Whether it has only a name or a URI, and stands for whichever asset has that."""
     return "AssetRef" in lineage(type(asset))
 
 
-def first_run(scheduler_dag: Any, **restrictions: Any) -> Any:
-    """Asks the timetable itself, because the Dag's own method swallows exceptions."""
-    timetable, restriction = (
-        scheduler_dag.timetable,
-        names.read(scheduler_dag, "time_restriction")._replace(**restrictions),
-    )
+def first_run(scheduler_dag: Any, **restrictions: object) -> Any:
+    """The first run that the timetable schedules, or None. The Dag's own method would swallow an exception."""
+    timetable = scheduler_dag.timetable
+    restriction = names.read(scheduler_dag, "time_restriction")._replace(**restrictions)
     if hasattr(timetable, "next_dagrun_info_v2"):
         return timetable.next_dagrun_info_v2(last_dagrun_info=None, restriction=restriction)
     return timetable.next_dagrun_info(last_automated_data_interval=None, restriction=restriction)
 
 
-def next_run(scheduler_dag: Any) -> Any:
-    """The run that a schedule which has caught up starts next, if it has a logical date."""
+def next_run(scheduler_dag: Dag) -> Any:
+    """The run that a schedule which has caught up starts next. None if there is none, or it has no logical date."""
     try:
-        info = first_run(scheduler_dag, catchup=False) if runs_by_time(scheduler_dag) else None
+        if not runs_by_time(scheduler_dag):
+            return None
+        run = first_run(scheduler_dag, catchup=False)
     except Exception:
-        return None  # The schedule check's finding.
-    return info if info and info.data_interval else None
+        return None  # `test_schedule_sanity` reports it.
+    if run and run.data_interval:
+        return run
+    return None
 
 
-def has_any_run(scheduler_dag: Any) -> bool:
-    """Whether a run falls between its start and end, even if it was switched on in time."""
+def has_any_run(scheduler_dag: Dag) -> bool:
+    """Whether a run may fall between the Dag's start and end dates, had it been switched on in time."""
     restriction = names.read(scheduler_dag, "time_restriction")
-    is_regular = _builtin_name(scheduler_dag.timetable).startswith(("Cron", "Delta"))
     is_bounded = restriction.earliest and restriction.latest
-    return not (is_bounded and is_regular) or bool(first_run(scheduler_dag, catchup=True))
+    is_regular = _builtin_name(scheduler_dag.timetable).startswith(("Cron", "Delta"))
+    if not is_bounded or not is_regular:
+        return True
+    return bool(first_run(scheduler_dag, catchup=True))
