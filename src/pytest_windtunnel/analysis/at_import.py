@@ -6,30 +6,46 @@ Libraries are known by name alone, so this needs no Airflow.
 from __future__ import annotations
 
 import ast
-import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_windtunnel.analysis.interpreter import Interpreter
-from pytest_windtunnel.analysis.program import Program, first_line, statements
+from pytest_windtunnel.analysis.callees import (
+    Built,
+    Computed,
+    FunctionKind,
+    Member,
+    built_by,
+    dotted_name,
+    is_dag,
+    is_decorator,
+    kind_of,
+)
+from pytest_windtunnel.analysis.interpreter import Comprehension, Interpreter
+from pytest_windtunnel.analysis.program import Program
+from pytest_windtunnel.analysis.syntax import first_line, is_name, last_name, statements, targets_of
 from pytest_windtunnel.analysis.values import (
+    IN_BRANCH,
+    MUTED,
+    NO_DOUBT,
+    RETURNS_OWNER,
     UNKNOWN,
     Arguments,
     Class,
     Doubt,
     Function,
     FunctionNode,
+    KnownDict,
+    KnownList,
     Made,
-    Many,
     Method,
     Named,
+    Place,
     Places,
     Scope,
-    Table,
     Vague,
     Value,
     is_scalar,
@@ -39,325 +55,420 @@ from pytest_windtunnel.analysis.values import (
 if TYPE_CHECKING:
     from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
-_DAG = re.compile(
-    r"airflow\..*\bDAG|cosmos\..*DbtDag|dagfactory\..*(load_yaml_dags|generate_dags)|gusty\..*create_dag"
-)
-_LIKE_DAG = re.compile(r"(?!airflow\.).*\.(\w*(DAG|Dag)|(build|create|generate|load|make)_(\w+_)?dags?)")
-_TASK = re.compile(r"airflow\..*(Operator|Sensor|_TaskDecorator)")
-_MAPPING = ("partial", "override", "expand", "expand_kwargs")
 # Their result does not follow the order of a set that they are given.
 _ORDERLESS = ("sorted", "len", "min", "max", "sum", "any", "all", "set", "frozenset")
+_SET_OPERATORS = (ast.Sub, ast.BitAnd, ast.BitOr, ast.BitXor)
 # A helper that is called in every line of a generated file is followed only this often.
 _MOST_ENTRIES = 3
 _LONGEST_ARGUMENT = 80
 
 
-@dataclass(eq=False)
-class Member:
-    """An attribute of what a library returned."""
+class WrittenArgument(NamedTuple):
+    """One argument of a call, as the source has it."""
 
-    owner: Any
-    name: str
-
-
-@dataclass(eq=False)
-class Computed:
-    """The unknown result of arithmetic or of formatting."""
-
-    operands: Value
+    # Its keyword, or else "argument 1" or "**kwargs".
+    label: str
+    node: ast.expr
+    value: Value
 
 
 @dataclass
-class Call:
+class ImportCall:
     """A call that the import may make."""
 
     node: ast.Call
     places: Places
-    callee: Any
-    # Each with its expression, by "argument 1", by its keyword, or by "**kwargs".
-    arguments: list[tuple[str, ast.expr, Value]]
+    callee: object
+    arguments: list[WrittenArgument]
     # False in a helper's branch, which its arguments choose, and in code that nothing is seen to call.
     is_sure: bool
+    # Whether it stands within `with DAG(...)`, or in a function under `@dag` or `@task_group`.
     is_in_dag: bool
 
     @property
+    def place(self) -> Place:
+        """The line on which the call itself starts."""
+        return self.places[0]
+
+    @property
     def name(self) -> str:
+        """The callee's dotted name, through imports and aliases."""
         return dotted_name(self.callee)
 
     @property
     def spelling(self) -> str:
+        """The callee as the source spells it."""
         return _spelling(self.node.func)
 
     @property
-    def literal(self) -> Any:
+    def literal(self) -> object:
         """The first argument, if it is written out and fit to show. Further ones are often passwords or defaults."""
-        first = self.node.args[0] if self.node.args else None
-        value = first.value if isinstance(first, ast.Constant) else None
-        return value if "@" not in str(value) and len(repr(value)) <= _LONGEST_ARGUMENT else None
+        if not self.node.args or not isinstance(self.node.args[0], ast.Constant):
+            return None
+        value = self.node.args[0].value
+        # A URL with an `@` may hold a password.
+        if "@" in str(value) or len(repr(value)) > _LONGEST_ARGUMENT:
+            return None
+        return value
 
     @property
     def text(self) -> str:
-        shown = [] if self.literal is None else [repr(self.literal)]
-        return f"{self.spelling}({', '.join([*shown, *['...'][: len(self.arguments) - len(shown)]])})"
+        """The call as a finding quotes it, such as `requests.get('url', ...)`."""
+        shown = []
+        if self.literal is not None:
+            shown.append(repr(self.literal))
+        if len(self.arguments) > len(shown):
+            shown.append("...")
+        return f"{self.spelling}({', '.join(shown)})"
 
 
 class ImportWalker(Interpreter):
-    """`walk_module` fills `seen_calls` and the other results. A task's body is never entered."""
+    """Walks modules as their import runs them, and never enters a task's body.
+
+    Call `walk_module` for each module, and `follow_loose_ends` if wanted. The public attributes hold the results.
+    """
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self.seen_calls: dict[ast.Call, Call] = {}
-        # Where the first of each was built: "dag", "task", or "maybe" for a library that seems to build Dags.
-        self.built: dict[str, Places] = {}
+        self.seen_calls: dict[ast.Call, ImportCall] = {}
+        # Where the first of each kind was built.
+        self.built: dict[Built, Places] = {}
         # The functions under `@dag` whose definition ran.
         self.dag_functions: list[Function] = []
         # What was put to any use beyond a bare statement or an alias: functions, own names, and others' names.
-        self.used_functions: dict[FunctionNode, Function] = {}
+        self.used_functions: set[FunctionNode] = set()
         self.used_names: set[str] = set()
         self.used_imports: set[str] = set()
         # Whether the order of a set may show, or `hash` or `id` is called.
         self.may_follow_process = False
-        self._sets: set[Many] = set()
+
         self._defined: dict[FunctionNode, Function] = {}
+        # How often each function has been walked.
         self._entries: Counter[FunctionNode] = Counter()
-        self._idle: set[ast.AST] = set()
-        self._orderless: set[ast.AST] = set()
+        # The latest value of each expression.
         self._values: dict[ast.AST, Value] = {}
-        self._is_in_dag = self._is_in_helper = self._is_guessing = False
+        # The lists that stand for sets.
+        self._sets: set[KnownList] = set()
+        # The expressions whose value is put to no use, and those whose order does not matter.
+        self._unused: set[ast.AST] = set()
+        self._orderless: set[ast.AST] = set()
+        self._is_in_dag = False
+        self._is_in_helper = False
+        self._is_on_loose_ends = False
 
     def walk_module(self, path: str, name: str = "") -> None:
-        package = name if path.endswith("__init__.py") else name.rpartition(".")[0]
+        """Walks the body of a module. With its dotted `name`, modules that are walked later can import it."""
+        package = name
+        if not path.endswith("__init__.py"):
+            package = name.rpartition(".")[0]
         scope = Scope(path, names={"__name__": (name or Path(path).stem,)}, package=package)
-        self.doubt, self.calls = Doubt(), 0
+        self.doubt = NO_DOUBT
+        self.calls = 0
         self.walk(self.program.tree(path).body, scope)
         if name:
             self.program.add_module(name, scope)
 
     def follow_loose_ends(self, skipped: Collection[tuple[str, int]] = (), *, every: bool = False) -> None:
-        """Walks the functions that were handed on, or whose name was read from an unknown object; or `every` one.
+        """Walks the functions that the import may have run although no call of them was seen.
 
-        `skipped` holds the files and first lines of those that are known not to run.
+        They are those that were handed on, or whose name was read from an unknown object; or `every` one. `skipped`
+        holds the file and first line of each that is known not to run.
         """
-        self._is_guessing = True
-        with self.doubting(muted=True):
-            while loose := [
-                function
-                for node, function in self._defined.items()
-                if not self._entries[node] and (function.scope.path, first_line(node)) not in skipped  # type: ignore[arg-type]
-                if (kind := kind_of(function)) != "task" and (kind != "dag" or node in self.used_functions)
-                if every or node in self.used_functions or getattr(node, "name", "") in self.used_imports
-            ]:
+        self._is_on_loose_ends = True
+        with self.doubting(MUTED):
+            while True:
+                loose = self._loose_ends(skipped, every=every)
+                if not loose:
+                    break
                 for function in loose:
                     self.calls = 0
-                    self._enter(function, Arguments(is_open=True), None)
-        self._is_guessing = False
+                    self._walk_function(function, Arguments(is_open=True), None)
+        self._is_on_loose_ends = False
+
+    def _loose_ends(self, skipped: Collection[tuple[str, int]], *, every: bool) -> list[Function]:
+        loose = []
+        for node, function in self._defined.items():
+            if self._entries[node] or (function.scope.path, first_line(node)) in skipped:
+                continue
+            if self._may_have_run(function, every=every):
+                loose.append(function)
+        return loose
+
+    def _may_have_run(self, function: Function, *, every: bool) -> bool:
+        kind = kind_of(function)
+        if kind is FunctionKind.TASK:
+            return False
+        if function.node in self.used_functions:
+            return True
+        if kind is FunctionKind.DAG:
+            return False
+        return every or function.name in self.used_imports
+
+    # What is used.
 
     def value(self, node: ast.expr) -> Value:
-        value = self._values[node] = super().value(node)
-        if node not in self._idle:
+        value = super().value(node)
+        self._values[node] = value
+        if node not in self._unused:
             self._note_use(node, value)
         return value
 
-    def _note_use(self, node: ast.expr, value: Value) -> None:
+    def _note_use(self, node: ast.AST, value: Value) -> None:
         if type(node) is ast.Attribute:
             self.used_imports.add(node.attr)
         for choice in value:
             if type(choice) is Function:
-                self.used_functions[choice.node] = choice
-            elif type(choice) is Many and choice in self._sets and node not in self._orderless:
+                self.used_functions.add(choice.node)
+            elif type(choice) is KnownList and choice in self._sets and node not in self._orderless:
                 self.may_follow_process = True
-            if type(node) is ast.Name and type(choice) is Named:
-                self.used_imports.add(choice.name.rpartition(".")[2])
-            elif type(node) is ast.Name:
-                self.used_names.add(node.id)
+            if type(node) is ast.Name:
+                if type(choice) is Named:
+                    self.used_imports.add(choice.name.rpartition(".")[2])
+                else:
+                    self.used_names.add(node.id)
+
+    def run_Expr(self, node: ast.Expr) -> bool:
+        self._unused.add(node.value)
+        return super().run_Expr(node)
+
+    def run_Assign(self, node: ast.Assign | ast.AnnAssign) -> bool:
+        if node.value:
+            targets = targets_of(node)
+            if is_name(targets[0], "template_fields"):
+                # Operators often list their fields from a set, and Airflow sorts that list.
+                self._orderless.update(ast.walk(node.value))
+            elif all(map(_is_variable, targets)):
+                self._unused.add(node.value)
+        return super().run_Assign(node)
+
+    run_AnnAssign = run_Assign
+
+    # Conditions.
 
     def condition(self, test: ast.expr) -> bool | None:
-        # These two hold even where no other condition is trusted.
-        if type(test) is ast.Compare and type(test.ops[0]) in (ast.Eq, ast.NotEq, ast.Is):
-            sides = [
-                getattr(side, "id", None) or getattr(side, "value", None)
-                for side in (test.left, *test.comparators)
-            ]
-            if sides in (["__name__", "__main__"], ["__main__", "__name__"]):
-                return type(test.ops[0]) is ast.NotEq
-        if getattr(test, "id", None) == "TYPE_CHECKING" or getattr(test, "attr", None) == "TYPE_CHECKING":
+        # These two are known even where no other condition is trusted.
+        if type(test) is ast.Compare and _compares_name_with_main(test):
+            return type(test.ops[0]) is ast.NotEq
+        if last_name(test) == "TYPE_CHECKING":
             return False
         return super().condition(test)
 
-    def decide(self, test: ast.expr) -> tuple[bool | None, dict[str, bool]]:
-        truth, reasons = super().decide(test)
-        # Whichever version is installed, the import is the same on every parse.
-        return truth, reasons | {"muted": False}
+    def doubt_behind(self, test: ast.expr) -> Doubt:
+        # A test of a version mutes nothing: whichever is installed, the import is the same on every parse.
+        return IN_BRANCH
 
-    def attribute(self, owner: Any, name: str) -> Value:
-        if type(owner) is Function and name in _MAPPING:
-            return (owner,) if name.startswith("expand") else (Method(owner, "same"),)
+    @property
+    def _is_sure(self) -> bool:
+        """Whether the import is taken to run the code at hand."""
+        if self.doubt.muted:
+            return False
+        return not (self._is_in_helper and self.doubt.branched)
+
+    # Values that come from libraries.
+
+    def attribute(self, owner: object, name: str) -> Value:
+        if type(owner) is Function:
+            # These call a function under `@task` or `@task_group`, or set it up.
+            if name in ("expand", "expand_kwargs"):
+                return (owner,)
+            if name in ("partial", "override"):
+                return (Method(owner, RETURNS_OWNER),)
         if type(owner) in (Member, Computed) or (type(owner) is Made and type(owner.maker) is not Class):
             return (Member(owner, name),)
         return super().attribute(owner, name)
 
-    def item(self, owner: Any, key: Value) -> Value:
+    def item(self, owner: object, key: Value) -> Value:
         if type(owner) in (Made, Member, Computed):
             return (Computed((owner,)),)
-        return super().item(owner, key) if all(map(is_scalar, key)) else UNKNOWN
+        if all(map(is_scalar, key)):
+            return super().item(owner, key)
+        return UNKNOWN
 
     def combine(self, kind: ast.operator, left: Value, right: Value) -> Value:
-        return _computed(super().combine(kind, left, right), (*left, *right))
+        result = super().combine(kind, left, right)
+        return _traced(result, left + right)
 
-    def call(self, callee: Any, arguments: Arguments) -> Value:
-        if type(callee) is Method and callee.name == "same":
-            return (callee.owner,)
-        names, kind = dotted_names(callee), kind_of(callee)
-        # `dag(...)` gives a decorator, and that a function whose call builds the Dag.
-        is_decorated = type(callee) is Made and not arguments.positional and is_decorator(callee, "dag")
-        if is_decorated or kind == "dag" or any(map(_DAG.fullmatch, names)):
-            self._build("dag")
-        elif kind == "task" or any(map(_TASK.fullmatch, names)):
-            self._build("task")
-        elif type(callee) is Named and _LIKE_DAG.fullmatch(callee.name):
-            self._build("maybe")
-        self.may_follow_process |= callee is hash or callee is id
+    def eval_JoinedStr(self, node: ast.JoinedStr) -> Value:
+        result = super().eval_JoinedStr(node)
+        operands: list[object] = []
+        for part in node.values:
+            if type(part) is ast.FormattedValue:
+                operands += self._values[part.value]
+        return _traced(result, tuple(operands))
+
+    # Sets.
+
+    def _as_set(self, value: Value) -> Value:
+        built = only(value)
+        assert type(built) is KnownList
+        self._sets.add(built)
+        return value
+
+    def eval_Set(self, node: ast.List | ast.Tuple | ast.Set) -> Value:
+        return self._as_set(self.eval_List(node))
+
+    def eval_SetComp(self, node: Comprehension) -> Value:
+        return self._as_set(self.eval_ListComp(node))
+
+    def eval_BinOp(self, node: ast.BinOp) -> Value:
+        result = super().eval_BinOp(node)
+        # The difference of two dicts' keys is a set.
+        if type(node.op) in _SET_OPERATORS and (_calls_keys(node.left) or _calls_keys(node.right)):
+            return self._new_set(UNKNOWN)
+        return result
+
+    def _new_set(self, source: Value) -> Value:
+        """The result of `set(source)`."""
+        items = [UNKNOWN]
+        given = only(source)
+        if type(given) is KnownList:
+            items = list(given.items)
+        return self._as_set((KnownList(items, is_exact=False),))
+
+    def eval_Compare(self, node: ast.Compare) -> Value:
+        self._orderless.add(node.left)
+        self._orderless.update(node.comparators)
+        return super().eval_Compare(node)
+
+    # Calls.
+
+    def eval_Call(self, node: ast.Call) -> Value:
+        if is_name(node.func, *_ORDERLESS):
+            self._orderless.update(node.args)
+        is_sure = self._is_sure
+        result = super().eval_Call(node)
+        earlier = self.seen_calls.get(node)
+        if earlier is None or (is_sure and not earlier.is_sure):
+            self.seen_calls[node] = ImportCall(
+                node,
+                places=(Place(self.scope.path, node.lineno), *self.callers),
+                callee=self._values[node.func][0],
+                arguments=self._written_arguments(node),
+                is_sure=is_sure,
+                is_in_dag=self._is_in_dag,
+            )
+        return result
+
+    def _written_arguments(self, call: ast.Call) -> list[WrittenArgument]:
+        arguments = []
+        for number, node in enumerate(call.args, 1):
+            value = self._values[_unstarred(node)]
+            arguments.append(WrittenArgument(f"argument {number}", node, value))
+        for keyword in call.keywords:
+            value = self._values[keyword.value]
+            arguments.append(WrittenArgument(keyword.arg or "**kwargs", keyword.value, value))
+        return arguments
+
+    def call(self, callee: object, arguments: Arguments) -> Value:
+        built = built_by(callee, has_positional=bool(arguments.positional))
+        if built:
+            self._note_built(built)
+        if callee is hash or callee is id:
+            self.may_follow_process = True
         if callee is set or callee is frozenset:
-            given = only(arguments.get(0, "", UNKNOWN))
-            return self._as_set(Many(list(given.items) if type(given) is Many else [UNKNOWN], is_exact=False))
+            return self._new_set(arguments.first)
         if callee is dict and not arguments.positional:
-            return (Table(dict(arguments.named.items), arguments.named.is_open),)
-        result = UNKNOWN if kind == "task" else super().call(callee, arguments)
-        is_formatting = callee is str or (
-            type(callee) is Method and callee.name in ("format", "join", "replace")
-        )
-        return _computed(result, arguments.everything()) if is_formatting else result
+            return (KnownDict(dict(arguments.named.items), arguments.named.is_open),)
+        if built and kind_of(callee) is FunctionKind.TASK:
+            return UNKNOWN
+        result = super().call(callee, arguments)
+        if _formats_text(callee):
+            return _traced(result, arguments.everything())
+        return result
+
+    def _note_built(self, built: Built) -> None:
+        if not self._is_on_loose_ends:
+            self.built.setdefault(built, self.places)
 
     def enter(self, function: Function, arguments: Arguments, live: FunctionType | None) -> Value:
-        node, kind = function.node, kind_of(function)
+        node = function.node
         if self._entries[node] >= _MOST_ENTRIES or isinstance(node, ast.AsyncFunctionDef):
             return UNKNOWN
         # A generator's body runs only when it is walked, and the user's decorator may do anything.
-        is_generator = not isinstance(node, ast.Lambda) and any(
-            map(_yields, statements(node.body, into_definitions=False))
-        )
-        with self.doubting(muted=kind == "unknown" or is_generator or not self._is_sure):
-            result = self._enter(function, arguments, live)
-        return UNKNOWN if is_generator else result
+        is_generator = _is_generator(node)
+        may_not_run = is_generator or kind_of(function) is FunctionKind.UNKNOWN or not self._is_sure
+        with self.doubting(Doubt(muted=may_not_run)):
+            result = self._walk_function(function, arguments, live)
+        if is_generator:
+            return UNKNOWN
+        return result
 
-    def _enter(self, function: Function, arguments: Arguments, live: FunctionType | None) -> Value:
+    def _walk_function(self, function: Function, arguments: Arguments, live: FunctionType | None) -> Value:
         self._entries[function.node] += 1
-        outer = self._is_in_dag, self._is_in_helper, self.doubt
-        self._is_in_helper = kind_of(function) not in ("dag", "group")
-        self._is_in_dag |= not self._is_in_helper
+        callers_state = self._is_in_dag, self._is_in_helper, self.doubt
+        if kind_of(function) in (FunctionKind.DAG, FunctionKind.GROUP):
+            self._is_in_dag = True
+            self._is_in_helper = False
+        else:
+            self._is_in_helper = True
+        # Only the helper's own branches are chosen by its arguments.
         self.doubt = self.doubt._replace(branched=False)
         result = super().enter(function, arguments, live)
-        self._is_in_dag, self._is_in_helper, self.doubt = outer
+        self._is_in_dag, self._is_in_helper, self.doubt = callers_state
         return result
 
-    @property
-    def _is_sure(self) -> bool:
-        return not self.doubt.muted and not (self._is_in_helper and self.doubt.branched)
-
-    def _build(self, kind: str) -> None:
-        if not self._is_guessing:
-            self.built.setdefault(kind, self.places)
-
-    def _as_set(self, many: Many) -> Value:
-        self._sets.add(many)
-        return (many,)
-
-    def _value_Set(self, node: ast.Set) -> Value:  # type: ignore[override]
-        return self._as_set(only(super()._value_Set(node)))
-
-    def _value_SetComp(self, node: ast.SetComp) -> Value:  # type: ignore[override]
-        return self._as_set(only(super()._value_SetComp(node)))
-
-    def _value_BinOp(self, node: ast.BinOp) -> Value:
-        sides = (getattr(getattr(side, "func", None), "attr", None) for side in (node.left, node.right))
-        if type(node.op) in (ast.Sub, ast.BitAnd, ast.BitOr, ast.BitXor) and "keys" in sides:
-            # The difference of two dictionaries' keys is a set.
-            super()._value_BinOp(node)
-            return self._as_set(Many([UNKNOWN], is_exact=False))
-        return super()._value_BinOp(node)
-
-    def _value_JoinedStr(self, node: ast.JoinedStr) -> Value:
-        result = super()._value_JoinedStr(node)
-        parts = (part.value for part in node.values if type(part) is ast.FormattedValue)
-        return _computed(result, tuple(choice for part in parts for choice in self._values[part]))
-
-    def _value_Compare(self, node: ast.Compare) -> Value:
-        self._orderless.update((node.left, *node.comparators))
-        return super()._value_Compare(node)
-
-    def _value_Lambda(self, node: ast.Lambda) -> Value:
-        return (self._define(Function(node, self.scope)),)
-
-    def _value_Call(self, node: ast.Call) -> Value:
-        if getattr(node.func, "id", None) in _ORDERLESS:
-            self._orderless.update(node.args)
-        is_sure = self._is_sure
-        result = super()._value_Call(node)
-        if (earlier := self.seen_calls.get(node)) is None or (is_sure and not earlier.is_sure):
-            given = [(f"argument {number}", value) for number, value in enumerate(node.args, 1)]
-            given += [(keyword.arg or "**kwargs", keyword.value) for keyword in node.keywords]
-            arguments = [(label, value, self._values[_unstarred(value)]) for label, value in given]
-            places = ((self.scope.path, node.lineno), *self.callers)
-            callee = self._values[node.func][0]
-            self.seen_calls[node] = Call(node, places, callee, arguments, is_sure, self._is_in_dag)
-        return result
-
-    def _run_Expr(self, node: ast.Expr) -> None:
-        self._idle.add(node.value)
-        super()._run_Expr(node)
-
-    def _run_Assign(self, node: ast.Assign | ast.AnnAssign) -> None:
-        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        # Operators often list their fields from a set, and Airflow sorts that list.
-        if node.value and getattr(targets[0], "id", None) == "template_fields":
-            self._orderless.update(ast.walk(node.value))
-        elif node.value and all(map(_is_variable, targets)):
-            self._idle.add(node.value)
-        super()._run_Assign(node)
-
-    _run_AnnAssign = _run_Assign
-
-    def _run_With(self, node: ast.With | ast.AsyncWith) -> bool:
-        outer = self._is_in_dag
-        for item in node.items:
-            maker = getattr(item.context_expr, "func", item.context_expr)
-            if type(maker) is ast.Name:
-                self._is_in_dag |= any(map(is_dag, self.lookup(maker.id)))
-            else:
-                self._is_in_dag |= getattr(maker, "attr", None) == "DAG"
-        goes_on = super()._run_With(node)
-        self._is_in_dag = outer
+    def run_With(self, node: ast.With | ast.AsyncWith) -> bool:
+        was_in_dag = self._is_in_dag
+        if any(map(self._opens_dag, node.items)):
+            self._is_in_dag = True
+        goes_on = super().run_With(node)
+        self._is_in_dag = was_in_dag
         return goes_on
 
-    def _run_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
-        super()._run_FunctionDef(node)
-        function = self._define(self.scope.names[node.name][0])
-        if any(is_decorator(decorator, "asset") for decorator in function.decorators):
-            self._build("dag")
-        # A decorator above `@dag` may be what calls it.
-        if function.decorators and is_decorator(function.decorators[0], "dag") and not self._is_guessing:
+    def _opens_dag(self, item: ast.withitem) -> bool:
+        manager = item.context_expr
+        if isinstance(manager, ast.Call):
+            manager = manager.func
+        if type(manager) is ast.Name:
+            return any(map(is_dag, self.lookup(manager.id)))
+        return last_name(manager) == "DAG"
+
+    # Definitions.
+
+    def eval_Lambda(self, node: ast.Lambda) -> Value:
+        function = Function(node, self.scope)
+        self._define(function)
+        return (function,)
+
+    def run_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+        super().run_FunctionDef(node)
+        function = only(self.scope.names[node.name])
+        assert type(function) is Function
+        self._define(function)
+        decorators = function.decorators
+        # `@asset` builds its Dag at once.
+        if any(is_decorator(decorator, "asset") for decorator in decorators):
+            self._note_built(Built.DAG)
+        # Only the outermost counts, since a decorator above `@dag` may be what calls it.
+        if decorators and is_decorator(decorators[0], "dag") and not self._is_on_loose_ends:
             self.dag_functions.append(function)
+        return True
 
-    _run_AsyncFunctionDef = _run_FunctionDef
+    run_AsyncFunctionDef = run_FunctionDef
 
-    def _run_ClassDef(self, node: ast.ClassDef) -> None:
-        super()._run_ClassDef(node)
-        for expression in (*node.decorator_list, *(keyword.value for keyword in node.keywords)):
-            self.value(expression)
-        outer, self.scope = self.scope, self.scope.child()
-        self.run(node.body)
-        # Its attributes are not followed.
-        for value in self.scope.names.values():
-            if type(only(value)) is Many:
-                self._note_use(node, value)  # type: ignore[arg-type]
-        self.scope = outer
-
-    def _define(self, function: Function) -> Function:
+    def _define(self, function: Function) -> None:
+        # The defaults are computed where the function is defined.
         spec = function.node.args
-        for default in filter(None, (*spec.defaults, *spec.kw_defaults)):
-            self.value(default)
+        for default in (*spec.defaults, *spec.kw_defaults):
+            if default:
+                self.value(default)
         self._defined[function.node] = function
-        return function
+
+    def run_ClassDef(self, node: ast.ClassDef) -> bool:
+        super().run_ClassDef(node)
+        for decorator in node.decorator_list:
+            self.value(decorator)
+        for keyword in node.keywords:
+            self.value(keyword.value)
+        outer = self.scope
+        self.scope = outer.child()
+        self.run(node.body)
+        # Its attributes are not followed, so a set among them counts as used.
+        for value in self.scope.names.values():
+            if type(only(value)) is KnownList:
+                self._note_use(node, value)
+        self.scope = outer
+        return True
 
 
 def walk_import(file: ParsedFile) -> ImportWalker:
@@ -371,90 +482,69 @@ def walk_import(file: ParsedFile) -> ImportWalker:
     return walker
 
 
-def own_calls(file: ParsedFile) -> list[Call]:
-    """The calls that are written in the Dag file itself and run at import."""
+def own_calls(file: ParsedFile) -> list[ImportCall]:
+    """The calls that are written in the Dag file itself, and that run when it is imported."""
     calls = file.shared(walk_import).seen_calls.values()
-    return [call for call in calls if call.is_sure and call.places[0][0] in file.trees]
+    return [call for call in calls if call.is_sure and call.place.path in file.trees]
 
 
-def dotted_name(thing: Any) -> str:
-    """The name through imports, or else nothing. `a.B().c` is a method of an instance of `a.B`."""
-    if type(thing) is Made:
-        return (maker := dotted_name(thing.maker)) and f"{maker}()"
-    if type(thing) is Member:
-        return (owner := dotted_name(thing.owner)) and f"{owner}.{thing.name}"
-    return thing.name if type(thing) is Named else ""
+def _traced(result: Value, operands: Value) -> Value:
+    """The result of an operation. If it is unknown, it keeps the operands that a check may trace it back to."""
+    if type(result[0]) is not Vague:
+        return result
+    traceable = (Made, Member, Computed, KnownList, KnownDict)
+    kept = tuple(operand for operand in operands if type(operand) in traceable)
+    if kept:
+        return (Computed(kept),)
+    return result
 
 
-def dotted_names(thing: Any) -> list[str]:
-    """Those of a function, or of a class and its bases. Here live objects count too."""
-    if type(thing) is Class:
-        return [name for base in thing.bases for name in dotted_names(base)]
-    if name := dotted_name(thing):
-        return [name]
-    kinds = [thing] if type(thing) is FunctionType else thing.__mro__ if issubclass(type(thing), type) else []
-    kinds = kinds or [base for base in type(thing).__mro__ if base.__name__ == "_TaskDecorator"]
-    return [f"{kind.__module__}.{kind.__name__}" for kind in kinds]
+def _formats_text(callee: object) -> bool:
+    if type(callee) is Method:
+        return callee.name in ("format", "join", "replace")
+    return callee is str
 
 
-def is_decorator(thing: Any, name: str) -> bool:
-    """Whether it is Airflow's decorator of that name, called or not."""
-    while type(thing) is Made:
-        thing = thing.maker
-    return any(
-        dotted.startswith("airflow.") and dotted.endswith(f".{name}") for dotted in dotted_names(thing)
-    )
+def _compares_name_with_main(test: ast.Compare) -> bool:
+    if len(test.ops) > 1 or type(test.ops[0]) not in (ast.Eq, ast.NotEq, ast.Is):
+        return False
+    sides = (test.left, test.comparators[0])
+    has_name = any(is_name(side, "__name__") for side in sides)
+    has_main = any(type(side) is ast.Constant and side.value == "__main__" for side in sides)
+    return has_name and has_main
 
 
-def is_dag(thing: Any) -> bool:
-    """The class of Dags, or a Dag."""
-    return any(map(_DAG.fullmatch, dotted_names(thing.maker if type(thing) is Made else thing)))
-
-
-def kind_of(function: Any) -> str:
-    """What a call of the user's function does: "dag", "group" and "plain" run its body, and "task" does not."""
-    if type(function) is FunctionType:
-        code = function.__code__
-        return "dag" if code.co_name == "factory" and code.co_filename.endswith("/dag.py") else "plain"
-    kinds = set(map(_decorator_kind, function.decorators)) if type(function) is Function else ()
-    return next((kind for kind in ("task", "dag", "group", "unknown") if kind in kinds), "plain")
-
-
-def _decorator_kind(decorator: Any) -> str:
-    if is_decorator(decorator, "dag"):
-        return "dag"
-    if is_decorator(decorator, "task_group"):
-        return "group"
-    name = dotted_name(decorator)
-    if name.startswith("functools.") or any(decorator is plain for plain in (staticmethod, classmethod)):
-        return "plain"
-    return "task" if name.startswith("airflow.") and "provide_session" not in name else "unknown"
-
-
-def _computed(result: Value, operands: Iterable[Any]) -> Value:
-    unknown = tuple(operand for operand in operands if type(operand) in (Made, Member, Computed, Many, Table))
-    return (Computed(unknown),) if unknown and type(result[0]) is Vague else result
+def _calls_keys(node: ast.expr) -> bool:
+    return type(node) is ast.Call and type(node.func) is ast.Attribute and node.func.attr == "keys"
 
 
 def _is_variable(target: ast.expr) -> bool:
-    is_global = (
-        isinstance(target, ast.Subscript)
-        and getattr(getattr(target.value, "func", None), "id", "") == "globals"
-    )
-    return is_global or isinstance(target, ast.Name)
+    """Whether the target of an assignment is a name, or `globals()[...]`."""
+    if isinstance(target, ast.Subscript) and isinstance(target.value, ast.Call):
+        return is_name(target.value.func, "globals")
+    return isinstance(target, ast.Name)
 
 
-def _yields(statement: ast.AST) -> bool:
-    return isinstance(getattr(statement, "value", None), ast.Yield | ast.YieldFrom)
+def _is_generator(node: FunctionNode) -> bool:
+    if isinstance(node, ast.Lambda):
+        return False
+    for statement in statements(node.body, into_definitions=False):
+        if isinstance(getattr(statement, "value", None), ast.Yield | ast.YieldFrom):
+            return True
+    return False
 
 
 def _unstarred(node: ast.expr) -> ast.expr:
-    return node.value if isinstance(node, ast.Starred) else node
+    if isinstance(node, ast.Starred):
+        return node.value
+    return node
 
 
 def _spelling(node: ast.expr) -> str:
+    if isinstance(node, ast.Name):
+        return node.id
     if isinstance(node, ast.Attribute):
         return f"{_spelling(node.value)}.{node.attr}"
     if isinstance(node, ast.Call):
         return f"{_spelling(node.func)}()"
-    return node.id if isinstance(node, ast.Name) else "..."
+    return "..."

@@ -1,10 +1,11 @@
-"""The one interpreter. It follows source through the user's helpers and constants, and runs none of it."""
+"""The interpreter, which follows Python source through the user's helpers and constants and runs none of it."""
 
 from __future__ import annotations
 
 import ast
 import builtins
 import functools
+import operator
 import random
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -13,9 +14,16 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pytest_windtunnel.analysis import operations
-from pytest_windtunnel.analysis.program import Program, imported, live_attribute, module_name, statements
+from pytest_windtunnel.analysis.attributes import class_member, live_attribute
+from pytest_windtunnel.analysis.program import Program, imported_names, module_name
+from pytest_windtunnel.analysis.syntax import names_bound_by, statements, targets_of, words_in
 from pytest_windtunnel.analysis.values import (
+    CONDITIONAL,
+    IN_BRANCH,
+    MUTED,
+    NO_DOUBT,
     NONE,
+    RETURNS_OWNER,
     TEXT,
     UNKNOWN,
     Arguments,
@@ -25,56 +33,56 @@ from pytest_windtunnel.analysis.values import (
     Doubt,
     Function,
     FunctionNode,
+    KnownDict,
+    KnownList,
     Made,
-    Many,
     Method,
     Named,
+    Place,
     Places,
+    Role,
     Scope,
-    Table,
     Vague,
     Value,
     either,
     flattened,
+    is_class,
     is_scalar,
     is_text,
     members,
     only,
 )
 
-_DEEPEST = 8
+Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+
+# How deep one walk follows calls, and how many it follows in all.
+_DEEPEST_CALL = 8
 _MOST_CALLS = 400
-_CACHED = type(functools.cache(print))
-_CHOICE = random.Random.choice
-_CONTAINERS = (Many, Table, dict, list, tuple, set, frozenset)
+# The class of a function under `functools.cache`.
+_CACHED_FUNCTION = type(functools.cache(print))
+_RANDOM_CHOICE = random.Random.choice
+_CONTAINERS = (KnownList, KnownDict, dict, list, tuple, set, frozenset)
 # What a read of something that the context lacks may raise.
-_ERRORS = (KeyError, AttributeError, RuntimeError, TypeError)
+_ERRORS_OF_ABSENCE = (KeyError, AttributeError, RuntimeError, TypeError)
 # A name in a condition which asks what is installed.
 _ABOUT_VERSIONS = re.compile(
     r"(?i)(.*_)?(version|airflow\d?|hasattr|find_spec|platform|has_\w+|available|installed)(_.*)?"
 )
-_Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
-
-
-class _Doubting:
-    """A walk's doubt for the length of a `with` block. A generator would slow the whole walk by a tenth."""
-
-    def __init__(self, walk: Interpreter, doubt: Doubt) -> None:
-        self._walk, self._before, walk.doubt = walk, walk.doubt, doubt
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *error: object) -> None:
-        self._walk.doubt = self._before
+_AFTER_UNDECIDED_OPERAND = Doubt(conditional=True, caught=True)
+_IN_HANDLER = Doubt(conditional=True, branched=True, caught=True)
 
 
 class Interpreter:
-    """Walks statements in the order in which they run, and keeps for each value the things that it may be.
+    """Walks statements in the order in which they would run, and keeps for each name the things that it may be.
 
-    `walk` starts at a block and `call` at a function. Calls into the user's code are followed with their arguments
-    bound. A subclass watches by overriding `call`, `attribute`, `item`, `use` and `escape`, and finds in `places`
-    and `doubt` where the walk stands and how sure it is to get there.
+    A walk starts at a block with `walk`, or at a function with `call`. Calls into the user's code are followed, with
+    their arguments bound. Where a condition is not known, each arm is walked and their names are merged.
+
+    Each kind of expression has a method `eval_<Node>` that gives its value. Each kind of statement has a method
+    `run_<Node>` that tells whether the next statement can be reached.
+
+    A subclass watches by overriding `call`, `attribute`, `item`, `use`, `escape` and the like. `places` tells it where
+    the walk stands, and `doubt` how sure a run is to get there.
     """
 
     # Whether a condition that is known here may be assumed to be the same in production.
@@ -85,261 +93,180 @@ class Interpreter:
         self.scope = Scope("")
         self.line = 0
         self.callers: Places = ()
-        self.doubt = Doubt()
-        # Names that some function has declared `global` or `nonlocal`.
-        self.rebound: set[str] = set()
-        # Attributes that the code has set, by the object's id and the name.
-        self.stored: dict[tuple[int, str], tuple[object, Value]] = {}
+        self.doubt = NO_DOUBT
+        # How many calls of the user's functions the walk has come to.
+        self.calls = 0
         # False once some of the user's code was called but not followed.
         self.is_complete = True
-        self.calls = 0
-        self._running: list[FunctionNode] = []
+        # The functions that the walk is in, the outermost first.
+        self.running: list[FunctionNode] = []
+        # What the innermost of them may return.
         self._returns: list[Value] = []
+        # The names that some function has declared `global` or `nonlocal`.
+        self._rebound: set[str] = set()
+        # The attributes that the code has set, by the object's id and the name.
+        self._stored: dict[tuple[int, str], Value] = {}
+        # Their objects, kept so that those ids are not given to others.
+        self._owners: list[object] = []
+
+    # Hooks that do nothing here.
 
     def escape(self, value: Value) -> None:
-        """The value goes where it cannot be followed."""
+        """Called when a value goes where it cannot be followed, so that anything may be done with it."""
 
     def use(self, value: Value, *, needed: bool) -> None:
-        """The value is formatted, or is `needed` as an operand."""
+        """Called when a value is formatted or passed on, or is `needed` for an operation that None would fail."""
+
+    def undefined(self, name: str) -> None:
+        """Called for a name that the walk has seen nothing bind."""
+
+    # Where the walk stands.
 
     @property
     def places(self) -> Places:
-        return ((self.scope.path, self.line), *self.callers)
+        return (Place(self.scope.path, self.line), *self.callers)
 
-    def doubting(self, **reasons: bool) -> _Doubting:
-        return _Doubting(self, self.doubt.adding(reasons))
+    def doubting(self, reasons: Doubt = NO_DOUBT) -> _DoubtBlock:
+        """A `with` block in which the walk has these doubts too. Any doubt that arises within it ends with it."""
+        return _DoubtBlock(self, reasons)
 
-    def value(self, node: ast.expr) -> Value:
-        return _handler(type(self), "_value_", type(node))(self, node)
+    # Conditions.
 
     def truth(self, value: Value) -> bool | None:
-        truths = {
-            bool(choice) if is_scalar(choice) else choice is Vague.SOMETHING or None for choice in value
-        }
-        return truths.pop() if len(truths) == 1 and self.trusts_conditions else None
+        """Whether the value is true, or None if that is not known."""
+        truths = set(map(_truth_of, value))
+        if len(truths) == 1 and self.trusts_conditions:
+            return truths.pop()
+        return None
 
     def condition(self, test: ast.expr) -> bool | None:
+        """Whether the test holds, or None if that is not known."""
+        if type(test) is ast.BoolOp:
+            return self._condition_of_operands(test)
         if type(test) is ast.UnaryOp and type(test.op) is ast.Not:
-            return None if (truth := self.condition(test.operand)) is None else not truth
-        if type(test) is not ast.BoolOp:
-            return self.truth(self.value(test))
+            truth = self.condition(test.operand)
+            if truth is None:
+                return None
+            return not truth
+        return self.truth(self.value(test))
+
+    def _condition_of_operands(self, test: ast.BoolOp) -> bool | None:
+        # One true operand decides an `or`, and one false operand an `and`.
         decisive = isinstance(test.op, ast.Or)
-        truth = not decisive
+        result: bool | None = not decisive
         with self.doubting():
             for operand in test.values:
-                if (own := self.condition(operand)) is decisive:
+                truth = self.condition(operand)
+                if truth is decisive:
                     return decisive
-                if own is None:
-                    truth = None
-                    self._doubt_after(operand)
+                if truth is None:
+                    result = None
+                    self._doubt_later_operands(operand)
+        return result
+
+    def _doubt_later_operands(self, undecided: ast.expr) -> None:
+        self.doubt = self.doubt.plus(_AFTER_UNDECIDED_OPERAND)
+        if _asks_version(undecided):
+            self.doubt = self.doubt.plus(MUTED)
+
+    def decide(self, test: ast.expr) -> bool | None:
+        """Whether a test that guards other code holds. If that is not known, the variables in it become vague."""
+        truth = self.condition(test)
+        if truth is None:
+            for node in ast.walk(test):
+                if type(node) is ast.Name:
+                    self._blur(node.id)
         return truth
 
-    def _doubt_after(self, operand: ast.expr) -> None:
-        """For what follows an undecided operand of `and` or `or`."""
-        self.doubt = self.doubt._replace(
-            conditional=True, caught=True, muted=self.doubt.muted or _asks_version(operand)
-        )
+    def _blur(self, name: str) -> None:
+        """Forgets what a variable holds exactly, since a condition on it may rule out some of its choices."""
+        known = self.scope.names.get(name)
+        if not known:
+            return
+        if len(known) > 1 and any(type(choice) in _CONTAINERS for choice in known):
+            self.escape(known)
+            self.scope.names[name] = UNKNOWN
+        else:
+            self.scope.names[name] = either(map(_blurred, known))
 
-    def decide(self, test: ast.expr) -> tuple[bool | None, dict[str, bool]]:
-        """A condition's truth if it is known, and the doubt that it casts on what it guards."""
-        if (truth := self.condition(test)) is not None:
-            return truth, {}
-        for node in ast.walk(test):
-            # The condition may rule out some of the things that a variable can hold.
-            if type(node) is ast.Name and (known := self.scope.names.get(node.id)):
-                is_record = len(known) > 1 and any(type(choice) in _CONTAINERS for choice in known)
-                blurred = (TEXT if is_text(choice) else (choice,) for choice in known)
-                if is_record:
-                    self.escape(known)
-                self.scope.names[node.id] = UNKNOWN if is_record else either(blurred)
-        return None, {"conditional": True, "branched": True, "muted": _asks_version(test)}
+    def doubt_behind(self, test: ast.expr) -> Doubt:
+        """The doubt about code that an undecided test guards."""
+        if _asks_version(test):
+            return IN_BRANCH.plus(MUTED)
+        return IN_BRANCH
+
+    # Names, attributes, items and operators.
 
     def lookup(self, name: str) -> Value:
         scope: Scope | None = self.scope
         while scope:
             if name in scope.names:
-                return self.resolved(scope.names[name])
+                return self._resolved(scope.names[name])
             if name in scope.live:
-                return UNKNOWN if name in self.rebound else (scope.live[name],)
+                if name in self._rebound:
+                    return UNKNOWN
+                return (scope.live[name],)
             for star in scope.stars:
-                if type(found := self.program.resolve(f"{star}.{name}")) is not Named:
-                    return self.resolved((found,))
+                found = self.program.resolve(f"{star}.{name}")
+                if type(found) is not Named:
+                    return self._resolved((found,))
             scope = scope.parent
-        return (vars(builtins)[name],) if name in vars(builtins) else self.undefined(name)
-
-    def undefined(self, name: str) -> Value:
-        """For a name that the walk has seen nothing bind."""
+        if name in vars(builtins):
+            return (vars(builtins)[name],)
+        self.undefined(name)
         return UNKNOWN
 
-    def resolved(self, value: Value) -> Value:
-        found = tuple(
-            self.program.resolve(choice.name) if type(choice) is Named else choice for choice in value
-        )
-        return self.undefer(found[0]) if type(only(found)) is Deferred else found
+    def _resolved(self, value: Value) -> Value:
+        """The value with each imported name looked up."""
+        found = []
+        for choice in value:
+            if type(choice) is Named:
+                choice = self.program.resolve(choice.name)
+            found.append(choice)
+        if len(found) == 1 and type(found[0]) is Deferred:
+            return self._read_deferred(found[0])
+        return tuple(found)
 
-    def attribute(self, owner: Any, name: str) -> Value:
-        kind = type(owner)
-        if stored := self.stored.get((id(owner), name)):
-            return stored[1]
-        if kind in _CONTAINERS or is_text(owner) or owner is Vague.TEXT:
+    def _read_deferred(self, deferred: Deferred) -> Value:
+        if deferred.value:
+            return deferred.value
+        # Set first, since the statement may refer to itself.
+        deferred.value = UNKNOWN
+        scope = deferred.scope.child()
+        # A plain interpreter, since the statement is no part of the code that a subclass watches.
+        Interpreter(self.program).walk([deferred.node], scope)
+        deferred.value = next(iter(scope.names.values()), UNKNOWN)
+        # The rest of the module may add to a container.
+        container = only(deferred.value)
+        if type(container) is KnownList:
+            container.is_exact = False
+        elif type(container) is KnownDict:
+            container.is_open = True
+        return deferred.value
+
+    def has_set(self, owner: object, name: str) -> bool:
+        """Whether the walked code has assigned to this attribute."""
+        return (id(owner), name) in self._stored
+
+    def attribute(self, owner: object, name: str) -> Value:
+        stored = self._stored.get((id(owner), name))
+        if stored:
+            return stored
+        if type(owner) in _CONTAINERS or is_text(owner) or owner is Vague.TEXT:
             return (Method(owner, name),)
-        if kind is Named or issubclass(kind, ModuleType):
-            return self.resolved((Named(f"{owner.name if kind is Named else owner.__name__}.{name}"),))
-        if kind is Scope:
-            return self.resolved((Named(f"{module_name(owner)}.{name}"),))
-        if kind is Made:
-            return (self._member(owner.maker, name, owner),)
-        if kind is Class:
-            return (self._member(owner, name, None),)
-        if kind in (Vague, Function, Bound, Method) or is_scalar(owner):
+        module = _dotted_name_of_module(owner)
+        if module is not None:
+            return self._resolved((Named(f"{module}.{name}"),))
+        if type(owner) is Made:
+            return (class_member(owner.maker, name, owner),)
+        if type(owner) is Class:
+            return (class_member(owner, name, None),)
+        if type(owner) in (Vague, Function, Bound, Method) or is_scalar(owner):
             return UNKNOWN
         return (live_attribute(owner, name),)
 
-    def _member(self, cls: Any, name: str, instance: Made | None) -> Any:
-        if type(cls) is Named:
-            return Named(f"{cls.name}.{name}")
-        if type(cls) is not Class:
-            return live_attribute(cls, name, instance) if issubclass(type(cls), type) else Vague.ANYTHING
-        for node in cls.node.body:
-            if isinstance(node, ast.FunctionDef) and node.name == name:
-                function, kinds = (
-                    Function(node, cls.scope),
-                    {getattr(d, "id", "") for d in node.decorator_list},
-                )
-                if "classmethod" in kinds:
-                    return Bound(function, cls)
-                if "property" in kinds:
-                    return Vague.ANYTHING
-                return Bound(function, instance) if instance and "staticmethod" not in kinds else function
-        inherited = (self._member(base, name, instance) for base in cls.bases)
-        return next((member for member in inherited if member is not Vague.ANYTHING), Vague.ANYTHING)
-
-    def item(self, owner: Any, key: Value) -> Value:
+    def item(self, owner: object, key: Value) -> Value:
         return operations.item(owner, key)
-
-    def _value_other(self, node: ast.expr) -> Value:
-        for child in ast.iter_child_nodes(node):
-            if isinstance(child, ast.expr):
-                self.escape(self.value(child))
-        return UNKNOWN
-
-    def _value_Constant(self, node: ast.Constant) -> Value:
-        return (node.value,)
-
-    def _value_Name(self, node: ast.Name) -> Value:
-        return self.lookup(node.id)
-
-    def _value_Attribute(self, node: ast.Attribute) -> Value:
-        owners = self.value(node.value)
-        self.line = node.end_lineno or node.lineno
-        return either([self.attribute(owner, node.attr) for owner in owners])
-
-    def _value_Subscript(self, node: ast.Subscript) -> Value:
-        owners, key = self.value(node.value), self.value(node.slice)
-        self.line = node.lineno
-        self.use(owners, needed=True)
-        if type(node.slice) is ast.Slice:
-            self.escape(owners)
-            return UNKNOWN
-        return either([self.item(owner, key) for owner in owners])
-
-    def _value_Await(self, node: ast.Await) -> Value:
-        return self.value(node.value)
-
-    def _value_NamedExpr(self, node: ast.NamedExpr) -> Value:
-        self.bind(node.target, value := self.value(node.value))
-        return value
-
-    def _value_Lambda(self, node: ast.Lambda) -> Value:
-        return (Function(node, self.scope),)
-
-    def _value_JoinedStr(self, node: ast.JoinedStr) -> Value:
-        parts = [self.value(part) for part in node.values]
-        return operations.compute(lambda *texts: "".join(map(str, texts)), parts, TEXT)
-
-    def _value_FormattedValue(self, node: ast.FormattedValue) -> Value:
-        self.use(value := self.value(node.value), needed=node.format_spec is not None)
-        return TEXT if node.format_spec or node.conversion != -1 else value
-
-    def _value_List(self, node: ast.List | ast.Tuple | ast.Set) -> Value:
-        items = [members(self.value(e.value)) if type(e) is ast.Starred else self.value(e) for e in node.elts]
-        return (Many(items, is_exact=ast.Starred not in map(type, node.elts)),)
-
-    _value_Tuple = _value_Set = _value_List
-
-    def _value_Dict(self, node: ast.Dict) -> Value:
-        table = Table({})
-        for key_node, value_node in zip(node.keys, node.values, strict=True):
-            key, value = only(self.value(key_node)) if key_node else None, self.value(value_node)
-            if key_node is None:
-                self.spread(table, value)
-            elif is_scalar(key):
-                table.items[key] = value  # type: ignore[index]
-            else:
-                table.is_open = True
-                self.escape(value)
-        return (table,)
-
-    def spread(self, table: Table, value: Value) -> None:
-        source = only(value)
-        if type(source) is Table:
-            table.items |= source.items
-            table.is_open |= source.is_open
-            table.role = source.role if source.role == "context" else table.role
-        else:
-            table.is_open = True
-            self.escape(value)
-
-    def _value_ListComp(self, node: _Comprehension) -> Value:
-        outer, self.scope = self.scope, self.scope.child()
-        with self.doubting(conditional=True):
-            for generator in node.generators:
-                self.bind(generator.target, members(self.value(generator.iter)))
-                if any(self.decide(test)[0] is False for test in generator.ifs):
-                    made: Value = ()
-                    break
-            else:
-                if isinstance(node, ast.DictComp):
-                    self.value(node.key)
-                made = self.value(node.value if isinstance(node, ast.DictComp) else node.elt)
-        self.scope = outer
-        if isinstance(node, ast.DictComp):
-            self.escape(made)
-            return UNKNOWN
-        return (Many([made] if made else [], is_exact=False),)
-
-    _value_SetComp = _value_GeneratorExp = _value_DictComp = _value_ListComp
-
-    def _value_IfExp(self, node: ast.IfExp) -> Value:
-        truth, reasons = self.decide(node.test)
-        arms = [node.body, node.orelse] if truth is None else [node.body if truth else node.orelse]
-        with self.doubting(**reasons):
-            return either([self.value(arm) for arm in arms])
-
-    def _value_BoolOp(self, node: ast.BoolOp) -> Value:
-        decisive = isinstance(node.op, ast.Or)
-        found: list[Value] = []
-        with self.doubting():
-            for operand in node.values[:-1]:
-                value = self.value(operand)
-                if self.truth(value) is decisive:
-                    return (decisive,) if found else value
-                if self.truth(value) is None:
-                    found.append(
-                        tuple(choice for choice in value if self.truth((choice,)) is not (not decisive))
-                    )
-                    self._doubt_after(operand)
-            return either([*found, self.value(node.values[-1])])
-
-    def _value_UnaryOp(self, node: ast.UnaryOp) -> Value:
-        value = self.value(node.operand)
-        if isinstance(node.op, ast.Not):
-            return UNKNOWN if (truth := self.truth(value)) is None else (not truth,)
-        return operations.compute(lambda x: -x, [value]) if isinstance(node.op, ast.USub) else UNKNOWN
-
-    def _value_Compare(self, node: ast.Compare) -> Value:
-        left, *rights = (self.value(side) for side in (node.left, *node.comparators))
-        return self.compare(node.ops[0], left, rights[0]) if len(rights) == 1 else UNKNOWN
 
     def compare(self, kind: ast.cmpop, left: Value, right: Value) -> Value:
         return operations.compare(kind, left, right)
@@ -347,410 +274,801 @@ class Interpreter:
     def combine(self, kind: ast.operator, left: Value, right: Value) -> Value:
         return operations.combine(kind, left, right)
 
-    def _value_BinOp(self, node: ast.BinOp) -> Value:
+    # Expressions.
+
+    def value(self, node: ast.expr) -> Value:
+        return _method_for(type(self), "eval_", type(node))(self, node)
+
+    def eval_other(self, node: ast.expr) -> Value:
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.expr):
+                self.escape(self.value(child))
+        return UNKNOWN
+
+    def eval_Constant(self, node: ast.Constant) -> Value:
+        return (node.value,)
+
+    def eval_Name(self, node: ast.Name) -> Value:
+        return self.lookup(node.id)
+
+    def eval_Attribute(self, node: ast.Attribute) -> Value:
+        owners = self.value(node.value)
+        self.line = node.end_lineno or node.lineno
+        return either([self.attribute(owner, node.attr) for owner in owners])
+
+    def eval_Subscript(self, node: ast.Subscript) -> Value:
+        owners = self.value(node.value)
+        key = self.value(node.slice)
+        self.line = node.lineno
+        self.use(owners, needed=True)
+        if type(node.slice) is ast.Slice:
+            self.escape(owners)
+            return UNKNOWN
+        return either([self.item(owner, key) for owner in owners])
+
+    def eval_Await(self, node: ast.Await) -> Value:
+        return self.value(node.value)
+
+    def eval_NamedExpr(self, node: ast.NamedExpr) -> Value:
+        value = self.value(node.value)
+        self.bind(node.target, value)
+        return value
+
+    def eval_Lambda(self, node: ast.Lambda) -> Value:
+        return (Function(node, self.scope),)
+
+    def eval_JoinedStr(self, node: ast.JoinedStr) -> Value:
+        parts = [self.value(part) for part in node.values]
+        return operations.compute(_joined, parts, TEXT)
+
+    def eval_FormattedValue(self, node: ast.FormattedValue) -> Value:
+        value = self.value(node.value)
+        has_format = node.format_spec is not None
+        has_conversion = node.conversion != -1
+        self.use(value, needed=has_format)
+        if has_format or has_conversion:
+            return TEXT
+        return value
+
+    def eval_List(self, node: ast.List | ast.Tuple | ast.Set) -> Value:
+        built = KnownList([])
+        for element in node.elts:
+            if type(element) is ast.Starred:
+                built.items.append(members(self.value(element.value)))
+                built.is_exact = False
+            else:
+                built.items.append(self.value(element))
+        return (built,)
+
+    eval_Tuple = eval_Set = eval_List
+
+    def eval_Dict(self, node: ast.Dict) -> Value:
+        built = KnownDict({})
+        for key_node, value_node in zip(node.keys, node.values, strict=True):
+            if key_node is None:
+                self._spread_into(built, self.value(value_node))
+                continue
+            key = only(self.value(key_node))
+            value = self.value(value_node)
+            if is_scalar(key):
+                built.items[key] = value
+            else:
+                built.is_open = True
+                self.escape(value)
+        return (built,)
+
+    def _spread_into(self, target: KnownDict, value: Value) -> None:
+        """Adds what `**value` gives to a dict, or to the keywords of a call."""
+        source = only(value)
+        if type(source) is not KnownDict:
+            target.is_open = True
+            self.escape(value)
+            return
+        target.items.update(source.items)
+        if source.is_open:
+            target.is_open = True
+        if source.role is Role.CONTEXT:
+            target.role = Role.CONTEXT
+
+    def eval_ListComp(self, node: Comprehension) -> Value:
+        outer = self.scope
+        self.scope = outer.child()
+        with self.doubting(CONDITIONAL):
+            element = self._element_of(node)
+        self.scope = outer
+        if isinstance(node, ast.DictComp):
+            self.escape(element)
+            return UNKNOWN
+        if element:
+            return (KnownList([element], is_exact=False),)
+        return (KnownList([], is_exact=False),)
+
+    eval_SetComp = eval_GeneratorExp = eval_DictComp = eval_ListComp
+
+    def _element_of(self, node: Comprehension) -> Value:
+        """What one turn of a comprehension gives. It has no choices if a filter lets nothing through."""
+        for generator in node.generators:
+            self.bind(generator.target, members(self.value(generator.iter)))
+            for test in generator.ifs:
+                if self.decide(test) is False:
+                    return ()
+        if isinstance(node, ast.DictComp):
+            self.value(node.key)
+            return self.value(node.value)
+        return self.value(node.elt)
+
+    def eval_IfExp(self, node: ast.IfExp) -> Value:
+        truth = self.decide(node.test)
+        if truth is None:
+            with self.doubting(self.doubt_behind(node.test)):
+                return either([self.value(node.body), self.value(node.orelse)])
+        if truth:
+            return either([self.value(node.body)])
+        return either([self.value(node.orelse)])
+
+    def eval_BoolOp(self, node: ast.BoolOp) -> Value:
+        # One true operand ends an `or`, and one false operand an `and`.
+        decisive = isinstance(node.op, ast.Or)
+        *earlier, last = node.values
+        results: list[Value] = []
+        with self.doubting():
+            for operand in earlier:
+                value = self.value(operand)
+                truth = self.truth(value)
+                if truth is None:
+                    results.append(self._choices_that_may_be(decisive, value))
+                    self._doubt_later_operands(operand)
+                elif truth is decisive:
+                    if results:
+                        return (decisive,)
+                    return value
+            results.append(self.value(last))
+        return either(results)
+
+    def _choices_that_may_be(self, truth: bool, value: Value) -> Value:
+        return tuple(choice for choice in value if self.truth((choice,)) in (truth, None))
+
+    def eval_UnaryOp(self, node: ast.UnaryOp) -> Value:
+        value = self.value(node.operand)
+        if isinstance(node.op, ast.USub):
+            return operations.compute(operator.neg, [value])
+        if isinstance(node.op, ast.Not):
+            truth = self.truth(value)
+            if truth is not None:
+                return (not truth,)
+        return UNKNOWN
+
+    def eval_Compare(self, node: ast.Compare) -> Value:
+        left = self.value(node.left)
+        rights = [self.value(side) for side in node.comparators]
+        if len(rights) > 1:
+            return UNKNOWN
+        return self.compare(node.ops[0], left, rights[0])
+
+    def eval_BinOp(self, node: ast.BinOp) -> Value:
         # In a loop, since generated code may add up more terms than the stack has room for.
-        chain = [node]
-        while type(inner := chain[-1].left) is ast.BinOp:
-            chain.append(inner)
-        result = self.value(chain[-1].left)
-        for step in reversed(chain):
-            left, right = result, self.value(step.right)
-            self.use((*left, *right), needed=not isinstance(step.op, ast.Mod))
-            result = (
-                right if isinstance(step.op, ast.RShift | ast.LShift) else self.combine(step.op, left, right)
-            )
-            if result[0] is Vague.ANYTHING:
-                self.escape((*left, *right))
+        steps = []
+        first: ast.expr = node
+        while type(first) is ast.BinOp:
+            steps.append(first)
+            first = first.left
+        result = self.value(first)
+        for step in reversed(steps):
+            result = self._apply(step.op, result, self.value(step.right))
         return result
 
-    def _value_Call(self, node: ast.Call) -> Value:
-        callees, arguments = self.value(node.func), Arguments()
-        for argument in node.args:
-            value = self.value(argument.value if type(argument) is ast.Starred else argument)
-            if type(argument) is not ast.Starred and not arguments.is_open:
-                arguments.positional.append(value)
-            elif type(many := only(value)) is Many and many.is_exact and not arguments.is_open:
-                arguments.positional += many.items
-            else:
-                arguments.is_open = True
-                self.escape(value)
-        for keyword in node.keywords:
-            if keyword.arg:
-                arguments.named.items[keyword.arg] = self.value(keyword.value)
-            else:
-                self.spread(arguments.named, self.value(keyword.value))
+    def _apply(self, kind: ast.operator, left: Value, right: Value) -> Value:
+        # `%` formats None without an error.
+        self.use(left + right, needed=not isinstance(kind, ast.Mod))
+        # Between tasks, `>>` and `<<` give their right side.
+        result = right
+        if not isinstance(kind, ast.RShift | ast.LShift):
+            result = self.combine(kind, left, right)
+        if result[0] is Vague.ANYTHING:
+            self.escape(left + right)
+        return result
+
+    def eval_Call(self, node: ast.Call) -> Value:
+        callees = self.value(node.func)
+        arguments = self._arguments_of(node)
+        doubt = NO_DOUBT
+        if len(callees) > 1:
+            doubt = CONDITIONAL
         results = []
-        with self.doubting(conditional=len(callees) > 1):
+        with self.doubting(doubt):
             for callee in callees:
                 self.line = node.lineno
                 results.append(self.call(callee, arguments))
         return either(results)
 
-    def run(self, body: Iterable[ast.stmt]) -> bool:
-        """Whether the end of the block can be reached."""
-        for node in body:
-            self.line = node.lineno
-            if _handler(type(self), "_run_", type(node))(self, node) is False:
-                return False
-        return True
+    def _arguments_of(self, call: ast.Call) -> Arguments:
+        arguments = Arguments()
+        for node in call.args:
+            if type(node) is ast.Starred:
+                self._add_starred(arguments, self.value(node.value))
+            elif arguments.is_open:
+                # Its position is not known.
+                self.escape(self.value(node))
+            else:
+                arguments.positional.append(self.value(node))
+        for keyword in call.keywords:
+            value = self.value(keyword.value)
+            if keyword.arg:
+                arguments.named.items[keyword.arg] = value
+            else:
+                self._spread_into(arguments.named, value)
+        return arguments
+
+    def _add_starred(self, arguments: Arguments, value: Value) -> None:
+        sequence = only(value)
+        if type(sequence) is KnownList and sequence.is_exact and not arguments.is_open:
+            arguments.positional += sequence.items
+        else:
+            arguments.is_open = True
+            self.escape(value)
+
+    # Assignment.
 
     def bind(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Name):
             self.scope.names[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            many = only(value)
-            fits = type(many) is Many and many.is_exact and len(many.items) == len(target.elts)
-            if not fits:
-                self.escape(value)
-            for index, element in enumerate(target.elts):
-                self.bind(element, many.items[index] if fits else UNKNOWN)
+            self._unpack(target.elts, value)
         elif isinstance(target, ast.Starred):
             self.bind(target.value, UNKNOWN)
-        elif isinstance(target, ast.Attribute | ast.Subscript):
-            self._store(self.value(target.value), target, value)
+        elif isinstance(target, ast.Attribute):
+            self._set_attribute(target, value)
+        elif isinstance(target, ast.Subscript):
+            self._set_item(target, value)
 
-    def _store(self, owners: Value, target: ast.Attribute | ast.Subscript, value: Value) -> None:
-        self.escape(value)
-        key = only(self.value(target.slice)) if isinstance(target, ast.Subscript) else target.attr
-        for owner in owners:
-            if isinstance(target, ast.Attribute) and type(owner) is not Vague:
-                self.stored[id(owner), key] = (
-                    owner,
-                    either([value, UNKNOWN if self.doubt.conditional else ()]),
-                )
-            elif type(owner) is Table and is_scalar(key):
-                is_replaced = len(owners) == 1 and not self.doubt.conditional
-                owner.items[key] = either([value, () if is_replaced else owner.items.get(key, ())])
-            elif type(owner) is Table:
-                owner.is_open = True
-            elif type(owner) is Many:
-                owner.items, owner.is_exact = [UNKNOWN], False
-
-    def _run_other(self, node: ast.stmt) -> bool:
-        for child in ast.iter_child_nodes(node):
-            if isinstance(child, ast.expr) and not isinstance(node, ast.Delete):
-                self.value(child)
-        return not isinstance(node, ast.Raise | ast.Continue | ast.Break)
-
-    def _run_Expr(self, node: ast.Expr) -> None:
-        if type(node.value) is not ast.Constant:
-            self.value(node.value)
-
-    def _run_Return(self, node: ast.Return) -> bool:
-        self._returns.append(self.value(node.value) if node.value else NONE)
-        return False
-
-    def _run_Import(self, node: ast.Import | ast.ImportFrom) -> None:
-        self.scope.names |= imported(node, self.scope)
-
-    _run_ImportFrom = _run_Import
-
-    def _run_Global(self, node: ast.Global | ast.Nonlocal) -> None:
-        self.rebound.update(node.names)
-        scope: Scope | None = self.scope
-        while scope:
-            scope.names |= {
-                name: UNKNOWN for name in node.names if scope is self.scope or name in scope.names
-            }
-            scope = scope.parent
-
-    _run_Nonlocal = _run_Global
-
-    def _run_Assign(self, node: ast.Assign | ast.AnnAssign) -> None:
-        if node.value:
-            value = self.value(node.value)
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                self.bind(target, value)
-
-    _run_AnnAssign = _run_Assign
-
-    def _run_AugAssign(self, node: ast.AugAssign) -> None:
-        self.bind(node.target, self.value(ast.BinOp(node.target, node.op, node.value)))
-
-    def _run_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
-        decorators = tuple(choice for decorator in node.decorator_list for choice in self.value(decorator))
-        self.scope.names[node.name] = (Function(node, self.scope, decorators),)
-
-    _run_AsyncFunctionDef = _run_FunctionDef
-
-    def _run_ClassDef(self, node: ast.ClassDef) -> None:
-        bases = tuple(choice for base in node.bases for choice in self.value(base))
-        self.scope.names[node.name] = (Class(node, self.scope, bases),)
-
-    def _run_If(self, node: ast.If) -> bool:
-        truth, reasons = self.decide(node.test)
-        if truth is not None:
-            return self.run(node.body if truth else node.orelse)
-        return self._branch([node.body, node.orelse], reasons)
-
-    def _run_Match(self, node: ast.Match) -> bool:
-        subject = only(self.value(node.subject))
-        arms, is_exhaustive = [], False
-        for case in node.cases:
-            pattern = case.pattern
-            for part in ast.walk(pattern):
-                if name := getattr(part, "name", None) or getattr(part, "rest", None):
-                    self.scope.names[name] = UNKNOWN
-            wanted = (
-                only(self.value(pattern.value)) if isinstance(pattern, ast.MatchValue) else Vague.ANYTHING
-            )
-            is_known = is_scalar(subject) and is_scalar(wanted) and self.trusts_conditions
-            if not is_exhaustive and (not is_known or subject == wanted):
-                arms.append(case.body)
-                is_default = isinstance(pattern, ast.MatchAs) and not pattern.pattern
-                is_exhaustive = (is_known or is_default) and not case.guard
-        return self._branch(arms if is_exhaustive else [*arms, []], {"conditional": True, "branched": True})
-
-    def _branch(self, arms: list[list[ast.stmt]], reasons: dict[str, bool]) -> bool:
-        """Runs each from the same start, and merges the names of those that go on."""
-        start, ends = self.scope.names, []
-        for arm in arms:
-            self.scope.names = dict(start)
-            with self.doubting(**reasons):
-                goes_on = self.run(arm)
-            if goes_on:
-                ends.append(self.scope.names)
-        self.scope.names = {
-            name: _merged([end[name] for end in ends if name in end]) for name in set().union(*ends)
-        }
-        if any(
-            isinstance(statement, ast.Return | ast.Continue | ast.Break)
-            for arm in arms
-            for statement in statements(arm)
-        ):
-            # What follows is the other arm in all but indentation.
-            self.doubt = self.doubt.adding(reasons)
-        return bool(ends)
-
-    def _run_For(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
-        # What one turn sets, the next may read.
-        for inner in statements(node.body, into_definitions=False):
-            for target in getattr(inner, "targets", None) or [getattr(inner, "target", None)]:
-                if isinstance(target, ast.Name) and target.id in self.scope.names:
-                    self.escape(self.scope.names[target.id])
-                    self.scope.names[target.id] = UNKNOWN
-        if isinstance(node, ast.While):
-            self.decide(node.test)
+    def _unpack(self, targets: list[ast.expr], value: Value) -> None:
+        sequence = only(value)
+        if type(sequence) is KnownList and sequence.is_exact and len(sequence.items) == len(targets):
+            parts = sequence.items
         else:
-            self.bind(node.target, members(self.value(node.iter)))
-        self._branch([node.body, []], {"conditional": True})
-        self._branch([node.orelse, []], {})
+            self.escape(value)
+            parts = [UNKNOWN] * len(targets)
+        for target, part in zip(targets, parts, strict=True):
+            self.bind(target, part)
 
-    _run_AsyncFor = _run_While = _run_For
+    def _set_attribute(self, target: ast.Attribute, value: Value) -> None:
+        owners = self.value(target.value)
+        self.escape(value)
+        possible = [value]
+        if self.doubt.conditional:
+            possible.append(UNKNOWN)
+        for owner in owners:
+            if type(owner) is not Vague:
+                self._stored[id(owner), target.attr] = either(possible)
+                self._owners.append(owner)
 
-    def _run_With(self, node: ast.With | ast.AsyncWith) -> bool:
-        suppresses = False
-        for item in node.items:
-            value = self.value(item.context_expr)
-            suppresses |= "suppress" in _words(getattr(item.context_expr, "func", None))
-            if item.optional_vars:
-                self.bind(item.optional_vars, value if type(only(value)) is Made else UNKNOWN)
-        if suppresses:
-            outer, self.doubt = self.doubt, self.doubt._replace(swallowed=(BaseException,))
-            goes_on = self._branch([node.body, []], {"caught": True})
-            self.doubt = self.doubt._replace(swallowed=outer.swallowed)
-            return goes_on
-        return self.run(node.body)
+    def _set_item(self, target: ast.Subscript, value: Value) -> None:
+        owners = self.value(target.value)
+        self.escape(value)
+        key = only(self.value(target.slice))
+        is_sure = len(owners) == 1 and not self.doubt.conditional
+        for owner in owners:
+            if type(owner) is KnownList:
+                owner.items = [UNKNOWN]
+                owner.is_exact = False
+            elif type(owner) is KnownDict:
+                if not is_scalar(key):
+                    owner.is_open = True
+                elif is_sure:
+                    owner.items[key] = either([value])
+                else:
+                    owner.items[key] = either([value, owner.items.get(key, ())])
 
-    _run_AsyncWith = _run_With
-
-    def _run_Try(self, node: ast.Try) -> bool:
-        swallowed = [
-            _as_exception(handled)
-            for handler in node.handlers
-            if not isinstance(handler.body[-1], ast.Raise)
-            for handled in (flattened(self.value(handler.type)) if handler.type else [BaseException])
-        ]
-        before, outer = dict(self.scope.names), self.doubt
-        caught = outer.caught or any(issubclass(error, tuple(swallowed)) for error in _ERRORS)
-        self.doubt = outer._replace(caught=caught, swallowed=(*outer.swallowed, *swallowed))
-        goes_on = self.run(node.body)
-        self.doubt = self.doubt._replace(caught=outer.caught, swallowed=outer.swallowed)
-        goes_on = goes_on and self.run(node.orelse)
-        for handler in node.handlers:
-            names = self.scope.names
-            self.scope.names = {**before, **names, handler.name or "": UNKNOWN}
-            # A fallback import is for another version.
-            is_fallback = bool(_words(handler.type) & {"ImportError", "ModuleNotFoundError"})
-            with self.doubting(conditional=True, branched=True, caught=True, muted=is_fallback):
-                recovers = self.run(handler.body)
-            if recovers and not is_fallback:
-                names = {
-                    name: either([value, names.get(name, ())]) for name, value in self.scope.names.items()
-                }
-            self.scope.names, goes_on = names, goes_on or recovers
-        return self.run(node.finalbody) and goes_on
-
-    _run_TryStar = _run_Try
+    # Statements.
 
     def walk(self, body: Sequence[ast.stmt], scope: Scope) -> None:
         self.scope = scope
         self.run(body)
 
+    def run(self, body: Iterable[ast.stmt]) -> bool:
+        """Walks a block, and tells whether its end can be reached."""
+        for node in body:
+            self.line = node.lineno
+            if not _method_for(type(self), "run_", type(node))(self, node):
+                return False
+        return True
+
+    def run_other(self, node: ast.stmt) -> bool:
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.expr):
+                self.value(child)
+        return not isinstance(node, ast.Raise | ast.Continue | ast.Break)
+
+    def run_Delete(self, node: ast.Delete) -> bool:
+        # Its targets are not read.
+        return True
+
+    def run_Expr(self, node: ast.Expr) -> bool:
+        # A docstring is no value.
+        if type(node.value) is not ast.Constant:
+            self.value(node.value)
+        return True
+
+    def run_Return(self, node: ast.Return) -> bool:
+        result = NONE
+        if node.value:
+            result = self.value(node.value)
+        self._returns.append(result)
+        return False
+
+    def run_Import(self, node: ast.Import | ast.ImportFrom) -> bool:
+        self.scope.names.update(imported_names(node, self.scope))
+        return True
+
+    run_ImportFrom = run_Import
+
+    def run_Global(self, node: ast.Global | ast.Nonlocal) -> bool:
+        self._rebound.update(node.names)
+        for name in node.names:
+            self.scope.names[name] = UNKNOWN
+            outer = self.scope.parent
+            while outer:
+                if name in outer.names:
+                    outer.names[name] = UNKNOWN
+                outer = outer.parent
+        return True
+
+    run_Nonlocal = run_Global
+
+    def run_Assign(self, node: ast.Assign | ast.AnnAssign) -> bool:
+        if node.value:
+            value = self.value(node.value)
+            for target in targets_of(node):
+                self.bind(target, value)
+        return True
+
+    run_AnnAssign = run_Assign
+
+    def run_AugAssign(self, node: ast.AugAssign) -> bool:
+        result = self.value(ast.BinOp(node.target, node.op, node.value))
+        self.bind(node.target, result)
+        return True
+
+    def run_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+        decorators = self._choices_of_all(node.decorator_list)
+        self.scope.names[node.name] = (Function(node, self.scope, decorators),)
+        return True
+
+    run_AsyncFunctionDef = run_FunctionDef
+
+    def run_ClassDef(self, node: ast.ClassDef) -> bool:
+        bases = self._choices_of_all(node.bases)
+        self.scope.names[node.name] = (Class(node, self.scope, bases),)
+        return True
+
+    def _choices_of_all(self, nodes: list[ast.expr]) -> Value:
+        choices: Value = ()
+        for node in nodes:
+            choices += self.value(node)
+        return choices
+
+    def run_If(self, node: ast.If) -> bool:
+        truth = self.decide(node.test)
+        if truth is None:
+            return self._run_arms([node.body, node.orelse], self.doubt_behind(node.test))
+        if truth:
+            return self.run(node.body)
+        return self.run(node.orelse)
+
+    def run_Match(self, node: ast.Match) -> bool:
+        subject = only(self.value(node.subject))
+        arms = []
+        is_exhaustive = False
+        for case in node.cases:
+            matches = self._matches(subject, case.pattern)
+            if matches is not False and not is_exhaustive:
+                arms.append(case.body)
+                is_exhaustive = matches is True and not case.guard
+        if not is_exhaustive:
+            arms.append([])
+        return self._run_arms(arms, IN_BRANCH)
+
+    def _matches(self, subject: object, pattern: ast.pattern) -> bool | None:
+        """Whether the pattern of a `case` matches, or None if that is not known. Its names are bound either way."""
+        for part in ast.walk(pattern):
+            for name in names_bound_by(part):
+                self.scope.names[name] = UNKNOWN
+        if isinstance(pattern, ast.MatchAs) and not pattern.pattern:
+            return True
+        if isinstance(pattern, ast.MatchValue):
+            wanted = only(self.value(pattern.value))
+            if is_scalar(subject) and is_scalar(wanted) and self.trusts_conditions:
+                return subject == wanted
+        return None
+
+    def _run_arms(self, arms: list[list[ast.stmt]], reasons: Doubt) -> bool:
+        """Walks blocks of which one runs, each from the same start, and merges the names of those that go on."""
+        start = self.scope.names
+        ends = []
+        for arm in arms:
+            self.scope.names = dict(start)
+            with self.doubting(reasons):
+                goes_on = self.run(arm)
+            if goes_on:
+                ends.append(self.scope.names)
+        self.scope.names = _merged(ends)
+        if any(map(_may_leave_early, arms)):
+            # What follows is then another arm in all but indentation.
+            self.doubt = self.doubt.plus(reasons)
+        return bool(ends)
+
+    def run_For(self, node: ast.For | ast.AsyncFor | ast.While) -> bool:
+        self._forget_names_set_in(node.body)
+        if isinstance(node, ast.While):
+            self.decide(node.test)
+        else:
+            self.bind(node.target, members(self.value(node.iter)))
+        self._run_arms([node.body, []], CONDITIONAL)
+        self._run_arms([node.orelse, []], NO_DOUBT)
+        return True
+
+    run_AsyncFor = run_While = run_For
+
+    def _forget_names_set_in(self, loop_body: list[ast.stmt]) -> None:
+        """A loop's body is walked once, but what one turn sets, the next may read."""
+        for statement in statements(loop_body, into_definitions=False):
+            for target in targets_of(statement):
+                if isinstance(target, ast.Name) and target.id in self.scope.names:
+                    self.escape(self.scope.names[target.id])
+                    self.scope.names[target.id] = UNKNOWN
+
+    def run_With(self, node: ast.With | ast.AsyncWith) -> bool:
+        for item in node.items:
+            manager = self.value(item.context_expr)
+            # An instance is taken to give itself from `__enter__`, as a Dag does.
+            if type(only(manager)) is not Made:
+                manager = UNKNOWN
+            if item.optional_vars:
+                self.bind(item.optional_vars, manager)
+        if not any(map(_suppresses, node.items)):
+            return self.run(node.body)
+        outer = self.doubt
+        self.doubt = outer._replace(swallowed=(BaseException,))
+        goes_on = self._run_arms([node.body, []], Doubt(caught=True))
+        self.doubt = self.doubt._replace(swallowed=outer.swallowed)
+        return goes_on
+
+    run_AsyncWith = run_With
+
+    def run_Try(self, node: ast.Try) -> bool:
+        swallowed = self._swallowed_by(node.handlers)
+        caught = any(issubclass(error, swallowed) for error in _ERRORS_OF_ABSENCE)
+        names_before = dict(self.scope.names)
+        outer = self.doubt
+        self.doubt = outer.plus(Doubt(caught=caught, swallowed=swallowed))
+        goes_on = self.run(node.body)
+        # Only the handlers' part of the doubt ends here. An early return in the body casts one that lasts.
+        self.doubt = self.doubt._replace(caught=outer.caught, swallowed=outer.swallowed)
+        if goes_on:
+            goes_on = self.run(node.orelse)
+        for handler in node.handlers:
+            if self._run_handler(handler, names_before):
+                goes_on = True
+        return self.run(node.finalbody) and goes_on
+
+    run_TryStar = run_Try
+
+    def _swallowed_by(self, handlers: list[ast.ExceptHandler]) -> tuple[type, ...]:
+        """The classes of the exceptions that these handlers catch and do not raise again."""
+        swallowed: list[type] = []
+        for handler in handlers:
+            if isinstance(handler.body[-1], ast.Raise):
+                continue
+            if handler.type:
+                swallowed += map(_as_exception, flattened(self.value(handler.type)))
+            else:
+                swallowed.append(BaseException)
+        return tuple(swallowed)
+
+    def _run_handler(self, handler: ast.ExceptHandler, names_before: dict[str, Value]) -> bool:
+        """Walks an `except` block, and tells whether the code after the `try` can be reached through it."""
+        names_after_body = self.scope.names
+        self.scope.names = names_before | names_after_body
+        if handler.name:
+            self.scope.names[handler.name] = UNKNOWN
+        # A fallback import is for another version, and its names are not those that a run here gets.
+        is_fallback = _handles_import_errors(handler)
+        with self.doubting(_IN_HANDLER._replace(muted=is_fallback)):
+            recovers = self.run(handler.body)
+        if recovers and not is_fallback:
+            for name, value in self.scope.names.items():
+                self.scope.names[name] = either([value, names_after_body.get(name, ())])
+        else:
+            self.scope.names = names_after_body
+        return recovers
+
+    # Calls.
+
     def call(self, callee: Any, arguments: Arguments) -> Value:
+        """The result of a call. It is followed if it leads into the user's code."""
         kind = type(callee)
         if kind is Method:
-            return self._method(callee.owner, callee.name, arguments)
-        if kind is MethodType and callee.__func__ is _CHOICE:
-            return members(arguments.get(0, "seq", UNKNOWN))
-        if kind in (Bound, MethodType):
-            function, owner = (
-                (callee.function, callee.owner) if kind is Bound else (callee.__func__, callee.__self__)
-            )
-            return self.call(function, arguments.after((owner,)))
+            return self._call_builtin_method(callee, arguments)
+        if kind is Bound:
+            return self.call(callee.function, arguments.after((callee.owner,)))
+        if kind is MethodType:
+            return self._call_live_method(callee, arguments)
         if kind is functools.partial:
-            named = {name: (given,) for name, given in callee.keywords.items()} | arguments.named.items
-            arguments = replace(arguments, named=replace(arguments.named, items=named))
-            return self.call(callee.func, arguments.after(*((given,) for given in callee.args)))
+            return self.call(callee.func, _with_partial_arguments(callee, arguments))
         if kind is Function:
-            return self.enter(callee, Arguments(is_open=True) if callee.decorators else arguments, None)
-        if kind is FunctionType and (function := self.program.function(callee)):
-            return self.enter(function, arguments, callee)
-        if kind in (FunctionType, _CACHED) and self._is_the_users(inner := vars(callee).get("__wrapped__")):
+            if callee.decorators:
+                # They may call it with anything.
+                arguments = Arguments(is_open=True)
+            return self.enter(callee, arguments, None)
+        if kind is FunctionType or kind is _CACHED_FUNCTION:
+            return self._call_live_function(callee, arguments)
+        if kind is Class or is_class(callee):
+            return self._construct(callee, arguments)
+        return self._call_object(callee, arguments)
+
+    def _call_builtin_method(self, method: Method, arguments: Arguments) -> Value:
+        if method.name == RETURNS_OWNER:
+            return (method.owner,)
+        if not _is_fully_modelled(method):
+            # The owner's members, or the arguments, now come and go unseen.
+            escaping = arguments.everything()
+            if type(method.owner) is KnownList or method.name in ("values", "items", "copy"):
+                escaping = (method.owner, *escaping)
+            self.escape(escaping)
+        return operations.call_method(method.owner, method.name, arguments)
+
+    def _call_live_method(self, method: MethodType, arguments: Arguments) -> Value:
+        if method.__func__ is _RANDOM_CHOICE:
+            return members(arguments.get(0, "seq", UNKNOWN))
+        return self.call(method.__func__, arguments.after((method.__self__,)))
+
+    def _call_live_function(self, live: object, arguments: Arguments) -> Value:
+        if type(live) is FunctionType:
+            function = self.program.function(live)
+            if function:
+                return self.enter(function, arguments, live)
+        inner = vars(live).get("__wrapped__")
+        if self._is_users_function(inner):
             # A library's decorator may add arguments.
             return self.call(inner, replace(arguments, is_open=True))
-        if kind is Class or issubclass(kind, type):
-            return self._construct(callee, arguments)
-        if kind not in (Vague, Named, FunctionType) and self._is_the_users(
-            getattr(call := only(self.attribute(callee, "__call__")), "function", None)
-        ):
-            return self.call(call, arguments)
+        return self.pass_out(live, arguments)
+
+    def _call_object(self, callee: object, arguments: Arguments) -> Value:
+        if type(callee) not in (Vague, Named):
+            method = only(self.attribute(callee, "__call__"))
+            if self._is_users_method(method):
+                return self.call(method, arguments)
         return self.pass_out(callee, arguments)
 
-    def _method(self, owner: Any, name: str, arguments: Arguments) -> Value:
-        is_list = type(owner) is Many
-        if not (type(owner) is str or name == "get" or (is_list and name in ("append", "add", "extend"))):
-            # Its members, or the arguments, now come and go unseen.
-            self.escape(
-                (
-                    *([owner] if is_list or name in ("values", "items", "copy") else []),
-                    *arguments.everything(),
-                )
-            )
-        return operations.method(owner, name, arguments)
+    def _construct(self, cls: object, arguments: Arguments) -> Value:
+        if cls is str:
+            self.use(arguments.first, needed=False)
+            return operations.compute(str, [arguments.first], TEXT)
+        if cls is list or cls is tuple or cls is set:
+            built = KnownList([], is_exact=False)
+            if arguments.positional:
+                built.items.append(members(arguments.first))
+            return (built,)
+        made = Made(cls, arguments, self.places)
+        constructor = only(self.attribute(made, "__init__"))
+        if not self._is_users_method(constructor):
+            return self.pass_out(cls, arguments)
+        self.call(constructor, arguments)
+        return (made,)
 
-    def pass_out(self, callee: Any, arguments: Arguments) -> Value:
-        """A call that is not followed."""
-        self.escape(arguments.everything())
-        return UNKNOWN if type(callee) is Vague else (Made(callee, arguments, self.places),)
+    def _is_users_method(self, method: object) -> bool:
+        return type(method) is Bound and self._is_users_function(method.function)
 
-    def _is_the_users(self, function: Any) -> bool:
+    def _is_users_function(self, function: object) -> bool:
+        """Whether the function, or one that it wraps, is in the user's code."""
         while type(function) is FunctionType:
             if function.__code__.co_filename in self.program.user_code:
                 return True
             function = vars(function).get("__wrapped__")
         return type(function) is Function
 
-    def _construct(self, cls: Any, arguments: Arguments) -> Value:
-        first = arguments.get(0, "", (Many([]),))
-        if cls is str:
-            self.use(first, needed=False)
-            return operations.compute(str, [first], TEXT)
-        if any(cls is kind for kind in (list, tuple, set)):
-            return (Many([members(first)] if arguments.positional else [], is_exact=False),)
-        made = Made(cls, arguments, self.places)
-        constructor = only(self.attribute(made, "__init__"))
-        if type(constructor) is not Bound or not self._is_the_users(constructor.function):
-            return self.pass_out(cls, arguments)
-        self.call(constructor, arguments)
-        return (made,)
+    def pass_out(self, callee: object, arguments: Arguments) -> Value:
+        """The result of a call that is not followed. Its arguments escape."""
+        self.escape(arguments.everything())
+        if type(callee) is Vague:
+            return UNKNOWN
+        return (Made(callee, arguments, self.places),)
 
     def enter(self, function: Function, arguments: Arguments, live: FunctionType | None) -> Value:
+        """Walks the body of one of the user's functions, and gives what it may return.
+
+        `live` is the real function, if there is one. It has the real values of the defaults.
+        """
         node = function.node
         self.calls += 1
-        if node in self._running or len(self._running) >= _DEEPEST or self.calls > _MOST_CALLS:
+        if node in self.running or len(self.running) >= _DEEPEST_CALL or self.calls > _MOST_CALLS:
             self.is_complete = False
             return self.pass_out(Vague.ANYTHING, arguments)
-        saved = self.scope, self.line, self.callers, self.doubt, self._returns
-        self.callers = self.places if self.line else self.callers
-        self.scope, self.line, self._returns = function.scope, node.lineno, []
-        self._running.append(node)
-        self.scope = function.scope.child(self._parameters(node, arguments, live))
+        callers_state = self.scope, self.line, self.callers, self.doubt, self._returns
+        # The call that starts a walk stands on no line.
+        if self.line:
+            self.callers = self.places
+        self.scope = function.scope
+        self.line = node.lineno
+        self._returns = []
+        self.running.append(node)
+        self.scope = function.scope.child(self.bind_parameters(node, arguments, live))
         if isinstance(node, ast.Lambda):
             self._returns.append(self.value(node.body))
         elif self.run(node.body):
             self._returns.append(NONE)
         result = either(self._returns)
-        self._running.pop()
-        self.scope, self.line, self.callers, self.doubt, self._returns = saved
+        self.running.pop()
+        self.scope, self.line, self.callers, self.doubt, self._returns = callers_state
         return result
 
-    def _parameters(
+    def bind_parameters(
         self, node: FunctionNode, given: Arguments, live: FunctionType | None
     ) -> dict[str, Value]:
-        spec, named = node.args, dict(given.named.items)
-        ordered = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
-        keywords = [parameter.arg for parameter in spec.kwonlyargs]
+        """The value of each parameter of a function, for a call with the given arguments."""
+        spec = node.args
+        by_position = [parameter.arg for parameter in spec.posonlyargs + spec.args]
+        by_keyword = [parameter.arg for parameter in spec.kwonlyargs]
         if live:
-            values = dict(zip(ordered[::-1], (live.__defaults__ or ())[::-1], strict=False))
-            defaults = {name: (default,) for name, default in (values | (live.__kwdefaults__ or {})).items()}
+            defaults = _live_defaults(live, by_position)
         else:
-            nodes = (
-                *zip(ordered[::-1], spec.defaults[::-1], strict=False),
-                *zip(keywords, spec.kw_defaults, strict=True),
-            )
-            defaults = {name: self.value(default) for name, default in nodes if default}
-        bound = dict(zip(ordered, given.positional, strict=False))
-        for name in (*ordered[len(bound) :], *keywords):
-            if name in named:
-                bound[name] = named[name]
-            elif given.is_open or given.named.is_open:
-                bound[name] = UNKNOWN
-            else:
+            defaults = self._defaults_in_source(spec)
+        bound = dict(zip(by_position, given.positional, strict=False))
+        for name in by_position[len(bound) :] + by_keyword:
+            if name in given.named.items:
+                bound[name] = given.named.items[name]
+            elif given.is_exact:
                 bound[name] = self.omitted(name, defaults.get(name), given, live)
+            else:
+                bound[name] = UNKNOWN
         if spec.vararg:
-            rest = given.positional[len(ordered) :]
-            bound[spec.vararg.arg] = (Many([*rest, UNKNOWN] if given.is_open else rest, not given.is_open),)
+            bound[spec.vararg.arg] = (_other_positional(given, taken=len(by_position)),)
         if spec.kwarg:
-            others = {name: value for name, value in named.items() if given.named.role or name not in bound}
-            bound[spec.kwarg.arg] = (Table(others, given.named.is_open, given.named.role),)
+            bound[spec.kwarg.arg] = (_other_keywords(given, taken=bound),)
         return bound
 
+    def _defaults_in_source(self, spec: ast.arguments) -> dict[str, Value]:
+        defaults = {}
+        # The defaults belong to the last parameters.
+        by_position = spec.posonlyargs + spec.args
+        for parameter, default in zip(reversed(by_position), reversed(spec.defaults), strict=False):
+            defaults[parameter.arg] = self.value(default)
+        for parameter, keyword_default in zip(spec.kwonlyargs, spec.kw_defaults, strict=True):
+            if keyword_default:
+                defaults[parameter.arg] = self.value(keyword_default)
+        return defaults
+
     def omitted(self, name: str, default: Value | None, given: Arguments, live: FunctionType | None) -> Value:
+        """The value of a parameter for which the call has no argument."""
         return default or UNKNOWN
 
-    def undefer(self, deferred: Deferred) -> Value:
-        node = deferred.node
-        if not deferred.value:
-            deferred.value = UNKNOWN
-            reader = Interpreter(self.program)
-            reader.walk([node], scope := deferred.scope.child())
-            deferred.value = next(iter(scope.names.values()), UNKNOWN)
-            # The rest of the module may add to a container.
-            if type(only(deferred.value)) is Many:
-                only(deferred.value).is_exact = False
-            elif type(only(deferred.value)) is Table:
-                only(deferred.value).is_open = True
-        return deferred.value
+
+class _DoubtBlock:
+    """The context manager of `Interpreter.doubting`. One made from a generator would slow every walk by a tenth."""
+
+    def __init__(self, walker: Interpreter, reasons: Doubt) -> None:
+        self._walker = walker
+        self._before = walker.doubt
+        self._reasons = reasons
+
+    def __enter__(self) -> None:
+        self._walker.doubt = self._before.plus(self._reasons)
+
+    def __exit__(self, *error: object) -> None:
+        self._walker.doubt = self._before
 
 
-def _find_handler(walker: type, prefix: str, node: type) -> Any:
+def _find_method(walker: type, prefix: str, node: type) -> Callable[..., Any]:
     return getattr(walker, prefix + node.__name__, None) or getattr(walker, f"{prefix}other")
 
 
-_handler: Callable[[type, str, type], Any] = functools.cache(_find_handler)
+_method_for: Callable[[type, str, type], Callable[..., Any]] = functools.cache(_find_method)
 
 
-def _merged(values: list[Value]) -> Value:
-    # Most names are as they were before the branch.
-    return values[0] if values[0] is values[-1] and len(values) < 3 else either(values)
+def _truth_of(choice: object) -> bool | None:
+    if is_scalar(choice):
+        return bool(choice)
+    if choice is Vague.SOMETHING:
+        return True
+    return None
 
 
-def _as_exception(handled: Any) -> type:
-    """The class that an `except` names. One of a library that is not loaded catches none of Python's own errors."""
-    if type(handled) in (Named, Class):
-        return Warning
-    return handled if issubclass(type(handled), type) else BaseException
+def _blurred(choice: object) -> Value:
+    if is_text(choice):
+        return TEXT
+    return (choice,)
+
+
+def _joined(*parts: object) -> str:
+    return "".join(map(str, parts))
+
+
+def _dotted_name_of_module(thing: Any) -> str | None:
+    """The name under which the attributes of a module, or of anything that is only named, are looked up."""
+    kind = type(thing)
+    if kind is Named:
+        return thing.name
+    if kind is Scope:
+        return module_name(thing)
+    if issubclass(kind, ModuleType):
+        return thing.__name__
+    return None
+
+
+def _merged(ends: list[dict[str, Value]]) -> dict[str, Value]:
+    """The names after a branch, from those at the end of each arm."""
+    merged = {}
+    for name in set().union(*ends):
+        values = [names[name] for names in ends if name in names]
+        # Most names are as they were before the branch.
+        if len(values) < 3 and values[0] is values[-1]:
+            merged[name] = values[0]
+        else:
+            merged[name] = either(values)
+    return merged
+
+
+def _may_leave_early(block: list[ast.stmt]) -> bool:
+    return any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in statements(block))
 
 
 @functools.cache
 def _asks_version(test: ast.expr) -> bool:
-    return any(map(_ABOUT_VERSIONS.fullmatch, _words(test)))
+    return any(map(_ABOUT_VERSIONS.fullmatch, words_in(test)))
 
 
-def _words(node: ast.AST | None) -> set[str]:
-    return (
-        {getattr(inner, "id", None) or getattr(inner, "attr", "") for inner in ast.walk(node)}
-        if node
-        else set()
-    )
+def _suppresses(item: ast.withitem) -> bool:
+    manager = item.context_expr
+    return isinstance(manager, ast.Call) and "suppress" in words_in(manager.func)
+
+
+def _handles_import_errors(handler: ast.ExceptHandler) -> bool:
+    if handler.type is None:
+        return False
+    return bool(words_in(handler.type) & {"ImportError", "ModuleNotFoundError"})
+
+
+def _as_exception(handled: object) -> type:
+    """The class that stands for what an `except` names."""
+    if is_class(handled):
+        return handled
+    if type(handled) in (Named, Class):
+        # The user's own class, or that of a library that is not loaded, catches none of Python's own errors.
+        return Warning
+    return BaseException
+
+
+def _is_fully_modelled(method: Method) -> bool:
+    """Whether `operations.call_method` knows all that the method does with its owner and its arguments."""
+    if type(method.owner) is str or method.name == "get":
+        return True
+    return type(method.owner) is KnownList and method.name in ("append", "add", "extend")
+
+
+def _with_partial_arguments(partial: functools.partial[object], given: Arguments) -> Arguments:
+    positional: list[Value] = [(argument,) for argument in partial.args]
+    keywords: dict[str, Value] = {name: (argument,) for name, argument in partial.keywords.items()}
+    named = replace(given.named, items=keywords | given.named.items)
+    return Arguments(positional + given.positional, named, given.is_open)
+
+
+def _live_defaults(function: FunctionType, by_position: list[str]) -> dict[str, Value]:
+    # The defaults belong to the last parameters.
+    defaults = dict(zip(reversed(by_position), reversed(function.__defaults__ or ()), strict=False))
+    defaults.update(function.__kwdefaults__ or {})
+    return {name: (default,) for name, default in defaults.items()}
+
+
+def _other_positional(given: Arguments, taken: int) -> KnownList:
+    """What a function's `*args` gets."""
+    others = given.positional[taken:]
+    if given.is_open:
+        return KnownList([*others, UNKNOWN], is_exact=False)
+    return KnownList(others)
+
+
+def _other_keywords(given: Arguments, taken: dict[str, Value]) -> KnownDict:
+    """What a function's `**kwargs` gets. The context is kept whole, since it is judged as the context."""
+    named = given.named
+    others = {name: value for name, value in named.items.items() if named.role or name not in taken}
+    return KnownDict(others, named.is_open, named.role)

@@ -1,162 +1,259 @@
-"""List what a parsed Jinja template reads and calls, and how sure each is to be reached."""
+"""The outline of a parsed Jinja template: what it reads and calls, and how sure each of those is to be reached."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import enum
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from jinja2 import nodes
 
-SURE, CONDITIONAL, GUARDED = range(3)
-_IMPLICIT = {"loop", "caller", "varargs", "kwargs", "self", "super"}
-_DEFAULTS = ("default", "d")
-_GETTERS = (("var", "value", "get"), ("var", "json", "get"), ("conn", "get"))
-_KINDS_OF_RUN = ("run_type", "logical_date", "run_id")
+Helper = nodes.Filter | nodes.Test
+Inclusion = nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends
+SomeNode = TypeVar("SomeNode", bound=nodes.Node)
+
+# The names that Jinja itself defines within loops, macros and blocks.
+_IMPLICIT_NAMES = ("loop", "caller", "varargs", "kwargs", "self", "super")
+_DEFAULT_FILTERS = ("default", "d")
+_PULLS = (("ti", "xcom_pull"), ("task_instance", "xcom_pull"))
+_LOOKUPS = (("var", "value", "get"), ("var", "json", "get"), ("conn", "get"))
+# A condition that is just one of these asks whether the run has dates.
+_DATES = (("logical_date",), ("data_interval_start",), ("data_interval_end",))
+# A condition that reads one of these anywhere asks what the run has, or what kind of run it is.
+_ABOUT_THE_RUN = (
+    ("params", "get"),
+    ("dag_run", "run_type"),
+    ("dag_run", "logical_date"),
+    ("dag_run", "run_id"),
+    ("triggering_asset_events",),
+)
+
+
+class Reach(enum.IntEnum):
+    """How sure a part of a template is to be rendered. A higher one is less sure."""
+
+    SURE = 0
+    CONDITIONAL = 1
+    # Behind a condition that asks whether something is there, so that what is missing may never be read.
+    GUARDED = 2
 
 
 class Read(NamedTuple):
-    # A name, and the constant attributes or keys that follow it.
+    """A read of a name."""
+
+    # The name, and the constant attributes or keys that follow it.
     path: tuple[str, ...]
     line: int
-    doubt: int
-    # The last part may be undefined.
+    reach: Reach
+    # Whether the last part may be undefined, because a `default` filter or a test takes it.
     has_default: bool
 
+    @property
+    def name(self) -> str:
+        return self.path[0]
 
-class Use(NamedTuple):
-    node: Any
-    doubt: int
+    @property
+    def required_path(self) -> tuple[str, ...]:
+        """The part of the path that must be there."""
+        if self.has_default:
+            return self.path[:-1]
+        return self.path
+
+
+@dataclass
+class Use(Generic[SomeNode]):
+    """A node of the template, and how sure it is to be rendered."""
+
+    node: SomeNode
+    reach: Reach
 
 
 @dataclass
 class Outline:
-    assigned: set[str] = field(default_factory=lambda: set(_IMPLICIT))
+    """What one template does, without the files that it includes."""
+
+    # The names that it defines for itself.
+    assigned: set[str] = field(default_factory=lambda: set(_IMPLICIT_NAMES))
+    # Those of them that `{% set %}` gives one constant, with that.
+    constants: dict[str, object] = field(default_factory=dict)
     reads: list[Read] = field(default_factory=list)
-    # Filters and tests.
-    helpers: list[Use] = field(default_factory=list)
-    pulls: list[Use] = field(default_factory=list)
-    # Each call of `var.value.get`, `var.json.get` and `conn.get`.
-    lookups: list[Use] = field(default_factory=list)
-    includes: list[Use] = field(default_factory=list)
-    # The names that `{% set %}` gives one constant.
-    constants: dict[str, Any] = field(default_factory=dict)
-    # It calls, filters or computes something.
+    # Its filters and tests.
+    helpers: list[Use[Helper]] = field(default_factory=list)
+    pulls: list[Use[nodes.Call]] = field(default_factory=list)
+    # Its calls of `var.value.get`, `var.json.get` and `conn.get`.
+    lookups: list[Use[nodes.Call]] = field(default_factory=list)
+    includes: list[Use[Inclusion]] = field(default_factory=list)
+    # Whether it calls, filters or computes anything.
     computes: bool = False
+
+    def constant(self, node: nodes.Node | None) -> object:
+        """The value of an expression that is a constant. For any other, the node itself."""
+        if isinstance(node, nodes.Const):
+            return node.value
+        if isinstance(node, nodes.Name):
+            return self.constants.get(node.name, node)
+        if isinstance(node, nodes.List | nodes.Tuple):
+            return [self.constant(element) for element in node.items]
+        if isinstance(node, nodes.Concat | nodes.Add):
+            parts = [self.constant(child) for child in node.iter_child_nodes()]
+            if all(isinstance(part, str) for part in parts):
+                return "".join(map(str, parts))
+        return node
 
 
 def outline(template: nodes.Template, *, skipped_blocks: frozenset[str] = frozenset()) -> Outline:
-    reader = _Reader(skipped_blocks)
-    reader.visit(template, SURE)
-    return reader.found
+    """The outline of a template. `skipped_blocks` names those that a template which extends it replaces."""
+    outliner = _Outliner(skipped_blocks)
+    outliner.visit(template, Reach.SURE)
+    return outliner.found
 
 
-def constant(node: nodes.Node | None, found: Outline) -> Any:
-    """Its value if it is a literal, and else the node itself."""
-    if isinstance(node, nodes.List | nodes.Tuple):
-        return [constant(element, found) for element in node.items]
-    if isinstance(node, nodes.Name):
-        return found.constants.get(node.name, node)
-    if isinstance(node, nodes.Concat | nodes.Add):
-        parts = [constant(child, found) for child in node.iter_child_nodes()]
-        return "".join(parts) if all(isinstance(part, str) for part in parts) else node
-    return node.value if isinstance(node, nodes.Const) else node
-
-
-def _path(node: nodes.Node) -> tuple[str, ...] | None:
+def path_of(node: nodes.Node) -> tuple[str, ...]:
+    """The parts of an expression such as `params.table` or `params["table"]`. Any other expression has none."""
     if isinstance(node, nodes.Name):
         return (node.name,)
     if isinstance(node, nodes.Getattr):
-        return (*start, node.attr) if (start := _path(node.node)) else None
-    if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const) and type(node.arg.value) is str:
-        return (*start, node.arg.value) if (start := _path(node.node)) else None
-    return None
+        last = node.attr
+    elif (
+        isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const) and type(node.arg.value) is str
+    ):
+        last = node.arg.value
+    else:
+        return ()
+    start = path_of(node.node)
+    if not start:
+        return ()
+    return (*start, last)
 
 
-def _within(node: nodes.Node) -> Iterator[nodes.Node]:
-    yield node
-    yield from node.find_all(nodes.Node)
+class _Outliner:
+    """Visits a template's nodes, and fills in `found`."""
 
-
-def _guards(test: nodes.Node) -> bool:
-    """Whether the condition asks if something is there."""
-    asked = test.node if isinstance(test, nodes.Not) else test
-    return _path(asked) in (("logical_date",), ("data_interval_start",), ("data_interval_end",)) or any(
-        isinstance(node, nodes.Test)
-        or (
-            isinstance(node, nodes.Operand) and node.op in ("in", "notin") and _path(node.expr) == ("params",)
-        )
-        or (isinstance(node, nodes.Filter) and node.name in _DEFAULTS)
-        or _path(node) in (("params", "get"), *(("dag_run", name) for name in _KINDS_OF_RUN))
-        or _path(node) == ("triggering_asset_events",)
-        for node in _within(test)
-    )
-
-
-class _Reader:
     def __init__(self, skipped_blocks: frozenset[str]) -> None:
         self.found = Outline()
-        self._skipped = skipped_blocks
+        self._skipped_blocks = skipped_blocks
 
-    def visit(self, node: Any, doubt: int, *, has_default: bool = False) -> None:
-        found = self.found
-        found.computes |= isinstance(node, nodes.Call | nodes.Filter | nodes.BinExpr | nodes.Getitem)
+    def visit(self, node: nodes.Node, reach: Reach, *, has_default: bool = False) -> None:
+        if isinstance(node, nodes.Call | nodes.Filter | nodes.BinExpr | nodes.Getitem):
+            self.found.computes = True
+        path = path_of(node)
         if isinstance(node, nodes.Name) and node.ctx != "load":
-            found.constants.pop(node.name, None)
-            found.assigned.add(node.name)
-        elif path := _path(node):
-            found.reads.append(Read(path, node.lineno, doubt, has_default))
-        elif isinstance(node, nodes.If | nodes.CondExpr | nodes.And | nodes.Or):
-            test = node.left if isinstance(node, nodes.And | nodes.Or) else node.test
-            self.visit(test, doubt)
-            if isinstance(node, nodes.If):
-                # A later arm is guarded by the tests of the earlier ones.
-                for arm in (node, *node.elif_):
-                    if arm is not node:
-                        self.visit(arm.test, doubt)
-                    doubt = max(doubt, GUARDED if _guards(arm.test) else CONDITIONAL)
-                    self._all(arm.body, doubt)
-                self._all(node.else_, doubt)
-            else:
-                doubt = max(doubt, GUARDED if _guards(test) else CONDITIONAL)
-                self._all(node.iter_child_nodes(exclude=("test", "left")), doubt)
-        elif isinstance(node, nodes.Filter | nodes.Test):
-            found.helpers.append(Use(node, doubt))
-            is_default = node.name in _DEFAULTS
-            if node.node:
-                self.visit(node.node, doubt, has_default=is_default or isinstance(node, nodes.Test))
-            self._all(node.iter_child_nodes(exclude=("node",)), GUARDED if is_default else doubt)
-        elif isinstance(node, nodes.Assign):
-            name = getattr(node.target, "name", "")
-            is_new = name not in found.assigned
-            self._all(node.iter_child_nodes(), doubt)
-            if is_new and doubt == SURE and not isinstance(value := constant(node.node, found), nodes.Node):
-                found.constants[name] = value
-        elif not (isinstance(node, nodes.Block) and node.name in self._skipped):
-            self._other(node, doubt)
+            self.found.constants.pop(node.name, None)
+            self.found.assigned.add(node.name)
+        elif path:
+            self.found.reads.append(Read(path, node.lineno, reach, has_default))
+        else:
+            self._visit_compound(node, reach)
 
-    def _other(self, node: Any, doubt: int) -> None:
-        found = self.found
-        if isinstance(node, nodes.Call) and _path(node.node) in (
-            ("ti", "xcom_pull"),
-            ("task_instance", "xcom_pull"),
-        ):
-            found.pulls.append(Use(node, doubt))
-        elif isinstance(node, nodes.Call) and _path(node.node) in _GETTERS:
-            found.lookups.append(Use(node, doubt))
-        elif isinstance(node, nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends):
-            found.includes.append(Use(node, doubt))
-            found.assigned.add(getattr(node, "target", ""))
-            found.assigned.update(
-                alias if type(alias) is str else alias[1] for alias in getattr(node, "names", ())
-            )
-        elif isinstance(node, nodes.Macro):
-            found.assigned.add(node.name)
-            doubt = max(doubt, CONDITIONAL)
-        elif isinstance(node, nodes.For) and node.test:
-            doubt = max(doubt, GUARDED if _guards(node.test) else doubt)
-        self._all(node.iter_child_nodes(), doubt)
-
-    def _all(self, children: Any, doubt: int) -> None:
+    def _visit_all(self, children: Iterable[nodes.Node], reach: Reach) -> None:
         for child in children:
-            self.visit(child, doubt)
+            self.visit(child, reach)
+
+    def _visit_compound(self, node: nodes.Node, reach: Reach) -> None:
+        if isinstance(node, nodes.If):
+            self._visit_if(node, reach)
+        elif isinstance(node, nodes.CondExpr):
+            self.visit(node.test, reach)
+            self._visit_all(node.iter_child_nodes(exclude=("test",)), _behind(node.test, reach))
+        elif isinstance(node, nodes.And | nodes.Or):
+            self.visit(node.left, reach)
+            self.visit(node.right, _behind(node.left, reach))
+        elif isinstance(node, Helper):
+            self._visit_helper(node, reach)
+        elif isinstance(node, nodes.Assign):
+            self._visit_assignment(node, reach)
+        elif isinstance(node, nodes.Block) and node.name in self._skipped_blocks:
+            return
+        else:
+            self._note(node, reach)
+            self._visit_all(node.iter_child_nodes(), _within(node, reach))
+
+    def _visit_if(self, node: nodes.If, reach: Reach) -> None:
+        # Each arm is also behind the tests of the earlier ones.
+        for arm in (node, *node.elif_):
+            self.visit(arm.test, reach)
+            reach = _behind(arm.test, reach)
+            self._visit_all(arm.body, reach)
+        self._visit_all(node.else_, reach)
+
+    def _visit_helper(self, node: Helper, reach: Reach) -> None:
+        self.found.helpers.append(Use(node, reach))
+        is_default = node.name in _DEFAULT_FILTERS
+        # The filter of a `{% filter %}` block has no operand.
+        if node.node:
+            self.visit(node.node, reach, has_default=is_default or isinstance(node, nodes.Test))
+        if is_default:
+            reach = Reach.GUARDED
+        self._visit_all(node.iter_child_nodes(exclude=("node",)), reach)
+
+    def _visit_assignment(self, node: nodes.Assign, reach: Reach) -> None:
+        name = getattr(node.target, "name", "")
+        is_first = name not in self.found.assigned
+        self._visit_all(node.iter_child_nodes(), reach)
+        if is_first and reach is Reach.SURE:
+            value = self.found.constant(node.node)
+            if not isinstance(value, nodes.Node):
+                self.found.constants[name] = value
+
+    def _note(self, node: nodes.Node, reach: Reach) -> None:
+        """Notes a pull, a lookup, an included file or a macro."""
+        if isinstance(node, nodes.Call):
+            callee = path_of(node.node)
+            if callee in _PULLS:
+                self.found.pulls.append(Use(node, reach))
+            elif callee in _LOOKUPS:
+                self.found.lookups.append(Use(node, reach))
+        elif isinstance(node, Inclusion):
+            self.found.includes.append(Use(node, reach))
+            self.found.assigned.update(_names_imported_by(node))
+        elif isinstance(node, nodes.Macro):
+            self.found.assigned.add(node.name)
+
+
+def _names_imported_by(node: Inclusion) -> list[str]:
+    if isinstance(node, nodes.Import):
+        return [node.target]
+    names = []
+    if isinstance(node, nodes.FromImport):
+        for name in node.names:
+            if isinstance(name, tuple):
+                _, name = name
+            names.append(name)
+    return names
+
+
+def _within(node: nodes.Node, reach: Reach) -> Reach:
+    """The reach of what stands within a node that has this one."""
+    if isinstance(node, nodes.Macro):
+        return max(reach, Reach.CONDITIONAL)
+    if isinstance(node, nodes.For) and node.test and _is_guard(node.test):
+        return Reach.GUARDED
+    return reach
+
+
+def _behind(test: nodes.Node, reach: Reach) -> Reach:
+    """The reach of what stands behind a test that has this one."""
+    if _is_guard(test):
+        return Reach.GUARDED
+    return max(reach, Reach.CONDITIONAL)
+
+
+def _is_guard(test: nodes.Node) -> bool:
+    """Whether a condition asks if something is there."""
+    asked = test
+    if isinstance(test, nodes.Not):
+        asked = test.node
+    if path_of(asked) in _DATES:
+        return True
+    return any(map(_asks_for_presence, (test, *test.find_all(nodes.Node))))
+
+
+def _asks_for_presence(node: nodes.Node) -> bool:
+    if isinstance(node, nodes.Test):
+        return True
+    if isinstance(node, nodes.Filter):
+        return node.name in _DEFAULT_FILTERS
+    if isinstance(node, nodes.Operand):
+        return node.op in ("in", "notin") and path_of(node.expr) == ("params",)
+    return path_of(node) in _ABOUT_THE_RUN

@@ -1,7 +1,7 @@
-"""Find what a dotted name means in the installed libraries, importing as little as it takes.
+"""What a dotted name means in the installed libraries, found with as few imports as it takes.
 
 Importing pandas for every task that names it would cost more than the rest of a run. So a library's source is read
-first, and it is imported only to confirm what the source leaves in doubt.
+first, and the library is imported only to confirm what its source leaves in doubt.
 """
 
 from __future__ import annotations
@@ -11,58 +11,89 @@ import importlib
 import pkgutil
 import sys
 import warnings
+from abc import ABCMeta
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from types import ModuleType
-from typing import Any
 
-from pytest_windtunnel.analysis.program import Program, bound_names
-from pytest_windtunnel.analysis.values import Deferred, Named, Scope
+from pytest_windtunnel.analysis.program import Program, module_name
+from pytest_windtunnel.analysis.syntax import global_names
+from pytest_windtunnel.analysis.values import Deferred, Named, Scope, is_class
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.user_code import read_source
 
+# Importing one opens a browser, and the other prints a poem.
+_NEVER_IMPORTED = ("antigravity", "this")
+_NAMES_OF_EVERY_MODULE = {*dir(ModuleType("")), "__file__", "__path__"}
+
 
 @dataclass(frozen=True)
-class Absent:
+class MissingName:
     """The first part of a dotted name that is not there."""
 
-    # The module that lacks it, or nothing for a package that is not installed.
+    # The module or class that lacks it. It is empty for a package that is not installed.
     owner: str
     name: str
+    # The names that the owner does have.
     known: tuple[str, ...]
-    # Another distribution could bring it, and a worker may have that.
+    # Whether another distribution could bring it, which a worker may have.
     may_be_installed: bool = False
 
 
 class Libraries:
-    """Use it through `file.shared`."""
+    """Tells which modules and members exist, in libraries and in the user's code. Use it through `file.shared`.
+
+    Each answer of None means that the name is there, or that this cannot be told.
+    """
 
     def __init__(self, file: ParsedFile) -> None:
         self._user_code = file.user_code
         self._source = Program(file.user_code, sys.path, reads_libraries=True)
-        self._absences: dict[tuple[str, bool], Absent | None] = {}
+        self._missing: dict[tuple[str, bool], MissingName | None] = {}
 
-    def absence(self, dotted: str, *, is_module: bool = False) -> Absent | None:
-        """None if it is there, or if that cannot be told. With `is_module` an attribute will not do."""
-        if (dotted, is_module) not in self._absences:
+    def missing(self, dotted: str, *, is_module: bool = False) -> MissingName | None:
+        """The first part of the name that is not there. With `is_module`, each part must be a module."""
+        key = (dotted, is_module)
+        if key not in self._missing:
             parent, _, name = dotted.rpartition(".")
-            above = self.absence(parent, is_module=is_module) if parent else None
-            self._absences[dotted, is_module] = above or self._lacks(parent, name, is_module)
-        return self._absences[dotted, is_module]
+            if parent:
+                above = self.missing(parent, is_module=is_module)
+                self._missing[key] = above or self._missing_member(parent, name, is_module=is_module)
+            else:
+                self._missing[key] = _missing_package(name)
+        return self._missing[key]
+
+    def missing_attribute(self, owner: object, name: str) -> MissingName | None:
+        """The attribute, if a module or a class that the code reads it from is sure to lack it."""
+        if is_class(owner):
+            if _has_fixed_attributes(owner) and not hasattr(owner, name):
+                return MissingName(owner.__name__, name, tuple(dir(owner)))
+            return None
+        if isinstance(owner, ModuleType):
+            if name in vars(owner) or sys.modules.get(owner.__name__) is not owner:
+                return None
+            return self.missing(f"{owner.__name__}.{name}")
+        module = ""
+        if type(owner) is Named:
+            module = owner.name
+        elif type(owner) is Scope:
+            module = module_name(owner)
+        # A module that is not there is reported where it is imported.
+        if not module or self.missing(module):
+            return None
+        return self.missing(f"{module}.{name}")
 
     def definition(self, dotted: str) -> ast.stmt | None:
-        """The `def` or `class` in a library's source."""
+        """The statement that defines the name in a library's source."""
         found = self._source.resolve(dotted)
-        return found.node if type(found) is Deferred else None
+        if type(found) is Deferred:
+            return found.node
+        return None
 
-    def load(self, dotted: str) -> Any:
-        """The live object, or None. A module of the user's is never run."""
-        spec = PathFinder.find_spec(top := dotted.partition(".")[0])
-        places = [spec.origin] if spec and spec.origin else (spec and spec.submodule_search_locations) or []
-        if (top != "airflow" and any(place in self._user_code for place in places)) or top in (
-            "antigravity",
-            "this",
-        ):
+    def load(self, dotted: str) -> object:
+        """The live object of that name, or None. A module of the user's is never run."""
+        package = dotted.partition(".")[0]
+        if package in _NEVER_IMPORTED or self._is_users_package(package):
             return None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -71,81 +102,140 @@ class Libraries:
             except (Exception, SystemExit):
                 return None
 
-    def _lacks(self, parent: str, name: str, is_module: bool) -> Absent | None:
-        dotted = f"{parent}.{name}" if parent else name
-        if dotted in sys.modules or self._search_path(dotted) is not None:
+    def _is_users_package(self, package: str) -> bool:
+        spec = PathFinder.find_spec(package)
+        # A project may well have a folder of its own that is called `airflow`.
+        if spec is None or package == "airflow":
+            return False
+        if spec.origin:
+            return spec.origin in self._user_code
+        return any(folder in self._user_code for folder in spec.submodule_search_locations or ())
+
+    def _missing_member(self, parent: str, name: str, *, is_module: bool) -> MissingName | None:
+        dotted = f"{parent}.{name}"
+        # Of a parent that is no module nothing is known.
+        if _is_module(dotted) or not _is_module(parent):
             return None
-        if not parent:
-            is_there = any(
-                finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec")
-            )
-            return None if is_there else Absent("", name, _modules_in(sys.path), may_be_installed=True)
-        if parent not in sys.modules and self._search_path(parent) is None:
-            return None  # It is no module, and of other objects nothing is known.
-        if not is_module and parent not in sys.modules and type(self._source.resolve(dotted)) is not Named:
+        if not is_module and parent not in sys.modules and self._is_in_source(dotted):
             return None
         module = sys.modules.get(parent) or self.load(parent)
-        folders = self._search_path(parent) or []
-        if not isinstance(module, ModuleType) or (vars(module).get("__file__") or "") in self._user_code:
-            members = self._own_members(parent, module)
-            if members is None or (name in members and not is_module):
+        folders = _submodule_folders(parent) or []
+        members = self._members_without(name, parent, module, is_module=is_module)
+        if members is None:
+            return None
+        known = set(_modules_in(folders))
+        if not is_module:
+            known |= members
+        may_be_installed = parent == "airflow.providers" or (
+            name.islower() and self._is_shared_package(module, folders)
+        )
+        return MissingName(parent, name, tuple(sorted(known)), may_be_installed)
+
+    def _is_in_source(self, dotted: str) -> bool:
+        return type(self._source.resolve(dotted)) is not Named
+
+    def _members_without(self, name: str, dotted: str, module: object, *, is_module: bool) -> set[str] | None:
+        """The members of a module that is sure to lack the name, or else None."""
+        if isinstance(module, ModuleType) and _file_of(module) not in self._user_code:
+            if _library_has(module, name, is_module=is_module):
                 return None
-        elif _has(module, name, is_module):
+            return set(dir(module))
+        members = self._members_of_users_module(dotted, module)
+        if members and name in members and not is_module:
             return None
-        else:
-            members = set(dir(module))
-        init = read_source(getattr(module, "__dict__", {}).get("__file__") or "")
-        is_shared = bool(module and folders) and (
-            not init or b"extend_path" in init or b"declare_namespace" in init
-        )
-        known = {*_modules_in(folders), *(() if is_module else members)}
-        is_optional = parent == "airflow.providers" or (
-            is_shared and folders[0] not in self._user_code and name.islower()
-        )
-        return Absent(parent, name, tuple(sorted(known)), is_optional)
+        return members
 
-    def _own_members(self, dotted: str, module: Any) -> set[str] | None:
+    def _members_of_users_module(self, dotted: str, module: object) -> set[str] | None:
         """The names that a module of the user's may have, or None if they may be any."""
-        scope, path = self._source.resolve(dotted), getattr(module, "__dict__", {}).get("__file__")
-        path = path or (scope.path if type(scope) is Scope else None)
+        scope = self._source.resolve(dotted)
+        path = _file_of(module)
+        if not path and type(scope) is Scope:
+            path = scope.path
         if not path:
-            folders = self._search_path(dotted)
-            return set() if folders and folders[0] in self._user_code else None
-        bound = (
-            bound_names(self._source.tree(path)) if path in self._user_code and path.endswith(".py") else None
-        )
-        is_open = bound is None or "__getattr__" in bound or ("*" in bound and not module)
-        return (
-            None
-            if is_open or bound is None
-            else {*bound, *getattr(module, "__dict__", ()), *dir(ModuleType("")), "__file__", "__path__"}
-        )
-
-    def _search_path(self, dotted: str) -> list[str] | None:
-        """Where a module's submodules lie, found without importing it. None if there is no such module on disk."""
-        if module := sys.modules.get(dotted):
-            return list(getattr(module, "__dict__", {}).get("__path__", ()))
-        parent, _, name = dotted.rpartition(".")
-        folders = self._search_path(parent) if parent else sys.path
-        # By its last name alone, since a namespace package would look its parent up in `sys.modules`.
-        spec = PathFinder.find_spec(name, folders) if folders else None
-        if not spec:
+            # A folder without an `__init__.py` has nothing but its modules.
+            folders = _submodule_folders(dotted)
+            if folders and folders[0] in self._user_code:
+                return set()
             return None
-        found = spec.submodule_search_locations
-        return list(getattr(found, "_path", found) or ())
+        if path not in self._user_code or not path.endswith(".py"):
+            return None
+        bound = global_names(self._source.tree(path))
+        if bound is None or "__getattr__" in bound:
+            return None
+        # Only a module that has run shows what its star import gave it.
+        if "*" in bound and not module:
+            return None
+        return {*bound, *_namespace_of(module), *_NAMES_OF_EVERY_MODULE}
+
+    def _is_shared_package(self, module: object, folders: list[str]) -> bool:
+        """Whether it is a namespace that several distributions fill, as `google.cloud` is."""
+        if not module or not folders or folders[0] in self._user_code:
+            return False
+        source = read_source(_file_of(module))
+        return not source or b"extend_path" in source or b"declare_namespace" in source
 
 
-def _has(module: ModuleType, name: str, is_module: bool) -> bool:
-    """Asks the library itself, which may make names up, or keep a moved module behind an import hook."""
+def _has_fixed_attributes(cls: type) -> bool:
+    """Other classes may gain attributes as the task runs, and a metaclass may make them up."""
+    package = cls.__module__.partition(".")[0]
+    is_known_package = package == "airflow" or package in sys.stdlib_module_names
+    return is_known_package and type(cls) in (type, ABCMeta)
+
+
+def _missing_package(name: str) -> MissingName | None:
+    if _is_module(name):
+        return None
+    for finder in sys.meta_path:
+        if hasattr(finder, "find_spec") and finder.find_spec(name, None):
+            return None
+    return MissingName("", name, _modules_in(sys.path), may_be_installed=True)
+
+
+def _is_module(dotted: str) -> bool:
+    return dotted in sys.modules or _submodule_folders(dotted) is not None
+
+
+def _submodule_folders(dotted: str) -> list[str] | None:
+    """The folders of a module's submodules, found without importing it. None if there is no such module on disk."""
+    module = sys.modules.get(dotted)
+    if module:
+        return list(getattr(module, "__dict__", {}).get("__path__", ()))
+    parent, _, name = dotted.rpartition(".")
+    folders: list[str] | None = sys.path
+    if parent:
+        folders = _submodule_folders(parent)
+    if not folders:
+        return None
+    # By its last name alone, since a namespace package would look its parent up in `sys.modules`.
+    spec = PathFinder.find_spec(name, folders)
+    if not spec:
+        return None
+    found = spec.submodule_search_locations
+    return list(getattr(found, "_path", found) or ())
+
+
+def _namespace_of(module: object) -> dict[str, object]:
+    """The names of a module, read so that a lazy one is not loaded. Anything else has none."""
+    return getattr(module, "__dict__", {})
+
+
+def _file_of(module: object) -> str:
+    return str(_namespace_of(module).get("__file__") or "")
+
+
+def _library_has(module: ModuleType, name: str, *, is_module: bool) -> bool:
+    """Whether the library gives the name when asked. It may make names up, or keep a module behind an import hook."""
+    dotted = f"{module.__name__}.{name}"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             if is_module or not hasattr(module, name):
-                importlib.import_module(f"{module.__name__}.{name}")
+                importlib.import_module(dotted)
         except ModuleNotFoundError as error:
-            return error.name != f"{module.__name__}.{name}"
+            return error.name != dotted
         except Exception:
-            pass
+            # It is there, or it could not have failed.
+            return True
     return True
 
 

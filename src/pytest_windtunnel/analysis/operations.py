@@ -1,4 +1,4 @@
-"""What Python's operators and built-in methods give, where that can be told."""
+"""What Python's operators and built-in methods give for the interpreter's values, where that can be told."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import ast
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from pytest_windtunnel.analysis.values import (
     NONE,
     TEXT,
     UNKNOWN,
     Arguments,
-    Guess,
-    Many,
-    Table,
+    KnownDict,
+    KnownList,
+    PickedText,
+    Role,
     Vague,
     Value,
     either,
@@ -25,7 +25,8 @@ from pytest_windtunnel.analysis.values import (
     only,
 )
 
-_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+# They are applied to scalars only, for which `is` means equality.
+_COMPARISONS: dict[type, Callable[..., object]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Is: operator.eq,
@@ -35,130 +36,218 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_TEXT_METHODS = {"format", "lower", "upper", "strip", "replace", "removeprefix", "removesuffix"}
-_QUESTIONS = {"startswith", "endswith"}
+_METHODS_GIVING_TEXT = {"format", "lower", "upper", "strip", "replace", "removeprefix", "removesuffix"}
+_METHODS_GIVING_TRUTH = {"startswith", "endswith"}
+_SEQUENCES = (KnownList, list, tuple)
 _LONGEST_TEXT = 100_000
 
 
-def compute(function: Callable[..., Any], operands: Sequence[Value], otherwise: Value = UNKNOWN) -> Value:
-    """Only one operand may have several choices: two that vary together would give pairs that never occur."""
-    if sum(len(operand) > 1 for operand in operands) > 1 or not all(
-        is_scalar(x) for v in operands for x in v
-    ):
+def compute(function: Callable[..., object], operands: Sequence[Value], otherwise: Value = UNKNOWN) -> Value:
+    """The results of a pure function for each choice of its operands, or `otherwise` if they cannot be had."""
+    if not _are_computable(operands):
         return otherwise
     try:
-        return either((function(*choice),) for choice in itertools.product(*operands))
+        return either([(function(*choices),) for choices in itertools.product(*operands)])
     except (TypeError, ValueError, LookupError, AttributeError):
         return otherwise
 
 
-def compute_call(function: Callable[..., Any], arguments: Arguments, otherwise: Value = UNKNOWN) -> Value:
-    if arguments.is_open or arguments.named.is_open:
+def _are_computable(operands: Sequence[Value]) -> bool:
+    varying = 0
+    for operand in operands:
+        if not _is_all_scalar(operand):
+            return False
+        if len(operand) > 1:
+            varying += 1
+    # Two operands may vary together, and their product would then hold pairs that never occur.
+    return varying <= 1
+
+
+def _is_all_scalar(value: Value) -> bool:
+    return all(map(is_scalar, value))
+
+
+def compute_call(function: Callable[..., object], arguments: Arguments, otherwise: Value = UNKNOWN) -> Value:
+    """The results of calling a pure function with these arguments, as `compute` finds them."""
+    if not arguments.is_exact:
         return UNKNOWN
-    count, names = len(arguments.positional), list(arguments.named.items)
-    return compute(
-        lambda *values: function(*values[:count], **dict(zip(names, values[count:], strict=True))),
-        [*arguments.positional, *arguments.named.items.values()],
-        otherwise,
-    )
+    count = len(arguments.positional)
+    named = arguments.named.items
+
+    def call(*values: object) -> object:
+        keywords = dict(zip(named, values[count:], strict=True))
+        return function(*values[:count], **keywords)
+
+    return compute(call, [*arguments.positional, *named.values()], otherwise)
 
 
 def compare(kind: ast.cmpop, left: Value, right: Value) -> Value:
-    if (
-        only(left) is Vague.SOMETHING
-        and right == NONE
-        and isinstance(kind, ast.Is | ast.IsNot | ast.Eq | ast.NotEq)
-    ):
-        return (isinstance(kind, ast.IsNot | ast.NotEq),)
-    if not isinstance(kind, ast.In | ast.NotIn):
-        return compute(_COMPARISONS[type(kind)], [left, right])
-    needle, haystack = only(left), only(right)
-    if not is_scalar(needle):
-        return UNKNOWN
-    if type(haystack) is Table and not haystack.is_open and haystack.role == "context":
-        found = needle in haystack.items
-    elif type(haystack) in (tuple, frozenset) and all(map(is_scalar, haystack)):
-        found = needle in haystack
-    elif type(haystack) is Many and haystack.is_exact and all(is_scalar(only(v)) for v in haystack.items):
-        found = (needle,) in haystack.items
-    else:
-        return UNKNOWN
-    return (found == isinstance(kind, ast.In),)
+    """The result of a comparison, such as `left == right` or `left in right`."""
+    if isinstance(kind, ast.In | ast.NotIn):
+        is_member = _contains(only(right), only(left))
+        if is_member is None:
+            return UNKNOWN
+        return (is_member == isinstance(kind, ast.In),)
+    if only(left) is Vague.SOMETHING and right == NONE:
+        if isinstance(kind, ast.Is | ast.Eq):
+            return (False,)
+        if isinstance(kind, ast.IsNot | ast.NotEq):
+            return (True,)
+    return compute(_COMPARISONS[type(kind)], [left, right])
+
+
+def _contains(container: object, member: object) -> bool | None:
+    """Whether the member is in the container, or None if that is not known."""
+    if not is_scalar(member):
+        return None
+    if type(container) is KnownDict:
+        if container.role is Role.CONTEXT and not container.is_open:
+            return member in container.items
+    elif type(container) is KnownList:
+        if container.is_exact and all(is_scalar(only(value)) for value in container.items):
+            return (member,) in container.items
+    # Of real containers only these two, since a list or a set may change while the task runs.
+    elif (type(container) is tuple or type(container) is frozenset) and all(map(is_scalar, container)):
+        return member in container
+    return None
 
 
 def combine(kind: ast.operator, left: Value, right: Value) -> Value:
-    is_string = all(is_text(choice) or choice is Vague.TEXT for choice in left)
+    """The result of a binary operator. Only `+`, and `%` on text, are worked out."""
     if isinstance(kind, ast.Add):
-        if all(type(only(side)) in (Many, list, tuple) for side in (left, right)):
-            return (Many([members(left), members(right)], is_exact=False),)
-        total = compute(operator.add, [left, right], TEXT if is_string else UNKNOWN)
-        return TEXT if any(is_text(choice) and len(choice) > _LONGEST_TEXT for choice in total) else total
-    if isinstance(kind, ast.Mod) and is_string:
-        parts = only(right).items if type(only(right)) is Many else [right]
-        return compute(lambda text, *values: text % values, [left, *parts], TEXT)
+        return _add(left, right)
+    if isinstance(kind, ast.Mod) and _is_surely_text(left):
+        return _format_with_percent(left, right)
     return UNKNOWN
 
 
-def item(owner: Any, key: Value, default: Value | None = None) -> Value:
-    """`owner[key]`, or with a default `owner.get(key, default)`."""
-    fallback = UNKNOWN if default is None else default
-    if type(owner) is Many:
-        index = only(key)
-        is_known = owner.is_exact and type(index) is int and -len(owner.items) <= index < len(owner.items)
-        return owner.items[index] if is_known else _guessed(members((owner,)))
-    if type(owner) in (list, tuple):
-        return item(Many([(member,) for member in owner]), key)
+def _is_surely_text(value: Value) -> bool:
+    return all(is_text(choice) or choice is Vague.TEXT for choice in value)
+
+
+def _add(left: Value, right: Value) -> Value:
+    if type(only(left)) in _SEQUENCES and type(only(right)) in _SEQUENCES:
+        return (KnownList([members(left), members(right)], is_exact=False),)
+    otherwise = UNKNOWN
+    if _is_surely_text(left):
+        otherwise = TEXT
+    total = compute(operator.add, [left, right], otherwise)
+    if any(is_text(choice) and len(choice) > _LONGEST_TEXT for choice in total):
+        return TEXT
+    return total
+
+
+def _format_with_percent(text: Value, right: Value) -> Value:
+    parts = [right]
+    sequence = only(right)
+    if type(sequence) is KnownList:
+        parts = sequence.items
+    return compute(lambda pattern, *values: pattern % values, [text, *parts], TEXT)
+
+
+def item(owner: object, key: Value, default: Value | None = None) -> Value:
+    """The result of `owner[key]`, or with a default that of `owner.get(key, default)`."""
+    if type(owner) is KnownList:
+        return _list_item(owner, key)
+    if type(owner) is list or type(owner) is tuple:
+        return _list_item(KnownList([(member,) for member in owner]), key)
+    if type(owner) is KnownDict:
+        return _known_dict_item(owner, key, default)
     if type(owner) is dict:
-        # A module's dictionary may gain keys while the task runs.
-        if all(is_scalar(choice) and choice in owner for choice in key):
-            return either((owner[choice],) for choice in key)
-        return (
-            UNKNOWN if all(map(is_scalar, key)) else either([_guessed(tuple(owner.values())), default or ()])
-        )
-    if type(owner) is not Table:
-        return UNKNOWN
-    if all(map(is_scalar, key)):
-        return either(owner.items.get(choice, UNKNOWN if owner.is_open else fallback) for choice in key)
+        return _real_dict_item(owner, key, default)
+    return UNKNOWN
+
+
+def _list_item(owner: KnownList, key: Value) -> Value:
+    index = only(key)
+    length = len(owner.items)
+    if owner.is_exact and type(index) is int and -length <= index < length:
+        return owner.items[index]
+    return _picked_from(members((owner,)))
+
+
+def _known_dict_item(owner: KnownDict, key: Value, default: Value | None) -> Value:
+    if _is_all_scalar(key):
+        if default is None or owner.is_open:
+            default = UNKNOWN
+        return either([owner.items.get(choice, default) for choice in key])
     if owner.is_open or owner.role:
         return UNKNOWN
-    return either([_guessed(either(owner.items.values())), default or ()])
+    picked = _picked_from(either(owner.items.values()))
+    return either([picked, default or ()])
 
 
-def _guessed(value: Value) -> Value:
-    def guess(member: Any) -> Any:
-        if type(member) in (list, tuple, Many):
-            return Many([tuple(map(guess_text, members((member,))))], is_exact=False)
-        return guess_text(member)
-
-    def guess_text(member: Any) -> Any:
-        return (
-            Guess(member)
-            if is_text(member)
-            else Vague.ANYTHING
-            if type(member) in (dict, Table, list, tuple, Many)
-            else member
-        )
-
-    return tuple(map(guess, value)) or UNKNOWN
+def _real_dict_item(owner: dict[object, object], key: Value, default: Value | None) -> Value:
+    if not _is_all_scalar(key):
+        picked = _picked_from(tuple(owner.values()))
+        return either([picked, default or ()])
+    if all(choice in owner for choice in key):
+        return either([(owner[choice],) for choice in key])
+    # A module's dict may gain keys while the task runs.
+    return UNKNOWN
 
 
-def method(owner: Any, name: str, arguments: Arguments) -> Value:
-    first = arguments.get(0, "", UNKNOWN)
+def _picked_from(candidates: Value) -> Value:
+    """What an unknown key picks from among these. Text is marked, since the key may never pick it."""
+    picked: list[object] = []
+    for candidate in candidates:
+        if type(candidate) in _SEQUENCES:
+            inner = tuple(map(_as_picked, members((candidate,))))
+            picked.append(KnownList([inner], is_exact=False))
+        else:
+            picked.append(_as_picked(candidate))
+    return tuple(picked) or UNKNOWN
+
+
+def _as_picked(thing: object) -> object:
+    if is_text(thing):
+        return PickedText(thing)
+    if type(thing) in (dict, KnownDict, *_SEQUENCES):
+        return Vague.ANYTHING
+    return thing
+
+
+def call_method(owner: object, name: str, arguments: Arguments) -> Value:
+    """The result of a method of a string, a list or a dict. A list or a dict that the code built may be changed."""
     if is_text(owner) or owner is Vague.TEXT:
-        if name not in _TEXT_METHODS | _QUESTIONS:
-            return UNKNOWN
-        otherwise = UNKNOWN if name in _QUESTIONS else TEXT
-        return compute_call(getattr(str, name), arguments.after((owner,)), otherwise)
-    if type(owner) is Many and name not in ("count", "index", "copy"):
-        added = {"append": first, "add": first, "extend": members(first), "update": members(first)}
-        owner.items = [*owner.items, added[name]] if name in added else [UNKNOWN]
-        owner.is_exact = False
-        return NONE if name in added else UNKNOWN
-    if type(owner) in (Table, dict) and name in ("get", "pop"):
-        return item(owner, first, arguments.get(1, "default", NONE))
-    if type(owner) is Table and owner.role and name == "keys":
+        return _call_text_method(owner, name, arguments)
+    if type(owner) is KnownList:
+        return _call_list_method(owner, name, arguments)
+    if type(owner) in (KnownDict, dict) and name in ("get", "pop"):
+        return item(owner, arguments.first, arguments.get(1, "default", NONE))
+    if type(owner) is KnownDict:
+        return _call_dict_method(owner, name)
+    return UNKNOWN
+
+
+def _call_text_method(text: object, name: str, arguments: Arguments) -> Value:
+    if name in _METHODS_GIVING_TEXT:
+        return compute_call(getattr(str, name), arguments.after((text,)), TEXT)
+    if name in _METHODS_GIVING_TRUTH:
+        return compute_call(getattr(str, name), arguments.after((text,)))
+    return UNKNOWN
+
+
+def _call_list_method(owner: KnownList, name: str, arguments: Arguments) -> Value:
+    if name in ("count", "index", "copy"):
+        return UNKNOWN
+    owner.is_exact = False
+    if name in ("append", "add"):
+        owner.items = [*owner.items, arguments.first]
+        return NONE
+    if name in ("extend", "update"):
+        owner.items = [*owner.items, members(arguments.first)]
+        return NONE
+    owner.items = [UNKNOWN]
+    return UNKNOWN
+
+
+def _call_dict_method(owner: KnownDict, name: str) -> Value:
+    if name == "keys" and owner.role:
+        # For `in`, the dict itself does as well as its keys.
         return (owner,)
-    if type(owner) is Table and name in ("update", "setdefault"):
+    if name in ("update", "setdefault"):
         owner.is_open = True
-        owner.items = owner.items if owner.role else {}
+        if not owner.role:
+            owner.items = {}
     return UNKNOWN

@@ -1,55 +1,56 @@
-"""Resolve names to the user's functions and constants: in loaded modules, and in files that were never imported."""
+"""The modules that a Dag file can reach, and what a dotted name means in them.
+
+A module that is loaded gives its real objects. One that only a task would import is read from its file, and never run.
+"""
 
 from __future__ import annotations
 
 import ast
-import enum
-import functools
-import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import FunctionType, MemberDescriptorType, ModuleType
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
 
+from pytest_windtunnel.analysis.syntax import DEFINITIONS, first_line, statements, targets_of
 from pytest_windtunnel.analysis.values import (
     UNKNOWN,
-    Bound,
     Deferred,
     Function,
     FunctionNode,
     Named,
     Scope,
-    Vague,
     Value,
     only,
 )
 from pytest_windtunnel.parsing.user_code import UserCode, read_source, shared_tree
 
-_ABSENT = object()
-
 
 class Program:
-    """The modules that one Dag file can reach. Libraries stay `Named` unless `load` gives them."""
+    """Resolves names for the interpreter, and keeps what it has read."""
 
     def __init__(
         self,
         user_code: UserCode,
         search_path: Sequence[str],
         *,
-        load: Callable[[str], Any] | None = None,
+        load: Callable[[str], object] | None = None,
         reads_libraries: bool = False,
     ) -> None:
-        """With `load`, which gives a library's object by its dotted name or None, loaded modules count too."""
+        """`load` gives a library's object for its dotted name, or None.
+
+        Without `load`, loaded modules are not looked at, and every library stays `Named`. Only the user's own folders
+        of `search_path` are searched, unless `reads_libraries` is set.
+        """
         self.user_code = user_code
         self._folders = [folder for folder in search_path if reads_libraries or folder in user_code]
         self._load = load
         self._trees: dict[str, ast.Module] = {}
+        # For each file, its functions by first line and name.
         self._definitions: dict[str, dict[tuple[int, str], FunctionNode]] = {}
-        self._outlines: dict[str, Scope | None] = {}
-        self._modules: dict[str, Any] = {}
         self._functions: dict[FunctionType, Function | None] = {}
+        self._on_disk: dict[str, Scope | None] = {}
+        self._resolved: dict[str, object] = {}
 
     def tree(self, path: str) -> ast.Module:
         if path not in self._trees:
@@ -57,185 +58,197 @@ class Program:
         return self._trees[path]
 
     def add_module(self, dotted: str, scope: Scope) -> None:
-        """For a module whose body has been walked."""
-        self._modules[dotted] = scope
+        """Lets later imports of a module find the names that a walk of its body has bound."""
+        self._resolved[dotted] = scope
 
     def function(self, live: FunctionType) -> Function | None:
-        """The source of one of the user's functions."""
+        """The source of a live function, with its real globals and closure. None if it is not the user's."""
         if live not in self._functions:
-            code, scope = live.__code__, live.__globals__
-            self._functions[live] = None
-            if code.co_filename in self.user_code and (node := self._definition(live)):
-                closure = {}
-                for name, cell in zip(code.co_freevars, live.__closure__ or (), strict=True):
-                    with suppress(ValueError):
-                        closure[name] = cell.cell_contents
-                module = Scope(code.co_filename, live=scope, package=scope.get("__package__") or "")
-                self._functions[live] = Function(node, module.child(live=closure))
+            self._functions[live] = self._read_function(live)
         return self._functions[live]
 
-    def _definition(self, live: FunctionType) -> FunctionNode | None:
+    def _read_function(self, live: FunctionType) -> Function | None:
         code = live.__code__
-        tree = self.tree(code.co_filename)
+        if code.co_filename not in self.user_code:
+            return None
+        node = self._definition(code)
+        if node is None:
+            return None
+        module = live_scope(code.co_filename, live.__globals__)
+        return Function(node, module.child(live=_closure_of(live)))
+
+    def _definition(self, code: CodeType) -> FunctionNode | None:
+        path = code.co_filename
         if code.co_name == "<lambda>":
-            found: list[FunctionNode] = [
-                node
-                for top in tree.body
-                if first_line(top) <= code.co_firstlineno <= (top.end_lineno or 0)
-                for node in ast.walk(top)
-                if type(node) is ast.Lambda and node.lineno == code.co_firstlineno
-            ]
-            # Two on one line cannot be told apart.
-            return found[0] if len(found) == 1 else None
-        if code.co_filename not in self._definitions:
-            self._definitions[code.co_filename] = {
-                (first_line(node), node.name): node
-                for node in statements(tree.body)
-                if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-            }
-        return self._definitions[code.co_filename].get((code.co_firstlineno, code.co_name))
+            return _lambda_at(self.tree(path), code.co_firstlineno)
+        if path not in self._definitions:
+            self._definitions[path] = _functions_in(self.tree(path))
+        return self._definitions[path].get((code.co_firstlineno, code.co_name))
 
-    def resolve(self, dotted: str) -> Any:
-        """A live object, the Scope of a module that was never imported, a Deferred, or still only a name."""
-        if dotted not in self._modules:
-            self._modules[dotted] = Named(dotted)
-            self._modules[dotted] = self._find(dotted)
-        return self._modules[dotted]
+    def resolve(self, dotted: str) -> object:
+        """What a dotted name means: a live object, a module's `Scope`, a `Deferred`, or still only a `Named`."""
+        if dotted not in self._resolved:
+            # Two modules may import the name from each other.
+            self._resolved[dotted] = Named(dotted)
+            self._resolved[dotted] = self._find(dotted)
+        return self._resolved[dotted]
 
-    def _find(self, dotted: str) -> Any:
+    def _find(self, dotted: str) -> object:
         parent, _, name = dotted.rpartition(".")
-        live = sys.modules if self._load else {}
-        if module := live.get(dotted):
+        module = self._loaded(dotted)
+        if module:
             # A package may bind a submodule's name to the class within it.
-            return getattr(live.get(parent), "__dict__", {}).get(name, module)
-        owner = (live.get(parent) or self._on_disk(parent) or self.resolve(parent)) if parent else None
-        if (
-            type(owner) is Scope
-            and name in owner.names
-            and (member := only(owner.names[name])) != Named(dotted)
-        ):
-            return self.resolve(member.name) if type(member) is Named else member
+            return getattr(self._loaded(parent), "__dict__", {}).get(name, module)
+        owner: object = None
+        if parent:
+            owner = self._loaded(parent) or self._module_on_disk(parent) or self.resolve(parent)
+        if type(owner) is Scope:
+            return self._find_in_source(owner, dotted)
         if isinstance(owner, ModuleType) and name in vars(owner):
             return vars(owner)[name]
-        if scope := self._on_disk(dotted):
-            return scope
-        for star in owner.stars if type(owner) is Scope else ():
-            if type(found := self.resolve(f"{star}.{name}")) is not Named:
+        return self._module_on_disk(dotted) or self._from_library(dotted)
+
+    def _find_in_source(self, module: Scope, dotted: str) -> object:
+        """What the last part of a dotted name means in a module that was read from its file."""
+        name = dotted.rpartition(".")[2]
+        if name in module.names:
+            member = only(module.names[name])
+            if type(member) is not Named:
+                return member
+            # `from . import submodule` binds the very name that is sought.
+            if member.name != dotted:
+                return self.resolve(member.name)
+        submodule = self._module_on_disk(dotted)
+        if submodule:
+            return submodule
+        for star in module.stars:
+            found = self.resolve(f"{star}.{name}")
+            if type(found) is not Named:
                 return found
-        loaded = self._load(dotted) if self._load else None
-        return Named(dotted) if loaded is None else loaded
+        return self._from_library(dotted)
 
-    def _on_disk(self, dotted: str) -> Scope | None:
-        if dotted not in self._outlines:
-            bases = (os.path.join(folder, *dotted.split(".")) for folder in self._folders)
-            parent = dotted.rpartition(".")[0]
-            files = (
-                one for base in bases for one in ((f"{base}/__init__.py", dotted), (f"{base}.py", parent))
-            )
-            found = (self.outline(path, package) for path, package in files if os.path.isfile(path))
-            self._outlines[dotted] = next(found, None)
-        return self._outlines[dotted]
+    def _loaded(self, dotted: str) -> ModuleType | None:
+        if self._load is None:
+            return None
+        return sys.modules.get(dotted)
 
-    def outline(self, path: str, package: str) -> Scope:
+    def _from_library(self, dotted: str) -> object:
+        if self._load is not None:
+            found = self._load(dotted)
+            if found is not None:
+                return found
+        return Named(dotted)
+
+    def _module_on_disk(self, dotted: str) -> Scope | None:
+        if dotted not in self._on_disk:
+            self._on_disk[dotted] = self._search_folders(dotted)
+        return self._on_disk[dotted]
+
+    def _search_folders(self, dotted: str) -> Scope | None:
+        for folder in self._folders:
+            stem = os.path.join(folder, *dotted.split("."))
+            if os.path.isfile(f"{stem}/__init__.py"):
+                return self._read_module(f"{stem}/__init__.py", package=dotted)
+            if os.path.isfile(f"{stem}.py"):
+                return self._read_module(f"{stem}.py", package=dotted.rpartition(".")[0])
+        return None
+
+    def _read_module(self, path: str, package: str) -> Scope:
+        """The names that a module binds, each with the statement to read once the name is used."""
         scope = Scope(path, package=package)
         for node in statements(self.tree(path).body, into_definitions=False):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 # The first wins, since a second is usually the fallback for an older version.
-                scope.names = {**imported(node, scope), **scope.names}
-            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                scope.names = imported_names(node, scope) | scope.names
+            elif isinstance(node, DEFINITIONS):
                 scope.names[node.name] = (Deferred(node, scope),)
             elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
-                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                    if isinstance(target, ast.Name):
-                        is_constant = node.col_offset == 0 and target.id not in scope.names
-                        scope.names[target.id] = (Deferred(node, scope),) if is_constant else UNKNOWN
+                _defer_assignment(node, scope)
         return scope
 
 
-def imported(node: ast.Import | ast.ImportFrom, scope: Scope) -> dict[str, Value]:
-    if isinstance(node, ast.Import):
-        pairs = [(a.asname, a.name) if a.asname else (a.name.partition(".")[0],) * 2 for a in node.names]
-        return {name: (Named(dotted),) for name, dotted in pairs}
-    module = imported_module(node, scope)
-    scope.stars += [module for alias in node.names if alias.name == "*"]
-    return {a.asname or a.name: (Named(f"{module}.{a.name}".lstrip(".")),) for a in node.names}
+def _defer_assignment(node: ast.stmt, scope: Scope) -> None:
+    for target in targets_of(node):
+        if not isinstance(target, ast.Name):
+            continue
+        # One that is set twice, or in a block, has a value that only running the module can tell.
+        if node.col_offset == 0 and target.id not in scope.names:
+            scope.names[target.id] = (Deferred(node, scope),)
+        else:
+            scope.names[target.id] = UNKNOWN
+
+
+def _closure_of(function: FunctionType) -> dict[str, object]:
+    closure = {}
+    cells = function.__closure__ or ()
+    for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+        # An empty cell raises.
+        with suppress(ValueError):
+            closure[name] = cell.cell_contents
+    return closure
+
+
+def _functions_in(tree: ast.Module) -> dict[tuple[int, str], FunctionNode]:
+    functions: dict[tuple[int, str], FunctionNode] = {}
+    for node in statements(tree.body):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            functions[first_line(node), node.name] = node
+    return functions
+
+
+def _lambda_at(tree: ast.Module, line: int) -> ast.Lambda | None:
+    found = []
+    for statement in tree.body:
+        if first_line(statement) <= line <= (statement.end_lineno or 0):
+            for node in ast.walk(statement):
+                if type(node) is ast.Lambda and node.lineno == line:
+                    found.append(node)
+    # Two on one line cannot be told apart.
+    if len(found) == 1:
+        return found[0]
+    return None
+
+
+def live_scope(path: str, module_globals: dict[str, object]) -> Scope:
+    """The scope of a module that has run."""
+    package = module_globals.get("__package__") or ""
+    return Scope(path, live=module_globals, package=str(package))
 
 
 def module_name(scope: Scope) -> str:
     """The dotted name of a module that was read from its file."""
     stem = os.path.basename(scope.path).removesuffix(".py")
-    return ".".join(filter(None, [scope.package, stem if stem != "__init__" else ""]))
+    if stem == "__init__":
+        return scope.package
+    if scope.package:
+        return f"{scope.package}.{stem}"
+    return stem
 
 
 def imported_module(node: ast.ImportFrom, scope: Scope) -> str:
-    package = scope.package.split(".") if node.level and scope.package else []
-    return ".".join([*package[: len(package) + 1 - node.level], *filter(None, [node.module])])
+    """The full name of the module in `from module import ...`, which may be written relative to the scope's."""
+    parts = []
+    if node.level and scope.package:
+        package = scope.package.split(".")
+        parts = package[: len(package) + 1 - node.level]
+    if node.module:
+        parts.append(node.module)
+    return ".".join(parts)
 
 
-def statements(body: Iterable[Any], *, into_definitions: bool = True) -> Iterator[Any]:
-    """Every statement at any depth. This is much quicker than a walk over the expressions too."""
-    for node in body:
-        yield node
-        if into_definitions or not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            for part in ("body", "handlers", "cases", "orelse", "finalbody"):
-                if inner := getattr(node, part, None):
-                    yield from statements(inner, into_definitions=into_definitions)
-
-
-@functools.cache
-def bound_names(tree: ast.Module) -> frozenset[str] | None:
-    """Every name that the module may give itself, with `*` for a star import. None if it may give itself any."""
-    names: set[str] = set()
-    waiting: list[tuple[ast.AST, bool]] = [(tree, True)]
-    while waiting:
-        node, is_global = waiting.pop()
-        if (
-            type(node) is ast.Name
-            and node.id in ("globals", "exec", "vars", "locals")
-            and (is_global or node.id == "globals")
-        ):
-            return None
-        if type(node) is ast.Global or (is_global and (own := names_bound_by(node))):
-            names.update(node.names if type(node) is ast.Global else own)
-        is_for_types = type(node) is ast.If and ast.unparse(node.test).endswith("TYPE_CHECKING")
-        stays_global = is_global and not isinstance(
-            node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda
-        )
-        children = node.orelse if isinstance(node, ast.If) and is_for_types else ast.iter_child_nodes(node)
-        waiting += ((child, stays_global) for child in children)
-    return frozenset(names)
-
-
-def names_bound_by(node: ast.AST) -> list[str]:
-    if type(node) is ast.Name:
-        return [] if isinstance(node.ctx, ast.Load) else [node.id]
-    if type(node) is ast.alias:
-        return [node.asname or node.name.partition(".")[0]]
-    name = node.arg if type(node) is ast.arg else getattr(node, "name", None) or getattr(node, "rest", None)
-    return [name] if isinstance(name, str) else []
-
-
-def first_line(node: ast.stmt) -> int:
-    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
-
-
-def live_attribute(owner: Any, name: str, instance: Any = _ABSENT) -> Any:
-    """An attribute, read so that no property or `__getattr__` runs. `instance` stands for one of class `owner`."""
-    is_class = issubclass(type(owner), type)
-    if issubclass(type(owner), enum.Enum) and name == "value":
-        return owner._value_
-    found = inspect.getattr_static(owner, name, Vague.ANYTHING)
-    kind = type(found)
-    if not is_class and kind is MemberDescriptorType:
-        with suppress(AttributeError):
-            return found.__get__(owner)
-    if kind is staticmethod:
-        return found.__func__
-    if kind is classmethod:
-        return Bound(found.__func__, owner if is_class else type(owner))
-    if not is_class and found is not inspect.getattr_static(type(owner), name, _ABSENT):
-        return found
-    if kind is FunctionType:
-        return found if is_class and instance is _ABSENT else Bound(found, instance if is_class else owner)
-    # A constructor may have replaced a class's attribute.
-    return Vague.ANYTHING if hasattr(kind, "__get__") or instance is not _ABSENT else found
+def imported_names(node: ast.Import | ast.ImportFrom, scope: Scope) -> dict[str, Value]:
+    """The names that an import binds. A star import is also added to the scope's `stars`."""
+    names: dict[str, Value] = {}
+    for alias in node.names:
+        if isinstance(node, ast.ImportFrom):
+            module = imported_module(node, scope)
+            dotted = f"{module}.{alias.name}".lstrip(".")
+            names[alias.asname or alias.name] = (Named(dotted),)
+            if alias.name == "*":
+                scope.stars.append(module)
+        elif alias.asname:
+            names[alias.asname] = (Named(alias.name),)
+        else:
+            package = alias.name.partition(".")[0]
+            names[package] = (Named(package),)
+    return names

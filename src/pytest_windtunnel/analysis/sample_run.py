@@ -7,90 +7,114 @@ from datetime import datetime, timedelta, timezone
 from functools import cached_property
 from typing import Any
 
-from pytest_windtunnel.analysis.sample_render import STAND_IN, UNKNOWN_TEXT, Opaque, Params, plain
+from pytest_windtunnel.analysis.sample_render import STAND_IN, UNKNOWN_TEXT, Opaque, SampleParams, plain_copy
 from pytest_windtunnel.compat import context, names, operators, timetables
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
-# For a Dag that no schedule starts.
+# The date of the run of a Dag that no schedule starts.
 _ANY_DAY = datetime(2025, 1, 15, tzinfo=timezone.utc)
-_OBJECTS = ("ti", "task_instance", "dag_run")
+_ABSENT = object()
 
 
 class SampleRun:
-    def __init__(self, file: ParsedFile, dag: Any) -> None:
-        self._file, self._dag = file, dag
+    """The context of one Dag's next run. It is made when it is first needed."""
+
+    def __init__(self, file: ParsedFile, dag: Dag) -> None:
+        self._file = file
+        self._dag = dag
+
+    def lacks(self, key: str, name: str) -> bool:
+        """Whether the context's `ti`, `dag_run` or `dag` is sure to have no attribute of that name."""
+        real = self.real_object(key)
+        if real is None or inspect.getattr_static(real, name, _ABSENT) is not _ABSENT:
+            return False
+        # Pydantic keeps these apart.
+        return name not in getattr(type(real), "__private_attributes__", ())
+
+    def real_object(self, key: str) -> object:
+        """The context's `ti`, `dag_run` or `dag`."""
+        if key == "dag":
+            return self._dag
+        return self._context.get(key)
+
+    def values(self, task: Operator | None, *, with_params: bool) -> dict[str, object]:
+        """What a template of this task is rendered with. With no task, what one of a Dag's notifier is."""
+        values = dict(self._values_of_run)
+        values["task"] = STAND_IN
+        values["params"] = SampleParams()
+        if task is not None and not operators.is_mapped(task):
+            values["task"] = Opaque(task, {"task_id": task.task_id})
+            # Whoever starts a run by hand may give any param another value.
+            if with_params and timetables.runs_unasked(self._dag):
+                values["params"] = _default_params(self._dag, task)
+        if task is not None and operators.loop_of(task) is not None:
+            values["loop"] = STAND_IN
+        return values
 
     @cached_property
     def _context(self) -> dict[str, Any]:
+        interval = (_ANY_DAY, _ANY_DAY + timedelta(days=1))
         run = self._file.next_run(self._dag)
-        interval = tuple(run.data_interval) if run else (_ANY_DAY, _ANY_DAY + timedelta(days=1))
-        task = next((task for task in self._dag.tasks if not operators.expand_inputs(task)), None)
-        return context.sample_context(self._dag, task, interval)
-
-    def members_lacking(self, role: str, name: str) -> list[str] | None:
-        """If the context's `ti`, `dag_run` or `dag` has no attribute of that name, those that it has."""
-        real = self._dag if role == "dag" else self._context.get(role)
-        if real is None or inspect.getattr_static(real, name, self) is not self:
-            return None
-        return None if name in getattr(type(real), "__private_attributes__", ()) else dir(real)
-
-    def class_name(self, role: str) -> str:
-        return type(self._dag if role == "dag" else self._context[role]).__name__
+        if run:
+            interval = (run.data_interval.start, run.data_interval.end)
+        unmapped = (task for task in self._dag.tasks if not operators.expand_inputs(task))
+        return context.sample_context(self._dag, next(unmapped, None), interval)
 
     @cached_property
-    def _shared_values(self) -> dict[str, Any]:
+    def _values_of_run(self) -> dict[str, object]:
+        """The values that are the same for every task."""
         real = self._context
-        # A lazy value asks the database, and `type` leaves it asleep.
-        values = {
-            key: plain(value) if issubclass(type(value), str | datetime) else STAND_IN
-            for key, value in real.items()
+        values: dict[str, object] = dict.fromkeys(real, STAND_IN)
+        for key, value in real.items():
+            # `isinstance` would wake a lazy value, which then asks the database.
+            if issubclass(type(value), str | datetime):
+                values[key] = plain_copy(value)
+        dag_id = self._dag.dag_id
+        values["dag"] = Opaque(self._dag, {"dag_id": dag_id})
+        for key in ("ti", "task_instance", "dag_run"):
+            if key in real:
+                values[key] = Opaque(real[key], {"dag_id": dag_id, "run_id": UNKNOWN_TEXT})
+        values["macros"] = names.macros
+        values["var"] = {
+            "value": _with_every_key(real["var"]["value"].get, UNKNOWN_TEXT),
+            "json": _with_every_key(real["var"]["json"].get, STAND_IN),
         }
-        dag = Opaque(self._dag, {"dag_id": self._dag.dag_id})
-        known = {"dag_id": self._dag.dag_id, "run_id": UNKNOWN_TEXT}
-        values |= {key: Opaque(real[key], known) for key in _OBJECTS if key in real}
-        connection = Opaque(context.connection_class()(conn_id="sample", conn_type="generic"))
-        values |= {"dag": dag, "macros": names.macros}
-        kinds = {"value": UNKNOWN_TEXT, "json": STAND_IN}
-        values["var"] = {kind: _any_key(real["var"][kind], value) for kind, value in kinds.items()}
-        values["conn"] = _any_key(real["conn"], connection)
+        connection = context.connection_class()(conn_id="sample", conn_type="generic")
+        values["conn"] = _with_every_key(real["conn"].get, Opaque(connection))
         return values
 
-    def values(self, task: Any, *, with_params: bool) -> dict[str, Any]:
-        """What a template of this task is rendered with. With no task, that of a Dag's notifier."""
-        is_known = task is not None and not operators.is_mapped(task)
-        params = Params()
-        # Whoever starts a run by hand may give any param another value.
-        if with_params and is_known and timetables.runs_unasked(self._dag):
-            for declared in filter(None, (self._dag.params, task.params)):
-                params |= {
-                    name: plain(declared.get_param(name).value)
-                    for name in declared
-                    if hasattr(declared, "get_param")
-                }
-        own = {"task": Opaque(task, {"task_id": task.task_id}) if is_known else STAND_IN, "params": params}
-        if task is not None and operators.loop_of(task) is not None:
-            own["loop"] = STAND_IN
-        return self._shared_values | own
+
+def sample_runs(file: ParsedFile) -> dict[str, SampleRun]:
+    """The sample run of each Dag, by its id. Use it through `file.shared`."""
+    return {dag.dag_id: SampleRun(file, dag) for dag in file.dags}
 
 
-class _AnyKey(dict[str, Any]):
-    """The members of `var.value` or `conn`: any key gives a value of the right kind."""
+def _default_params(dag: Dag, task: Operator) -> SampleParams:
+    params = SampleParams()
+    for declared in (dag.params, task.params):
+        if declared and hasattr(declared, "get_param"):
+            for name in declared:
+                params[name] = plain_copy(declared.get_param(name).value)
+    return params
 
-    def __init__(self, accessor: Any, value: Any) -> None:
-        super().__init__(get=Opaque(accessor.get))
+
+class _EveryKey(dict[str, object]):
+    """A dict that has one value for every key that was not put in it."""
+
+    def __init__(self, value: object) -> None:
+        super().__init__()
         self._value = value
 
     def __contains__(self, key: object) -> bool:
         return True
 
-    def __missing__(self, key: str) -> Any:
+    def __missing__(self, key: str) -> object:
         return self._value
 
 
-def _any_key(accessor: Any, value: Any) -> Opaque:
-    return Opaque(None, _AnyKey(accessor, value))
-
-
-def sample_runs(file: ParsedFile) -> dict[str, SampleRun]:
-    """By Dag id. Use it through `file.shared`."""
-    return {dag.dag_id: SampleRun(file, dag) for dag in file.dags}
+def _with_every_key(real_get: object, value: object) -> Opaque:
+    """What stands for `var.value`, `var.json` or `conn`. Its `get` has the signature of the real one."""
+    members = _EveryKey(value)
+    members["get"] = Opaque(real_get)
+    return Opaque(None, members)

@@ -1,4 +1,11 @@
-"""What is known of a value. Any object that is none of these stands for itself."""
+"""What the interpreter knows of a value.
+
+A `Value` is a tuple of choices: the things that an expression may turn out to be. A choice is an instance of a class
+of this module, or else a real object that stands for itself, such as a string or one of the user's live functions.
+
+Ask for a choice's class with `type(choice) is ...`. `isinstance` reads `__class__`, which wakes a lazy proxy and so
+may run the user's code.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +13,19 @@ import ast
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
-# The things that an expression may be.
-Value = tuple[Any, ...]
-# Files and lines, from the innermost call outwards.
-Places = tuple[tuple[str, int], ...]
+Value = tuple[object, ...]
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+# A value with more choices than this counts as unknown.
 _MOST_CHOICES = 64
 _SCALARS = (str, int, float, bool, bytes, type(None))
 
 
 class Vague(enum.Enum):
+    """A choice of which little or nothing is known."""
+
     ANYTHING = enum.auto()
     TEXT = enum.auto()
     # An object that is neither None nor false.
@@ -29,68 +37,133 @@ TEXT: Value = (Vague.TEXT,)
 NONE: Value = (None,)
 
 
-class Guess(str):
-    """A member of a constant that was picked with a key that only a run knows."""
+class PickedText(str):
+    """A string that was picked from a constant list or dict, with a key that only a run knows."""
+
+
+class Place(NamedTuple):
+    """A line of a source file."""
+
+    path: str
+    line: int
+
+
+# A line and the calls that lead to it, from the innermost outwards.
+Places = tuple[Place, ...]
 
 
 @dataclass(eq=False)
 class Scope:
+    """The names of a module, a class body or one call of a function."""
+
     path: str
     parent: Scope | None = None
+    # The names that the walk has bound.
     names: dict[str, Value] = field(default_factory=dict)
     # A real module's globals, or a real function's closure.
-    live: Mapping[str, Any] = field(default_factory=dict)
+    live: Mapping[str, object] = field(default_factory=dict)
+    # The package that relative imports start from.
     package: str = ""
+    # The modules of its `from ... import *` statements.
     stars: list[str] = field(default_factory=list)
 
-    def child(self, names: dict[str, Value] | None = None, live: Mapping[str, Any] | None = None) -> Scope:
+    def child(self, names: dict[str, Value] | None = None, live: Mapping[str, object] | None = None) -> Scope:
         return Scope(self.path, self, names or {}, live or {}, self.package)
 
 
 @dataclass(eq=False)
-class Many:
+class KnownList:
+    """A list, tuple or set that the code has built."""
+
     items: list[Value]
-    # Otherwise these are only the members that it may have.
+    # False if the items are only members that it may have, in any order and number.
     is_exact: bool = True
 
 
+class Role(enum.Enum):
+    """What a dict is to Airflow."""
+
+    CONTEXT = enum.auto()
+    PARAMS = enum.auto()
+
+
 @dataclass(eq=False)
-class Table:
-    items: dict[str, Value]
-    # It may have other keys as well.
+class KnownDict:
+    """A dict that the code has built, or that Airflow gives it."""
+
+    items: dict[Any, Value]
+    # Whether it may have other keys as well.
     is_open: bool = False
-    role: str = ""
+    role: Role | None = None
 
 
 @dataclass(eq=False)
 class Arguments:
+    """The arguments of one call."""
+
     positional: list[Value] = field(default_factory=list)
-    named: Table = field(default_factory=lambda: Table({}))
-    # There may be more positional ones.
+    named: KnownDict = field(default_factory=lambda: KnownDict({}))
+    # Whether there may be more positional ones.
     is_open: bool = False
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the call has these arguments and no others."""
+        return not self.is_open and not self.named.is_open
+
+    @property
+    def first(self) -> Value:
+        """The first positional argument, which is unknown if there is none."""
+        if self.positional:
+            return self.positional[0]
+        return UNKNOWN
+
     def get(self, index: int, name: str, default: Value) -> Value:
+        """The argument for a parameter that has this position, name and default."""
         if index < len(self.positional):
             return self.positional[index]
-        return self.named.items.get(name, UNKNOWN if self.is_open or self.named.is_open else default)
+        if name in self.named.items:
+            return self.named.items[name]
+        if self.is_exact:
+            return default
+        return UNKNOWN
 
     def after(self, *first: Value) -> Arguments:
+        """The same arguments with others in front, such as a method's `self`."""
         return Arguments([*first, *self.positional], self.named, self.is_open)
 
     def everything(self) -> Value:
-        spread = [(self.named,)] if self.named.role else self.named.items.values()
-        return tuple(choice for value in (*self.positional, *spread) for choice in value)
+        """All choices of all arguments. A context that is passed with `**` counts as one thing."""
+        choices: list[object] = []
+        for value in self.positional:
+            choices += value
+        if self.named.role:
+            choices.append(self.named)
+        else:
+            for value in self.named.items.values():
+                choices += value
+        return tuple(choices)
 
 
 @dataclass(eq=False)
 class Function:
+    """A function of the user's, as source."""
+
     node: FunctionNode
     scope: Scope
     decorators: Value = ()
 
+    @property
+    def name(self) -> str:
+        if isinstance(self.node, ast.Lambda):
+            return "lambda"
+        return self.node.name
+
 
 @dataclass(eq=False)
 class Class:
+    """A class of the user's, as source."""
+
     node: ast.ClassDef
     scope: Scope
     bases: Value
@@ -100,28 +173,34 @@ class Class:
 class Made:
     """The result of calling a class, or a function that is not followed."""
 
-    maker: Any
+    maker: object
     arguments: Arguments
     places: Places = ()
 
 
 @dataclass(eq=False)
 class Bound:
-    function: Any
-    owner: Any
+    """A function together with the `self` or `cls` that it will be given."""
+
+    function: object
+    owner: object
 
 
 @dataclass(eq=False)
 class Method:
-    """A method of a string, a list or a dictionary, or an attribute of something that a subclass understands."""
+    """A method that has no source to follow: of a string, a list or a dict, or one that a walker models itself."""
 
-    owner: Any
+    owner: object
     name: str
+
+
+# The name of a `Method` whose call gives its owner back, as `override` does for a task.
+RETURNS_OWNER = "<returns its owner>"
 
 
 @dataclass(frozen=True)
 class Named:
-    """What an import would give, by its dotted name."""
+    """What an import would give, known only by its dotted name."""
 
     name: str
 
@@ -136,70 +215,121 @@ class Deferred:
 
 
 class Doubt(NamedTuple):
-    """Why the code at hand may not run, or may not fail."""
+    """The reasons why the code at hand may not run, or may not fail."""
 
-    # It stands in a loop or behind a condition, and more narrowly in one arm of an `if` or a `match`.
+    # It stands in a loop or behind a condition.
     conditional: bool = False
+    # It stands in one arm of an `if`, a `match` or a `try`.
     branched: bool = False
-    # An exception may well be expected, and the classes of those that a handler would swallow.
+    # A handler or a test around it suggests that an error is expected.
     caught: bool = False
+    # The classes of the exceptions that a handler would swallow.
     swallowed: tuple[type, ...] = ()
     # It may be meant for another version of Airflow or of a library.
     muted: bool = False
-    # It is a function that was handed to other code, which may never call it.
+    # It is in a function that was handed to other code, which may never call it.
     handed_on: bool = False
 
-    def adding(self, reasons: dict[str, bool]) -> Doubt:
-        held: dict[str, Any] = {name: True for name, holds in reasons.items() if holds}
-        return self._replace(**held) if held else self
+    def plus(self, other: Doubt) -> Doubt:
+        """The reasons of both."""
+        if other is NO_DOUBT:
+            return self
+        return Doubt(
+            conditional=self.conditional or other.conditional,
+            branched=self.branched or other.branched,
+            caught=self.caught or other.caught,
+            swallowed=self.swallowed + other.swallowed,
+            muted=self.muted or other.muted,
+            handed_on=self.handed_on or other.handed_on,
+        )
+
+
+NO_DOUBT = Doubt()
+CONDITIONAL = Doubt(conditional=True)
+IN_BRANCH = Doubt(conditional=True, branched=True)
+MUTED = Doubt(muted=True)
 
 
 def either(values: Iterable[Value]) -> Value:
+    """A value that may be any of these. Each choice is kept once."""
+    # By far the commonest case.
     if type(values) is list and len(values) == 1 and len(values[0]) == 1:
         return values[0]
-    choices = {
-        (type(choice), choice) if is_scalar(choice) else id(choice): choice
-        for value in values
-        for choice in value
-    }
-    return tuple(choices.values()) if 0 < len(choices) <= _MOST_CHOICES else UNKNOWN
+    choices: dict[object, object] = {}
+    for value in values:
+        for choice in value:
+            if type(choice) in _SCALARS:
+                # With its class, since 1 equals True.
+                choices[type(choice), choice] = choice
+            else:
+                choices[id(choice)] = choice
+    if 0 < len(choices) <= _MOST_CHOICES:
+        return tuple(choices.values())
+    return UNKNOWN
+
+
+def only(value: Value) -> object:
+    """The value's one choice, or `Vague.ANYTHING` if it has several."""
+    if len(value) == 1:
+        return value[0]
+    return Vague.ANYTHING
 
 
 def is_scalar(thing: object) -> bool:
     return type(thing) in _SCALARS
 
 
-def is_text(thing: object) -> bool:
-    return type(thing) in (str, Guess)
+def is_text(thing: object) -> TypeGuard[str]:
+    """Whether it is a string whose characters are known."""
+    return type(thing) in (str, PickedText)
 
 
-def only(value: Value) -> Any:
-    return value[0] if len(value) == 1 else Vague.ANYTHING
+def is_class(thing: object) -> TypeGuard[type]:
+    """Whether it is a live class."""
+    return issubclass(type(thing), type)
 
 
-def texts(value: Value) -> list[str] | None:
-    """The strings that it may be, unless it may be anything else."""
-    return list(value) if all(type(choice) is str for choice in value) else None
+def is_collection(thing: object) -> bool:
+    """Whether it is a list, a tuple or a set, real or built by the code."""
+    return type(thing) in (KnownList, list, tuple, set, frozenset)
+
+
+def texts(value: Value) -> list[str]:
+    """The strings that the value may be. There are none if it may also be anything else."""
+    strings = [choice for choice in value if type(choice) is str]
+    if len(strings) == len(value):
+        return strings
+    return []
 
 
 def flattened(value: Value) -> Value:
-    """Each choice, or for a collection its members."""
-    return either(
-        members((choice,)) if type(choice) in (Many, list, tuple, set, frozenset) else (choice,)
-        for choice in value
-    )
+    """The value's choices, with each collection replaced by its members."""
+    found = []
+    for choice in value:
+        if is_collection(choice):
+            found.append(members((choice,)))
+        else:
+            found.append((choice,))
+    return either(found)
 
 
 def members(value: Value) -> Value:
-    """What iterating over it may give."""
+    """What iterating over the value may give."""
     found: list[Value] = []
     for choice in value:
-        if type(choice) is Many:
-            found += choice.items
-        elif type(choice) in (list, tuple, set, frozenset, dict) and choice:
-            found.append(tuple(sorted(choice, key=str) if type(choice) in (set, frozenset) else choice))
-        elif type(choice) is Table and not choice.is_open:
-            found.append(tuple(choice.items))
-        else:
-            found.append(UNKNOWN)
+        found += _members_of(choice)
     return either(found)
+
+
+def _members_of(thing: Any) -> list[Value]:
+    kind = type(thing)
+    if kind is KnownList:
+        return thing.items
+    if kind is KnownDict and not thing.is_open:
+        return [tuple(thing.items)]
+    if kind in (list, tuple, dict) and thing:
+        return [tuple(thing)]
+    if kind in (set, frozenset) and thing:
+        # Sorted, so that findings do not follow the hash seed.
+        return [tuple(sorted(thing, key=str))]
+    return [UNKNOWN]

@@ -1,261 +1,437 @@
-"""The functions of tasks, and callbacks, can be called and can do their work."""
+"""The functions of tasks, and callbacks, can be called and can do their work.
+
+`analysis/task_code` walks each function and notes events. Each event is judged twice here: for what Airflow does not
+give a task or does not let it do, and then for what Python itself will refuse.
+"""
 
 from __future__ import annotations
-import __future__
 
-import ast
-import builtins
-import copy
 import datetime
-import dis
 import inspect
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
-from types import CodeType, FunctionType
-from typing import Any
+from types import FunctionType
 
-from pytest_windtunnel.analysis import task_code
+from pytest_windtunnel.analysis.isolated_code import outer_names
+from pytest_windtunnel.analysis.libraries import Libraries, MissingName
 from pytest_windtunnel.analysis.sample_run import sample_runs
-from pytest_windtunnel.analysis.task_code import Runtime, Site, TaskCode, live_program
-from pytest_windtunnel.analysis.values import Function, Named
-from pytest_windtunnel.checks.resolution import Fault, is_about_imports, resolve
+from pytest_windtunnel.analysis.signatures import find_misfit
+from pytest_windtunnel.analysis.task_code import TaskCode, live_program
+from pytest_windtunnel.analysis.task_events import (
+    PYTHON_CALLABLE,
+    AbsentKey,
+    AbsentKeyword,
+    AbsentParam,
+    AttributeRead,
+    Call,
+    Event,
+    IdleOperator,
+    Import,
+    Runtime,
+    Site,
+    Unbound,
+    UndefinedName,
+)
+from pytest_windtunnel.analysis.values import Function, Named, is_class
 from pytest_windtunnel.checks.shared import upgrade_advice, wording
-from pytest_windtunnel.compat import context, library, operators
+from pytest_windtunnel.compat import context, library, names, operators
 from pytest_windtunnel.compat.context import Absence
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.records import Finding
+from pytest_windtunnel.parsing.records import Basis, Finding
 
-_ISOLATED = ("_BasePythonVirtualenvOperator", "_DockerDecoratedOperator", "_KubernetesDecoratedOperator")
-_PASSED = {1: "the context", 2: "the context and the result", 5: "five arguments"}
+# What Airflow passes to a callback, by the number of arguments.
+_CALLBACK_ARGUMENTS = {1: "the context", 2: "the context and the result", 5: "five arguments"}
+_DATA_TYPES = (int, float, bool, list, dict, tuple)
+
+
+@dataclass(frozen=True)
+class _CodeFault:
+    """What is wrong at one place in a function."""
+
+    # The words that follow the names of the function and the task.
+    problem: str
+    fix: str
+    warning: bool = False
+    # The key, param or argument that is not there. A placeholder may have spelt it, or kept it out.
+    absent: str = ""
+    # Otherwise the wrong word. A function gets one finding for it, however often it stands there.
+    word: str = ""
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
     return file.check_each(_check)
 
 
-def _check(file: ParsedFile, dag: Any, task: Any) -> Iterator[Finding]:
-    is_isolated = bool(task) and operators.is_a(task, *_ISOLATED)
-    if is_isolated:
-        yield from (_finding(file, dag, task, *outer) for outer in _outer_names(file, task))
+def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Finding]:
     if task:
-        yield from _environment(file, dag, task)
-    events = file.shared(TaskCode).of(task or dag).events
+        yield from _names_from_outside(file, dag, task)
+        yield from _environment_that_is_not_text(file, dag, task)
+    events = _events_to_judge(file, dag, task)
     # Code that changes where imports look may find anything there.
-    moves_path = any(
-        type(at) is task_code.AttributeRead and at.owner is sys and at.name == "path" for at in events
-    )
+    changes_import_path = any(map(_reads_sys_path, events))
     told = set()
     for event in events:
-        site = event.site
-        # Another interpreter may have another Airflow, or none.
-        if is_isolated and site.argument == "python_callable" and not isinstance(event, task_code.Unbound):
+        fault = _refused_by_airflow(file, dag, event)
+        if not fault and not (changes_import_path and _depends_on_imports(event)):
+            fault = _refused_by_python(file, event)
+            if fault and _may_get_by(task, event):
+                fault = replace(fault, warning=True)
+        if not fault:
             continue
-        if not (fault := _judge(file, event, dag)) and not (moves_path and is_about_imports(event)):
-            fault = resolve(file, event)
-            # An executor's settings may give the task another image, with other libraries.
-            if fault and (
-                site.doubt.handed_on or (task and task.executor_config and is_about_imports(event))
-            ):
-                fault = fault._replace(is_warning=True)
-        # One wrong word makes each use of it fail.
-        if (
-            fault
-            and (key := (site.function, fault.word or fault)) not in told
-            and not file.is_placeholder(fault.absent)
-        ):
-            told.add(key)
-            finding = _finding(file, dag, task, site, fault)
-            yield file.unless_guessed(finding, "members") if fault.absent else finding
+        identity = (event.site.function, fault.word or fault)
+        if identity not in told:
+            told.add(identity)
+            yield _finding(file, dag, task, event.site, fault)
 
 
-def _finding(file: ParsedFile, dag: Any, task: Any, site: Site, fault: Fault) -> Finding:
+def _events_to_judge(file: ParsedFile, dag: Dag, task: Operator | None) -> list[Event]:
+    events = file.shared(TaskCode).of(task or dag).events
+    if task and _is_isolated(task):
+        # The other interpreter may have another Airflow, or none, so only the call of the function is judged.
+        return [event for event in events if event.site.argument != PYTHON_CALLABLE or type(event) is Unbound]
+    return events
+
+
+def _is_isolated(task: Operator) -> bool:
+    """Whether the task sends only the source of its function to another interpreter."""
+    classes = map(names.spelling, ("OtherPythonOperator", "DockerTask", "KubernetesTask"))
+    return operators.is_a(task, *classes)
+
+
+def _reads_sys_path(event: Event) -> bool:
+    return type(event) is AttributeRead and event.owner is sys and event.name == "path"
+
+
+def _depends_on_imports(event: Event) -> bool:
+    """Whether the event is an import, or a use of what only an import at run time will give."""
+    if isinstance(event, AttributeRead):
+        return type(event.owner) is Named
+    if isinstance(event, Call):
+        return type(event.callee) is Named
+    return isinstance(event, Import)
+
+
+def _may_get_by(task: Operator | None, event: Event) -> bool:
+    """Whether what Python refuses here may never happen on a worker."""
+    if event.site.doubt.handed_on:
+        return True
+    # An executor's settings may give the task another image, with other libraries.
+    return bool(task and task.executor_config) and _depends_on_imports(event)
+
+
+def _finding(file: ParsedFile, dag: Dag, task: Operator | None, site: Site, fault: _CodeFault) -> Finding:
     place = file.place(task or dag, site.places)
-    role = f"as {site.argument} of" if site.is_callback else "in"
-    message = f"{site.function}() {role} {wording.subject_of(dag, task)} {fault.problem}"
+    relation = "in"
+    if site.is_callback:
+        relation = f"as {site.argument} of"
     return Finding(
         place,
-        message,
+        f"{site.function}() {relation} {wording.subject_of(dag, task)} {fault.problem}",
         fault.fix,
-        fault.is_warning,
+        warning=fault.warning,
         cause=f"{place.via or place} {fault.problem}",
         subject=wording.names_of(dag, task, site.function, fault.word or fault.absent),
+        rests_on=Basis(about=fault.absent, absence=bool(fault.absent)),
     )
 
 
-def _judge(file: ParsedFile, event: task_code.Event, dag: Any) -> Fault | None:
-    """What Airflow does not give a task, or does not let it do."""
-    site = event.site
+# What Airflow does not give a task, or does not let it do.
+
+
+def _refused_by_airflow(file: ParsedFile, dag: Dag, event: Event) -> _CodeFault | None:
+    if not event.site.is_reached:
+        return None
     # An operator that never runs raises nothing, so a handler does not make it right.
-    if isinstance(event, task_code.IdleOperator) and site.is_reached:
+    if isinstance(event, IdleOperator):
         return _idle_operator(event)
-    if not site.is_reached or site.doubt.caught:
+    if event.site.doubt.caught:
         return None
     match event:
-        case task_code.Unbound():
-            return _unbound(event)
-        case task_code.AbsentKey():
+        case Unbound():
+            return _cannot_be_called(event)
+        case AbsentKey():
             return _absent_key(event)
-        case task_code.AbsentParam(name=name) if not site.doubt.conditional:
-            fix = wording.suggestion(name, event.declared) + "Declare it in params, or read it with .get()."
-            return Fault(f"reads the param {name!r}, which is not declared", fix, absent=name)
-        case task_code.AttributeRead():
-            return _attribute(file, event, dag)
-        case task_code.Call() if library.ORM_IS_BLOCKED and (access := _database_access(event)):
-            return _no_database(access)
-        case task_code.Call() if AIRFLOW >= (3, 0):
-            return _trigger(file, event.callee)
+        case AbsentParam():
+            return _undeclared_param(event)
+        case AttributeRead():
+            return _absent_attribute_of_context(file, dag, event) or _reads_database_engine(event)
+        case Call():
+            return _queries_database(event) or _trigger_out_of_reach(file, event.callee)
     return None
 
 
-def _idle_operator(idle: task_code.IdleOperator) -> Fault:
+def _idle_operator(idle: IdleOperator) -> _CodeFault:
     if idle.is_function:
-        fix = f"Call it in the Dag's body, or call {idle.name}.function(...) to run its code here."
-        return Fault(f"calls the task {idle.name}(), which builds an operator and runs nothing", fix)
-    fix = "Make it a task of the Dag, use its hook, or call .execute(context) on it."
-    return Fault(f"builds {idle.name}, and never executes it", fix)
+        return _CodeFault(
+            f"calls the task {idle.name}(), which builds an operator and runs nothing",
+            f"Call it in the Dag's body, or call {idle.name}.function(...) to run its code here.",
+        )
+    return _CodeFault(
+        f"builds {idle.name}, and never executes it",
+        "Make it a task of the Dag, use its hook, or call .execute(context) on it.",
+    )
 
 
-def _unbound(call: task_code.Unbound) -> Fault:
+def _cannot_be_called(call: Unbound) -> _CodeFault:
     problem = f"cannot be called: {call.problem}"
-    if call.count:
-        return Fault(
-            problem,
-            f"Airflow passes it only {_PASSED[call.count]}. Bind anything else with functools.partial.",
+    if call.callback_arguments:
+        passed = _CALLBACK_ARGUMENTS[call.callback_arguments]
+        return _CodeFault(
+            problem, f"Airflow passes it only {passed}. Bind anything else with functools.partial."
         )
     if call.absence is not Absence.UNKNOWN:
-        return Fault(f"{problem}, {call.absence.value}", upgrade_advice.replacement(call.key, call.absence))
-    fix = f"It takes no {', '.join(map(repr, call.unused))}. " if call.unused else ""
-    return Fault(
-        problem, f"{fix}Make the function's parameters agree with op_args and op_kwargs.", absent=call.key
-    )
+        fix = upgrade_advice.for_context_key(call.key, call.absence)
+        return _CodeFault(f"{problem}, {call.absence.value}", fix)
+    fix = "Make the function's parameters agree with op_args and op_kwargs."
+    if call.unused:
+        fix = f"It takes no {', '.join(map(repr, call.unused))}. {fix}"
+    return _CodeFault(problem, fix, absent=call.key)
 
 
-def _absent_key(read: task_code.AbsentKey) -> Fault | None:
-    absence, is_conditional = context.absence(read.key), read.site.doubt.conditional
-    # A condition may ask what kind of run this is, and a None may be expected.
-    if absence is Absence.UNDATED and (is_conditional or not read.raises):
+def _absent_key(read: AbsentKey) -> _CodeFault | None:
+    absence = context.absence(read.key)
+    is_sure = read.raises and not read.site.doubt.conditional
+    # A condition may have asked what kind of run this is, and a None may be expected.
+    if absence is Absence.UNDATED and not is_sure:
         return None
-    problem = f"{'reads' if read.raises else 'gets None for'} {read.key!r}, {absence.value}"
+    verb = "gets None for"
+    if read.raises:
+        verb = "reads"
+    problem = f"{verb} {read.key!r}, {absence.value}"
     if absence is Absence.UNKNOWN:
         fix = wording.suggestion(read.key, context.keys()) + "Pass it in op_kwargs, or read it from params."
-        return Fault(problem, fix, is_conditional or not read.raises, absent=read.key)
-    return Fault(problem, upgrade_advice.replacement(read.key, absence), not read.raises, word=read.key)
+        return _CodeFault(problem, fix, warning=not is_sure, absent=read.key)
+    fix = upgrade_advice.for_context_key(read.key, absence)
+    return _CodeFault(problem, fix, warning=not read.raises, word=read.key)
 
 
-def _attribute(file: ParsedFile, read: task_code.AttributeRead, dag: Any) -> Fault | None:
-    owner, name = read.owner, read.name
-    role = owner.value if type(owner) is Runtime else "dag" if owner is dag else None
+def _undeclared_param(read: AbsentParam) -> _CodeFault | None:
+    if read.site.doubt.conditional:
+        return None
+    fix = wording.suggestion(read.name, read.declared) + "Declare it in params, or read it with .get()."
+    return _CodeFault(f"reads the param {read.name!r}, which is not declared", fix, absent=read.name)
+
+
+def _absent_attribute_of_context(file: ParsedFile, dag: Dag, read: AttributeRead) -> _CodeFault | None:
+    if type(read.owner) is Runtime:
+        key = read.owner.value
+    elif read.owner is dag:
+        key = "dag"
+    else:
+        return None
     run = file.shared(sample_runs)[dag.dag_id]
-    if role and (members := run.members_lacking(role, name)):
-        problem, fix = upgrade_advice.lack(name, run.class_name(role), members)
-        return Fault(f"reads {role}.{name}, {problem}", fix, word=name)
-    is_engine = library.is_engine(owner, name) or (type(owner) is Named and owner.name == library.ENGINE)
-    return _no_database("settings.engine") if is_engine and library.ORM_IS_BLOCKED else None
-
-
-def _database_access(call: task_code.Call) -> str | None:
-    callee, arguments = call.callee, call.arguments
-    if type(callee) is Function:
-        is_wrapped = "provide_session" in map(library.name_of, callee.decorators)
-        return getattr(callee.node, "name", None) if is_wrapped else None
-    if arguments.is_open or arguments.named.is_open:
+    if not run.lacks(key, read.name):
         return None
-    return library.database_access(callee, len(arguments.positional), arguments.named.items)
+    advice = upgrade_advice.for_attribute(run.real_object(key), read.name)
+    return _CodeFault(f"reads {key}.{read.name}, {advice.problem}", advice.fix, word=read.name)
 
 
-def _no_database(name: str) -> Fault:
+def _reads_database_engine(read: AttributeRead) -> _CodeFault | None:
+    if not library.ORM_IS_BLOCKED:
+        return None
+    is_member_of_engine = type(read.owner) is Named and read.owner.name == library.ENGINE
+    if is_member_of_engine or library.is_engine(read.owner, read.name):
+        return _has_no_database("settings.engine")
+    return None
+
+
+def _queries_database(call: Call) -> _CodeFault | None:
+    if not library.ORM_IS_BLOCKED:
+        return None
+    name = None
+    if type(call.callee) is Function:
+        if "provide_session" in map(library.name_of, call.callee.decorators):
+            name = call.callee.name
+    elif call.arguments.is_exact:
+        name = library.database_access(
+            call.callee, len(call.arguments.positional), call.arguments.named.items
+        )
+    if name:
+        return _has_no_database(name)
+    return None
+
+
+def _has_no_database(name: str) -> _CodeFault:
     fix = upgrade_advice.for_query(name, context.object_class("ti"))
-    return Fault(f"uses {name}, but Airflow 3 gives it no access to the metadata database", fix)
+    return _CodeFault(f"uses {name}, but Airflow 3 gives it no access to the metadata database", fix)
 
 
-def _trigger(file: ParsedFile, cls: Any) -> Fault | None:
-    """Airflow 3's triggerer does not have the Dag folder on its path."""
-    if not issubclass(type(cls), type) or "BaseTrigger" not in operators.lineage(cls):
+def _trigger_out_of_reach(file: ParsedFile, callee: object) -> _CodeFault | None:
+    """Finds a trigger whose class is in the Dag folder, which Airflow 3's triggerer does not have on its path."""
+    if AIRFLOW < (3, 0) or not is_class(callee) or "BaseTrigger" not in operators.lineage(callee):
         return None
-    package = cls.__module__.partition(".")[0]
-    is_own = (getattr(sys.modules.get(cls.__module__), "__file__", None) or "") in file.user_code
-    if not is_own or package == "airflow" or PathFinder.find_spec(package, list(file.import_path)):
+    path = getattr(sys.modules.get(callee.__module__), "__file__", None)
+    if not path or path not in file.user_code:
         return None
-    fix = "Move the class to the plugins folder or to an installed package."
-    return Fault(
-        f"defers to {cls.__name__}, which the triggerer cannot import from the Dag folder",
-        fix,
-        True,
-        word=cls.__name__,
+    package = callee.__module__.partition(".")[0]
+    if package == "airflow" or PathFinder.find_spec(package, list(file.import_path)):
+        return None
+    return _CodeFault(
+        f"defers to {callee.__name__}, which the triggerer cannot import from the Dag folder",
+        "Move the class to the plugins folder or to an installed package.",
+        warning=True,
+        word=callee.__name__,
     )
 
 
-def _environment(file: ParsedFile, dag: Any, task: Any) -> Iterator[Finding]:
-    """A process or a pod can be given only text."""
-    if operators.overrides(operators.class_of(task), "get_env", "pre_execute"):
-        return
-    field = "env" if operators.is_a(task, "BashOperator") else "env_vars"
-    is_pod = operators.is_a(task, "KubernetesPodOperator")
-    for given in (
-        operators.values_of(task, field)
-        if is_pod or field == "env" or operators.is_a(task, _ISOLATED[0])
-        else ()
-    ):
-        pairs = (
-            [(getattr(at, "name", ""), getattr(at, "value", "")) for at in given]
-            if type(given) is list
-            else []
+# What Python will refuse: a name, an import, an attribute or a call.
+
+
+def _refused_by_python(file: ParsedFile, event: Event) -> _CodeFault | None:
+    site = event.site
+    match event:
+        case UndefinedName() if site.lets_through(NameError):
+            return _undefined_name(event)
+        case Import() if site.lets_through(ImportError):
+            return _missing_import(file, event)
+        case AttributeRead() if site.lets_through(AttributeError):
+            return _missing_attribute(file, event)
+        case AbsentKeyword() if site.lets_through(KeyError):
+            return _absent_keyword(event)
+        case Call() if site.lets_through(TypeError):
+            return _wrong_arguments(file, event)
+    return None
+
+
+def _undefined_name(read: UndefinedName) -> _CodeFault:
+    fix = "Import or define it."
+    # The name of a module is spelt right, and only its import was forgotten.
+    if read.name not in sys.stdlib_module_names:
+        fix = wording.suggestion(read.name, read.known) + fix
+    return _CodeFault(f"uses {read.name!r}, which is not defined", fix, word=read.name)
+
+
+def _missing_import(file: ParsedFile, statement: Import) -> _CodeFault | None:
+    # A relative import outside any package.
+    if not statement.module:
+        return None
+    libraries = file.shared(Libraries)
+    missing = libraries.missing(statement.module, is_module=True)
+    if not missing and statement.name not in ("", "*"):
+        missing = libraries.missing(f"{statement.module}.{statement.name}")
+    if not missing:
+        return None
+    return _missing_name("imports", missing, wanted=statement.name or missing.name)
+
+
+def _missing_attribute(file: ParsedFile, read: AttributeRead) -> _CodeFault | None:
+    missing = file.shared(Libraries).missing_attribute(read.owner, read.name)
+    if not missing:
+        return None
+    return _missing_name("reads", missing, wanted=missing.name)
+
+
+def _missing_name(verb: str, missing: MissingName, wanted: str) -> _CodeFault:
+    """The fault of a dotted name with a missing part. `wanted` is what the code is after, which may have moved."""
+    dotted = f"{missing.owner}.{missing.name}".lstrip(".")
+    candidates = [name for name in missing.known if not name.startswith("__")]
+    suggestion = wording.suggestion(missing.name, candidates)
+    if missing.may_be_installed:
+        fix = f"{suggestion}If the workers have it, install it here too, so that its use can be checked."
+        return _CodeFault(f"{verb} {dotted}, which is not installed", fix, warning=True, word=missing.name)
+    fix = f"{suggestion}Use a name that the installed version has."
+    if missing.owner.startswith("airflow"):
+        fix = upgrade_advice.for_name(wanted) or fix
+    return _CodeFault(f"{verb} {dotted}, but {missing.owner} has no {missing.name!r}", fix, word=missing.name)
+
+
+def _absent_keyword(read: AbsentKeyword) -> _CodeFault | None:
+    problem = f"has a helper read {read.key!r} from its **kwargs"
+    misspelt = wording.nearest(read.key, read.unread, likeness=0.65)
+    if misspelt:
+        fix = f"Did you mean {read.key!r}?"
+        return _CodeFault(
+            f"{problem}, but passes it {misspelt!r}", fix, warning=not read.raises, word=misspelt
         )
-        for name, value in given.items() if type(given) is dict else pairs:
-            is_data = type(value) in (int, float, bool, list, dict, tuple) or isinstance(value, datetime.date)
-            if (is_data or (value is None and not is_pod)) and not file.is_placeholder(name):
-                kind = "None" if value is None else f"of type {type(value).__name__}"
-                finding = Finding(
-                    file.origin(task),
-                    f"{field}[{name!r}] of {wording.subject_of(dag, task)} is {kind}, not text",
-                    "An environment holds only text. Quote it, or pass it through str().",
-                    # None may come from a variable that only production sets.
-                    warning=value is None,
-                    subject=wording.names_of(dag, task, str(name)),
-                )
-                yield file.unless_guessed(finding, "value")
+    doubt = read.site.doubt
+    if read.raises and not doubt.branched and not doubt.caught:
+        return _CodeFault(f"{problem}, but does not pass it", "Add it to the call.", word=read.key)
+    return None
 
 
-def _outer_names(file: ParsedFile, task: Any) -> Iterator[tuple[Site, Fault]]:
-    """Only the function's own source is sent, so compiling that alone shows which names it will lack."""
+def _wrong_arguments(file: ParsedFile, call: Call) -> _CodeFault | None:
+    # A call with no place is Airflow's own, which an `Unbound` event tells of.
+    if not call.site.places or call.is_indirect:
+        return None
+    misfit = find_misfit(file, call.callee, call.arguments)
+    if not misfit:
+        return None
+    fix = "Correct the keyword."
+    if misfit.parameters is not None:
+        fix = f"It takes ({', '.join(misfit.parameters)})."
+        if "unexpected" in misfit.problem:
+            fix = wording.suggestion(misfit.word, misfit.parameters) + fix
+    problem = f"cannot call {misfit.callee}(): {misfit.problem}"
+    return _CodeFault(problem, fix, warning=not misfit.is_sure, word=misfit.word)
+
+
+# What goes to another process.
+
+
+def _names_from_outside(file: ParsedFile, dag: Dag, task: Operator) -> Iterator[Finding]:
+    """Finds the names that an isolated task's function takes from its module, which is not sent along."""
+    if not _is_isolated(task):
+        return
     if operators.overrides(operators.class_of(task), "get_python_source"):
         return
     for live in operators.values_of(task, "python_callable"):
-        function = (
-            file.shared(live_program).function(inspect.unwrap(live)) if type(live) is FunctionType else None
-        )
-        if not function or isinstance(function.node, ast.Lambda):
+        if type(live) is not FunctionType:
             continue
-        node = copy.copy(function.node)
-        node.decorator_list = []
-        try:
-            code = compile(
-                ast.Module([node], []), "<isolated>", "exec", __future__.annotations.compiler_flag, True
+        function = file.shared(live_program).function(inspect.unwrap(live))
+        if function is None:
+            continue
+        for outer in outer_names(function):
+            site = Site(live.__name__, PYTHON_CALLABLE, (outer.place,))
+            fault = _CodeFault(
+                f"uses {outer.name!r} from outside, but only its own source goes to the other interpreter",
+                "Import or define it inside the function, or pass it as an argument.",
             )
-        except SyntaxError:
+            yield _finding(file, dag, task, site, fault)
+
+
+def _environment_that_is_not_text(file: ParsedFile, dag: Dag, task: Operator) -> Iterator[Finding]:
+    field = _environment_field(task)
+    if not field:
+        return
+    for name, value in _environment_variables(task, field):
+        if type(value) in _DATA_TYPES or isinstance(value, datetime.date):
+            kind = f"of type {type(value).__name__}"
+        # A pod's variable may have no value, and take it from elsewhere.
+        elif value is None and not operators.is_a(task, "KubernetesPodOperator"):
+            kind = "None"
+        else:
             continue
-        steps = list(_steps(code))
-        known = {*vars(builtins), *library.script_globals(), "__file__", "__annotations__"}
-        known |= {step.argval for step, _ in steps if step.opname in ("STORE_GLOBAL", "STORE_NAME")}
-        for step, line in steps:
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval not in known:
-                known.add(step.argval)
-                yield (
-                    Site(live.__name__, "python_callable", ((function.scope.path, line),)),
-                    Fault(
-                        f"uses {step.argval!r} from outside, but only its own source goes to the other interpreter",
-                        "Import or define it inside the function, or pass it as an argument.",
-                    ),
-                )
+        yield Finding(
+            file.origin(task),
+            f"{field}[{name!r}] of {wording.subject_of(dag, task)} is {kind}, not text",
+            "An environment holds only text. Quote it, or pass it through str().",
+            # None may come from a variable that only production sets.
+            warning=value is None,
+            subject=wording.names_of(dag, task, str(name)),
+            rests_on=Basis(about=name, plain_value=True),
+        )
 
 
-def _steps(code: CodeType) -> Iterator[tuple[dis.Instruction, int]]:
-    """Each instruction of the code and of the functions within it, and its line."""
-    starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
-    for step in dis.get_instructions(code):
-        yield step, (line := starts.get(step.offset) or line)
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _steps(constant)
+def _environment_field(task: Operator) -> str | None:
+    """The argument that becomes the environment of the task's process or pod, if it does so unchanged."""
+    if operators.overrides(operators.class_of(task), "get_env", "pre_execute"):
+        return None
+    if operators.is_a(task, "BashOperator"):
+        return "env"
+    if operators.is_a(task, "KubernetesPodOperator", names.spelling("OtherPythonOperator")):
+        return "env_vars"
+    return None
+
+
+def _environment_variables(task: Operator, field: str) -> Iterator[tuple[object, object]]:
+    """The name and the value of each variable. A pod's operator keeps them as a list of objects."""
+    for given in operators.values_of(task, field):
+        if type(given) is dict:
+            yield from given.items()
+        elif type(given) is list:
+            for variable in given:
+                yield getattr(variable, "name", ""), getattr(variable, "value", "")

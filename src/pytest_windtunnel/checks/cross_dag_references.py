@@ -2,340 +2,157 @@
 
 from __future__ import annotations
 
-import ast
 import json
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta, timezone, tzinfo
+from datetime import timedelta
 from fnmatch import fnmatchcase
-from typing import Any
-from zoneinfo import ZoneInfo
+from typing import Any, NamedTuple
 
-from pytest_windtunnel.analysis.interpreter import Interpreter
-from pytest_windtunnel.analysis.operations import compute_call
-from pytest_windtunnel.analysis.task_code import Call, TaskCode, live_program
-from pytest_windtunnel.analysis.task_templates import pulls_of
-from pytest_windtunnel.analysis.values import UNKNOWN, Arguments, Method, Table, Value, only, texts
+from pytest_windtunnel.analysis import logical_dates
+from pytest_windtunnel.analysis.pulls import pulls_of
+from pytest_windtunnel.analysis.task_code import TaskCode, live_program
+from pytest_windtunnel.analysis.task_events import Call
+from pytest_windtunnel.analysis.values import UNKNOWN, texts
 from pytest_windtunnel.checks.catalog import CROSS_DAG
 from pytest_windtunnel.checks.shared import wording
-from pytest_windtunnel.compat import library, operators, timetables
-from pytest_windtunnel.parsing import codec
-from pytest_windtunnel.parsing.lookups import placeholders
+from pytest_windtunnel.checks.shared.facts import facts_of
+from pytest_windtunnel.compat import library, names, operators, timetables
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placeholder
+from pytest_windtunnel.parsing.lookups.placeholders import lacks_values
 from pytest_windtunnel.parsing.masking import written_in
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.records import DagCorpus, Finding, Location
+from pytest_windtunnel.parsing.records import Basis, DagCorpus, Finding, Location
 from pytest_windtunnel.settings import Settings
 
-# The logical dates of a schedule, as `timetables.logical_dates` gives them.
-Series = Sequence[Mapping[str, Any]]
+# What a task does to another Dag, as a message says it.
 _PULLS = "pulls from"
-_VERBS = {
-    "ExternalTaskSensor": "waits for",
-    "ExternalTaskMarker": "marks",
-    "TriggerDagRunOperator": "triggers",
+_WAITS = "waits for"
+_MARKS = "marks"
+_TRIGGERS = "triggers"
+_VERBS_OF_OPERATORS = {
+    "ExternalTaskMarker": _MARKS,
+    "ExternalTaskSensor": _WAITS,
+    "TriggerDagRunOperator": _TRIGGERS,
 }
-_LOOKING = ("execute", "poke", "_get_dttm_filter", "pre_execute")
-# Each month of one year, so that a match which holds only in summer time is found too.
-_STARTS = [datetime(2028, month, 1, tzinfo=timezone.utc).timestamp() for month in range(1, 13)]
-_STEPS = 40
+
+# The arguments of a task, each with the values that it may have.
+_PossibleArguments = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
 class Offer:
+    """What one Dag has for others, beyond the tasks that its record lists."""
+
     dag_id: str
     groups: tuple[str, ...]
-    dates: list[dict[str, Any]] | None
+    # The series of its logical dates, if they are known, and whether its runs have none.
+    dates: Sequence[logical_dates.Series] | None
     is_undated: bool
-    # The JSON schema of each param, and the params that have no valid default.
-    schemas: dict[str, Any]
+    # The JSON schema of each param that has one, and the params that have no valid default.
+    schemas: dict[str, object]
     required: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Reference:
-    """A task that names another Dag."""
+    """A task, or a Dag's callback, that names another Dag."""
 
     location: Location
     dag_id: str
     task_id: str | None
     verb: str
+    # The other Dag, and the tasks and groups that are named in it.
     target: str
     tasks: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     # How far back a sensor looks, in seconds, where that is a fixed time.
     deltas: tuple[float, ...] = ()
-    # What a trigger passes: the values that are known before a run, and every key if all are known.
-    conf: dict[str, Any] | None = None
+    # The keys of a trigger's conf if they are known, and those of its values that are known before a run.
     conf_keys: tuple[str, ...] | None = None
+    conf: dict[str, object] | None = None
 
     @property
-    def start(self) -> str:
+    def opening(self) -> str:
+        """The first words of a message about it, such as "task 'a' of Dag 'b' waits for"."""
         return f"{wording.subject(self.dag_id, self.task_id)} {self.verb}"
 
     def names(self, *more: str) -> tuple[str, ...]:
-        return tuple(filter(None, (self.dag_id, self.task_id, self.target, *more)))
+        """The `subject` of a finding about it."""
+        return (self.dag_id, self.task_id or "", self.target, *more)
 
 
 @dataclass(frozen=True)
 class AssetUse:
-    """An asset has a name, a URI or both, or else is an alias."""
+    """A Dag's use of an asset, which has a name, a URI or both; or else of an alias."""
 
     location: Location
     dag_id: str
     name: str = ""
     uri: str = ""
     alias: str = ""
+    # Whether a watcher updates it from outside any task.
     is_watched: bool = False
 
 
 @dataclass(frozen=True)
 class FileLinks:
+    """What this check notes of one file."""
+
     offers: tuple[Offer, ...]
     references: tuple[Reference, ...]
+    # The assets in the schedules of its Dags, and in the outlets and the inlets of their tasks.
     awaited: tuple[AssetUse, ...]
     updated: tuple[AssetUse, ...]
     read: tuple[AssetUse, ...]
 
 
+# In a file's child.
+
+
 def describe_file(file: ParsedFile) -> FileLinks:
-    offers, references = list[Offer](), list[Reference]()
-    awaited, updated, read = list[AssetUse](), list[AssetUse](), list[AssetUse]()
+    offers = []
+    references: list[Reference] = []
+    awaited: list[AssetUse] = []
+    updated: list[AssetUse] = []
+    read: list[AssetUse] = []
     for dag in file.dags:
-        offers.append(_offer(dag))
-        awaited += _uses(file, dag, None, timetables.asset_conditions(dag))
+        offers.append(_offer_of(dag))
+        awaited += _asset_uses(file.origin(dag), dag, timetables.asset_conditions(dag))
         for task in (None, *dag.tasks):
             with file.guarded():
                 if task:
-                    references += _references(file, dag, task)
-                    read += _uses(file, dag, task, task.inlets)
-                    updated += _updates(file, dag, task)
-                references += _pulls(file, dag, task)
+                    references += _references_in_arguments(file, dag, task)
+                    read += _asset_uses(file.origin(task), dag, task.inlets)
+                    updated += _updated_assets(file, dag, task)
+                references += _references_in_pulls(file, dag, task)
     return FileLinks(tuple(offers), tuple(references), tuple(awaited), tuple(updated), tuple(read))
 
 
-def _offer(dag: Any) -> Offer:
-    params = {name: dag.params.get_param(name) for name in dag.params}
-    schemas = {name: param.schema for name, param in params.items() if param.schema}
-    # Without a default it is None, unless the schema refuses that.
-    required = tuple(
-        name for name, param in params.items() if not param.has_value and _refusal(None, param.schema)
-    )
-    is_undated = timetables.undated_runs(dag) == "all"
+def _offer_of(dag: Dag) -> Offer:
+    schemas: dict[str, object] = {}
+    required = []
+    for name in dag.params:
+        param = dag.params.get_param(name)
+        if param.schema:
+            schemas[name] = param.schema
+        # Without a default it is None, unless the schema refuses that.
+        if not param.has_value and _schema_error(None, param.schema):
+            required.append(name)
     return Offer(
         dag.dag_id,
-        tuple(sorted(dag.task_group_dict)),
-        timetables.logical_dates(dag),
-        is_undated,
-        schemas,
-        required,
+        groups=tuple(sorted(dag.task_group_dict)),
+        dates=timetables.logical_dates(dag),
+        is_undated=timetables.undated_runs(dag) == "all",
+        schemas=schemas,
+        required=tuple(required),
     )
 
 
-def _uses(file: ParsedFile, dag: Any, task: Any, things: Any) -> Iterator[AssetUse]:
-    for asset in timetables.assets(things):
-        use = AssetUse(file.origin(task or dag), dag.dag_id)
-        name, uri = (str(getattr(asset, key, None) or "") for key in ("name", "uri"))
-        is_watched = bool(getattr(asset, "watchers", None))
-        yield (
-            replace(use, alias=name)
-            if timetables.is_alias(asset)
-            else replace(use, name=name, uri=uri, is_watched=is_watched)
-        )
-
-
-def _updates(file: ParsedFile, dag: Any, task: Any) -> list[AssetUse]:
-    outlets = list(_uses(file, dag, task, task.outlets))
-    if any(outlet.alias for outlet in outlets):
-        # Through an alias a task may update any asset. Those that its code names are known.
-        for call in file.shared(TaskCode).of(task).all(Call):
-            if library.name_of(call.callee) in ("Asset", "Dataset"):
-                named = [
-                    text
-                    for key in ("name", "uri")
-                    for text in texts(call.arguments.get(0, key, UNKNOWN)) or ()
-                ]
-                outlets += [
-                    AssetUse(file.origin(task), dag.dag_id, *pair)
-                    for text in named
-                    for pair in ((text, ""), ("", text))
-                ]
-    return outlets
-
-
-def _pulls(file: ParsedFile, dag: Any, task: Any) -> Iterator[Reference]:
-    for pull, _ in pulls_of(file, dag, task):
-        if pull.source and pull.dag_id and pull.dag_id != dag.dag_id and not file.is_placeholder(pull.source):
-            place = file.place(task or dag, pull.site.places)
-            yield Reference(place, dag.dag_id, task and task.task_id, _PULLS, pull.dag_id, (pull.source,))
-
-
-def _references(file: ParsedFile, dag: Any, task: Any) -> Iterator[Reference]:
-    def literals(*arguments: str) -> tuple[str, ...]:
-        given = [value for argument in arguments for value in values.get(argument, ())]
-        flat = [name for value in given for name in (value if type(value) in (list, tuple, set) else [value])]
-        names = {name for name in flat if isinstance(name, str) and "{" not in name}
-        return tuple(sorted(name for name in names if not file.is_placeholder(name)))
-
-    cls = operators.class_of(task)
-    for kind in sorted(_VERBS.keys() & operators.lineage(cls)):
-        sets = operators.expansions(task)
-        # A subclass may look for other dates than its arguments say.
-        has_dates = (
-            kind == "ExternalTaskSensor" and sets is not None and not operators.overrides(cls, *_LOOKING)
-        )
-        shared = operators.given(task) if operators.is_mapped(task) else vars(task)
-        for mapped in sets or [{}]:
-            values = {name: [value] for name, value in shared.items() if value is not None} | mapped
-            named = literals("external_task_id", "external_task_ids"), literals("external_task_group_id")
-            deltas = _deltas(file, values) if has_dates else ()
-            is_plain_trigger = (
-                kind == "TriggerDagRunOperator"
-                and sets is not None
-                and not operators.overrides(cls, *_LOOKING)
-            )
-            conf = _conf(file, task, values.get("conf", [{}])) if is_plain_trigger else (None, None)
-            for target in literals(
-                "trigger_dag_id" if kind == "TriggerDagRunOperator" else "external_dag_id"
-            ):
-                yield Reference(
-                    file.origin(task), dag.dag_id, task.task_id, _VERBS[kind], target, *named, deltas, *conf
-                )
-
-
-def _conf(
-    file: ParsedFile, task: Any, given: list[Any]
-) -> tuple[dict[str, Any] | None, tuple[str, ...] | None]:
-    conf = given[0] if len(given) == 1 else None
-    with suppress(ValueError):
-        conf = json.loads(conf) if isinstance(conf, str) and "{{" not in conf and "{%" not in conf else conf
-    if type(conf) is not dict or file.is_placeholder(list(conf)):
-        return None, None
-    known = {}
-    for key, value in conf.items():
-        # Whatever is no JSON, such as a task's output, is resolved in the run.
-        with suppress(TypeError, ValueError):
-            if not re.search(r"\{[{%]", json.dumps(value)) and not file.is_placeholder(value):
-                known[str(key)] = value
-    return known, tuple(map(str, conf))
-
-
-def _deltas(file: ParsedFile, values: dict[str, list[Any]]) -> tuple[float, ...]:
-    deltas = values.get("execution_delta", [timedelta()])
-    if functions := values.get("execution_date_fn"):
-        arguments = Arguments([(_MovedDate(timedelta()),)], Table({}, is_open=True))
-        results = (
-            only(_DateWalker(file.shared(live_program)).call(function, arguments)) for function in functions
-        )
-        deltas = [-result.by for result in results if type(result) is _MovedDate]
-    return tuple(delta.total_seconds() for delta in deltas if isinstance(delta, timedelta))
-
-
-@dataclass(frozen=True)
-class _MovedDate:
-    by: timedelta
-
-
-class _DateWalker(Interpreter):
-    """Tells whether a function of a date only moves it by a fixed time."""
-
-    trusts_conditions = False
-
-    def attribute(self, owner: Any, name: str) -> Value:
-        if type(owner) is _MovedDate:
-            return (Method(owner, name),) if name in ("add", "subtract") else UNKNOWN
-        return super().attribute(owner, name)
-
-    def call(self, callee: Any, arguments: Arguments) -> Value:
-        if callee is timedelta:
-            return compute_call(timedelta, arguments)
-        if type(callee) is Method and type(callee.owner) is _MovedDate:
-            duration = UNKNOWN if arguments.positional else compute_call(timedelta, arguments)
-            return self.combine(ast.Add() if callee.name == "add" else ast.Sub(), (callee.owner,), duration)
-        return super().call(callee, arguments)
-
-    def combine(self, kind: ast.operator, left: Value, right: Value) -> Value:
-        date, duration = only(left), only(right)
-        if type(date) is _MovedDate and type(duration) is timedelta and isinstance(kind, ast.Add | ast.Sub):
-            return (_MovedDate(date.by + (duration if isinstance(kind, ast.Add) else -duration)),)
-        return super().combine(kind, left, right)
-
-
-def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
-    records = [record for record in corpus.folder.files if CROSS_DAG in record.facts]
-    links = [codec.decode(FileLinks, record.facts[CROSS_DAG]) for record in records]
-    lookups = {dag.location.path: record.lookups for record in records for dag in record.dags}
-    references = [reference for file in links for reference in file.references]
-    # These may have other tasks and dates in production.
-    unsure = {
-        dag.dag_id for record in records if placeholders.lacks_values(record.lookups) for dag in record.dags
-    }
-    for finding in (
-        *_within_folder(
-            corpus, references, {offer.dag_id: offer for file in links[::-1] for offer in file.offers}, unsure
-        ),
-        *_unknown_dags(corpus, references, settings),
-        *_unproduced_assets(
-            links, settings, is_whole=not any(record.may_hide_dags for record in corpus.folder.files)
-        ),
-        *_clashing_assets(links),
-    ):
-        yield placeholders.unless_guessed(finding, lookups.get(finding.location.path, ()))
-
-
-def _within_folder(
-    corpus: DagCorpus, references: list[Reference], offers: dict[str, Offer], unsure: set[str]
-) -> Iterator[Finding]:
-    # Such a Dag's runs may have any date.
-    triggered = {reference.target for reference in references if reference.verb == "triggers"}
-    task_ids = {name: {task.task_id for task in corpus.dags[name].tasks} for name in offers}
-    for reference in references:
-        if (target := reference.target) not in offers:
-            continue
-        for what, named, known in (
-            ("task", reference.tasks, task_ids[target]),
-            ("task group", reference.groups, set(offers[target].groups)),
-        ):
-            for name in set(named) - known:
-                yield Finding(
-                    reference.location,
-                    f"{reference.start} {what} {name!r}, which Dag {target!r} does not have",
-                    wording.suggestion(name, known) + "An id includes those of the groups around it.",
-                    warning=target in unsure,
-                    subject=reference.names(name),
-                )
-        yield from (
-            replace(finding, warning=target in unsure) for finding in _refused_conf(reference, offers[target])
-        )
-        if reference.deltas and target not in triggered:
-            for finding in _dates(corpus, reference, offers[reference.dag_id].dates, offers[target]):
-                yield replace(finding, warning=bool({target, reference.dag_id} & unsure))
-
-
-def _refused_conf(trigger: Reference, target: Offer) -> Iterator[Finding]:
-    start = f"{trigger.start} Dag {target.dag_id!r}"
-    for name, value in (trigger.conf or {}).items():
-        if problem := _refusal(value, target.schemas.get(name)):
-            message = f"{start} with a value that its param {name!r} refuses: {problem}"
-            yield Finding(
-                trigger.location,
-                message,
-                "No run is made. Correct the conf, or widen the param.",
-                subject=trigger.names(name),
-            )
-    for name in (
-        sorted(set(target.required) - set(trigger.conf_keys)) if trigger.conf_keys is not None else ()
-    ):
-        message = f"{start} without its param {name!r}, which has no default"
-        fix = f"{wording.suggestion(name, trigger.conf_keys or ())}No run is made. Pass it in conf."
-        yield Finding(trigger.location, message, fix, subject=trigger.names(name))
-
-
-def _refusal(value: Any, schema: Any) -> str | None:
-    """By the validator that Airflow's `Param` uses."""
+def _schema_error(value: object, schema: Any) -> str | None:
+    """Why a param's schema refuses the value, in the words of the validator that Airflow uses."""
     if not schema or holds_placeholder(schema):
         return None
     import jsonschema
@@ -347,189 +164,446 @@ def _refusal(value: Any, schema: Any) -> str | None:
     return None
 
 
-def _dates(corpus: DagCorpus, sensor: Reference, ours: Series | None, target: Offer) -> Iterator[Finding]:
-    start, theirs = f"{sensor.start} Dag {target.dag_id!r}", target.dates
-    if ours and target.is_undated:
-        message = f"{start}, whose runs have no logical date for it to match"
-        yield Finding(
-            sensor.location,
-            message,
-            "Schedule this Dag on an asset that the other one updates.",
-            subject=sensor.names(),
-        )
-    elif ours and theirs and not all(ever_meet(ours, theirs, delta) for delta in sensor.deltas):
-        schedules = " and ".join(repr(corpus.dags[name].schedule) for name in (sensor.dag_id, target.dag_id))
-        yield Finding(
-            sensor.location,
-            f"{start} on a logical date that it never has",
-            "Set execution_delta to the time between their dates, "
-            f"such as timedelta(minutes={_usual_gap(ours, theirs) / 60:g}), or use execution_date_fn.",
-            detail=f"The schedules are {schedules}.",
-            subject=sensor.names(),
-        )
+def _asset_uses(location: Location, dag: Dag, things: Iterable[object]) -> Iterator[AssetUse]:
+    """The assets and aliases among inlets, outlets or the conditions of a schedule."""
+    for asset in timetables.assets(things):
+        name = str(getattr(asset, "name", None) or "")
+        if timetables.is_alias(asset):
+            yield AssetUse(location, dag.dag_id, alias=name)
+        else:
+            uri = str(getattr(asset, "uri", None) or "")
+            is_watched = bool(getattr(asset, "watchers", None))
+            yield AssetUse(location, dag.dag_id, name, uri, is_watched=is_watched)
 
 
-def _unknown_dags(corpus: DagCorpus, references: list[Reference], settings: Settings) -> Iterator[Finding]:
-    # Their Dags are not known, and each is reported for that.
-    unparsed = [record for record in corpus.folder.files if record.may_hide_dags]
-    written = written_in(path for record in unparsed for path in record.sources or [record.path])
-    unknown = [
-        (
-            target,
-            Finding(
-                reference.location,
-                f"{reference.start} Dag {target!r}, which is not in this folder",
-                subject=reference.names(),
-            ),
-        )
-        for reference in references
-        if reference.verb != _PULLS and (target := reference.target) not in corpus.dags
-        if not _is_listed([target], settings.external_dags)
-        and not re.search(rf"\b{re.escape(target)}\b", written)
-    ]
-    # A Dag whose id holds a placeholder, or whose file does not import, may be the very one.
-    is_sure = (
-        "external_dags" in settings.given and not unparsed and not any(map(holds_placeholder, corpus.dags))
+def _updated_assets(file: ParsedFile, dag: Dag, task: Operator) -> list[AssetUse]:
+    location = file.origin(task)
+    outlets = list(_asset_uses(location, dag, task.outlets))
+    # Through an alias a task may update any asset. Those that its code names are known.
+    if any(outlet.alias for outlet in outlets):
+        for text in _assets_named_in_code(file, task):
+            outlets.append(AssetUse(location, dag.dag_id, name=text))
+            outlets.append(AssetUse(location, dag.dag_id, uri=text))
+    return outlets
+
+
+def _assets_named_in_code(file: ParsedFile, task: Operator) -> Iterator[str]:
+    """The names and URIs that the task's code makes assets with."""
+    for call in file.shared(TaskCode).of(task).all(Call):
+        if library.name_of(call.callee) in ("Asset", "Dataset"):
+            yield from texts(call.arguments.get(0, "name", UNKNOWN))
+            yield from texts(call.arguments.get(0, "uri", UNKNOWN))
+
+
+def _references_in_pulls(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Reference]:
+    task_id = None
+    if task:
+        task_id = task.task_id
+    for pull, _ in pulls_of(file, dag, task):
+        if not pull.source or not pull.dag_id or pull.dag_id == dag.dag_id:
+            continue
+        if not file.is_placeholder(pull.source):
+            place = file.place(task or dag, pull.site.places)
+            yield Reference(place, dag.dag_id, task_id, _PULLS, pull.dag_id, tasks=(pull.source,))
+
+
+def _references_in_arguments(file: ParsedFile, dag: Dag, task: Operator) -> Iterator[Reference]:
+    """The Dags that a sensor, a marker or a trigger names."""
+    for class_name, verb in _VERBS_OF_OPERATORS.items():
+        if not operators.is_a(task, class_name):
+            continue
+        target_argument = "external_dag_id"
+        if verb == _TRIGGERS:
+            target_argument = "trigger_dag_id"
+        for arguments in _possible_arguments(task):
+            reference = _reference_without_target(file, dag, task, verb, arguments)
+            for target in _known_ids(file, arguments, target_argument):
+                yield replace(reference, target=target)
+
+
+def _possible_arguments(task: Operator) -> Iterator[_PossibleArguments]:
+    """The task's arguments, once for each set that it is mapped over. Those that are None are left out."""
+    fixed = operators.given(task)
+    if not operators.is_mapped(task):
+        fixed = vars(task)
+    shared = {name: [value] for name, value in fixed.items() if value is not None}
+    for mapped in operators.expansions(task) or [{}]:
+        yield shared | mapped
+
+
+def _reference_without_target(
+    file: ParsedFile, dag: Dag, task: Operator, verb: str, arguments: _PossibleArguments
+) -> Reference:
+    reference = Reference(
+        file.origin(task),
+        dag.dag_id,
+        task.task_id,
+        verb,
+        target="",
+        tasks=_known_ids(file, arguments, "external_task_id", "external_task_ids"),
+        groups=_known_ids(file, arguments, "external_task_group_id"),
     )
-    return _outside(unknown, corpus.dags, "airflow_external_dags", is_sure=is_sure)
+    is_mapped_over_output = operators.expansions(task) is None
+    if is_mapped_over_output or _decides_for_itself(task):
+        return reference
+    if verb == _WAITS:
+        return replace(reference, deltas=_deltas(file, arguments))
+    if verb == _TRIGGERS:
+        return _with_conf(file, reference, arguments)
+    return reference
 
 
-def _clashing_assets(links: list[FileLinks]) -> Iterator[Finding]:
-    """The scheduler activates one asset for each name and for each URI."""
-    uses = [
-        use for file in links for use in (*file.updated, *file.read, *file.awaited) if use.name and use.uri
-    ]
-    firsts: dict[tuple[str, str], AssetUse] = {}
+def _decides_for_itself(task: Operator) -> bool:
+    """Whether its class may look for other dates, or pass another conf, than its arguments say."""
+    methods = ("pre_execute", "execute", "poke", names.spelling("dates_to_wait_for"))
+    return operators.overrides(operators.class_of(task), *methods)
+
+
+def _known_ids(file: ParsedFile, arguments: _PossibleArguments, *keywords: str) -> tuple[str, ...]:
+    """The ids that these arguments hold, alone or in a list, less those that only a run knows."""
+    given: list[object] = []
+    for keyword in keywords:
+        for value in arguments.get(keyword, ()):
+            if type(value) in (list, tuple, set):
+                given += value
+            else:
+                given.append(value)
+    ids = {text for text in given if isinstance(text, str) and "{" not in text}
+    return tuple(text for text in sorted(ids) if not file.is_placeholder(text))
+
+
+def _deltas(file: ParsedFile, arguments: _PossibleArguments) -> tuple[float, ...]:
+    """The fixed times, in seconds, by which a sensor may look back."""
+    functions = arguments.get("execution_date_fn")
+    if not functions:
+        deltas = arguments.get("execution_delta", [timedelta()])
+        return tuple(delta.total_seconds() for delta in deltas if isinstance(delta, timedelta))
+    program = file.shared(live_program)
+    shifts = [logical_dates.fixed_shift(program, function) for function in functions]
+    return tuple(-shift.total_seconds() for shift in shifts if shift is not None)
+
+
+def _with_conf(file: ParsedFile, trigger: Reference, arguments: _PossibleArguments) -> Reference:
+    """The trigger with what is known of its conf."""
+    confs = arguments.get("conf", [{}])
+    if len(confs) != 1:
+        return trigger
+    conf = confs[0]
+    if isinstance(conf, str) and not _holds_template(conf):
+        try:
+            conf = json.loads(conf)
+        except ValueError:
+            return trigger
+    if type(conf) is not dict or file.is_placeholder(list(conf)):
+        return trigger
+    known = {}
+    for key, value in conf.items():
+        if _is_plain_json(value) and not file.is_placeholder(value):
+            known[str(key)] = value
+    return replace(trigger, conf_keys=tuple(map(str, conf)), conf=known)
+
+
+def _is_plain_json(value: object) -> bool:
+    """Whether a run passes the value on as it is. A template, or a task's output, is resolved first."""
+    try:
+        return not _holds_template(json.dumps(value))
+    except (TypeError, ValueError):
+        return False
+
+
+def _holds_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+# In pytest.
+
+
+def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
+    folder = _LinkedFolder(corpus)
+    findings: list[Finding] = []
+    for reference in folder.references:
+        if reference.target in folder.offers:
+            findings += _missing_tasks_and_groups(folder, reference)
+            findings += _refused_conf(folder, reference)
+            findings += _dates_that_never_meet(folder, reference)
+    findings += _unknown_dags(folder, settings)
+    findings += _unproduced_assets(folder, settings)
+    findings += _clashing_assets(folder)
+    for finding in findings:
+        yield replace(finding, rests_on=Basis(structure=True))
+
+
+class _LinkedFolder:
+    """What all the files of the folder ask and offer."""
+
+    def __init__(self, corpus: DagCorpus) -> None:
+        self.dags = corpus.dags
+        self.files = facts_of(corpus, CROSS_DAG, FileLinks)
+        self.offers: dict[str, Offer] = {}
+        self.references: list[Reference] = []
+        for file in self.files:
+            self.references += file.references
+            for offer in file.offers:
+                self.offers.setdefault(offer.dag_id, offer)
+        self.task_ids = {dag_id: {task.task_id for task in self.dags[dag_id].tasks} for dag_id in self.offers}
+        # The Dags whose runs may have any date.
+        self.triggered = {reference.target for reference in self.references if reference.verb == _TRIGGERS}
+        # The files whose Dags are not known. Each is reported for that.
+        self.unparsed = [record for record in corpus.folder.files if record.may_hide_dags]
+        # The Dags that may have other tasks and dates in production, where their Variables have values.
+        self.unsure: set[str] = set()
+        for record in corpus.folder.files:
+            if lacks_values(record):
+                self.unsure.update(dag.dag_id for dag in record.dags)
+
+
+def _missing_tasks_and_groups(folder: _LinkedFolder, reference: Reference) -> Iterator[Finding]:
+    target = reference.target
+    yield from _missing_ids(folder, reference, "task", reference.tasks, folder.task_ids[target])
+    yield from _missing_ids(folder, reference, "task group", reference.groups, folder.offers[target].groups)
+
+
+def _missing_ids(
+    folder: _LinkedFolder, reference: Reference, kind: str, named: Iterable[str], known: Collection[str]
+) -> Iterator[Finding]:
+    for name in named:
+        if name not in known:
+            yield Finding(
+                reference.location,
+                f"{reference.opening} {kind} {name!r}, which Dag {reference.target!r} does not have",
+                wording.suggestion(name, known) + "An id includes those of the groups around it.",
+                warning=reference.target in folder.unsure,
+                subject=reference.names(name),
+            )
+
+
+def _refused_conf(folder: _LinkedFolder, trigger: Reference) -> Iterator[Finding]:
+    if trigger.conf is None or trigger.conf_keys is None:
+        return
+    target = folder.offers[trigger.target]
+    opening = f"{trigger.opening} Dag {target.dag_id!r}"
+    is_unsure = target.dag_id in folder.unsure
+    for name, value in trigger.conf.items():
+        error = _schema_error(value, target.schemas.get(name))
+        if error:
+            yield Finding(
+                trigger.location,
+                f"{opening} with a value that its param {name!r} refuses: {error}",
+                "No run is made. Correct the conf, or widen the param.",
+                warning=is_unsure,
+                subject=trigger.names(name),
+            )
+    for name in sorted(target.required):
+        if name not in trigger.conf_keys:
+            yield Finding(
+                trigger.location,
+                f"{opening} without its param {name!r}, which has no default",
+                wording.suggestion(name, trigger.conf_keys) + "No run is made. Pass it in conf.",
+                warning=is_unsure,
+                subject=trigger.names(name),
+            )
+
+
+def _dates_that_never_meet(folder: _LinkedFolder, sensor: Reference) -> Iterator[Finding]:
+    if not sensor.deltas or sensor.target in folder.triggered:
+        return
+    ours = folder.offers[sensor.dag_id].dates
+    if not ours:
+        return
+    target = folder.offers[sensor.target]
+    opening = f"{sensor.opening} Dag {target.dag_id!r}"
+    is_unsure = sensor.dag_id in folder.unsure or target.dag_id in folder.unsure
+    if target.is_undated:
+        yield Finding(
+            sensor.location,
+            f"{opening}, whose runs have no logical date for it to match",
+            "Schedule this Dag on an asset that the other one updates.",
+            warning=is_unsure,
+            subject=sensor.names(),
+        )
+        return
+    theirs = target.dates
+    if not theirs or all(logical_dates.ever_meet(ours, theirs, delta) for delta in sensor.deltas):
+        return
+    minutes = logical_dates.usual_gap(ours, theirs) / 60
+    our_schedule = folder.dags[sensor.dag_id].schedule
+    their_schedule = folder.dags[target.dag_id].schedule
+    yield Finding(
+        sensor.location,
+        f"{opening} on a logical date that it never has",
+        "Set execution_delta to the time between their dates, "
+        f"such as timedelta(minutes={minutes:g}), or use execution_date_fn.",
+        warning=is_unsure,
+        detail=f"The schedules are {our_schedule!r} and {their_schedule!r}.",
+        subject=sensor.names(),
+    )
+
+
+def _clashing_assets(folder: _LinkedFolder) -> Iterator[Finding]:
+    """Finds different assets with one name or one URI. The scheduler activates only one of them."""
+    uses: list[AssetUse] = []
+    for file in folder.files:
+        uses += file.updated + file.read + file.awaited
+    first_by_name: dict[str, AssetUse] = {}
+    first_by_uri: dict[str, AssetUse] = {}
     told = set()
     for use in uses:
-        for part, text in (("name", use.name), ("URI", use.uri)):
-            first, pair = firsts.setdefault((part, text), use), (use.name, use.uri)
-            if (
-                pair != (first.name, first.uri)
-                and pair not in told
-                and not holds_placeholder((pair, first.name, first.uri))
-            ):
-                told.add(pair)
-                yield Finding(
-                    use.location,
-                    f"the asset {use.name!r} at {use.uri!r} of Dag {use.dag_id!r} "
-                    f"shares its {part} with {first.name!r} at {first.uri!r}",
-                    "Airflow activates only one, and the other's tasks fail or never start. "
-                    "Define the asset once and import it, or use Asset.ref.",
-                    detail=f"The other is at {first.location.path}:{first.location.line}.",
-                    subject=(use.dag_id, *pair),
-                )
+        if not use.name or not use.uri or (use.name, use.uri) in told:
+            continue
+        firsts = {
+            "name": first_by_name.setdefault(use.name, use),
+            "URI": first_by_uri.setdefault(use.uri, use),
+        }
+        for shared_part, first in firsts.items():
+            if _are_different_assets(use, first):
+                told.add((use.name, use.uri))
+                yield _clash(use, first, shared_part)
+                break
 
 
-def _unproduced_assets(links: list[FileLinks], settings: Settings, *, is_whole: bool) -> Iterator[Finding]:
-    awaited = [asset for file in links for asset in file.awaited]
-    made = [asset for file in links for asset in file.updated] + [
-        asset for asset in awaited if asset.is_watched
-    ]
-    aliases = {asset.alias for asset in made if asset.alias}
-    pairs = {(asset.name, asset.uri) for asset in made}
-    unknown = []
-    for asset in awaited:
-        names = [name for name in (asset.name, asset.uri, asset.alias) if name]
-        is_made = asset.alias in aliases or any(_is_same((asset.name, asset.uri), pair) for pair in pairs)
-        if not (is_made or holds_placeholder(names) or _is_listed(names, settings.external_assets)):
-            shown = " at ".join(map(repr, dict.fromkeys(name.rstrip("/") or name for name in names)))
-            message = f"Dag {asset.dag_id!r} waits for the asset {shown}, which no task here updates"
-            unknown.append(
-                (names[-1], Finding(asset.location, message, subject=(asset.dag_id, names[-1].rstrip("/"))))
-            )
-    known = {name for pair in pairs for name in pair if name} | aliases
-    # Through an alias, a task may update assets that its code does not name.
-    is_sure = (
-        "external_assets" in settings.given and is_whole and not aliases and not holds_placeholder(known)
+def _are_different_assets(one: AssetUse, other: AssetUse) -> bool:
+    if one.name == other.name and one.uri == other.uri:
+        return False
+    # With their real values they may be the same.
+    return not holds_placeholder((one.name, one.uri, other.name, other.uri))
+
+
+def _clash(use: AssetUse, first: AssetUse, shared_part: str) -> Finding:
+    return Finding(
+        use.location,
+        f"the asset {use.name!r} at {use.uri!r} of Dag {use.dag_id!r} "
+        f"shares its {shared_part} with {first.name!r} at {first.uri!r}",
+        "Airflow activates only one, and the other's tasks fail or never start. "
+        "Define the asset once and import it, or use Asset.ref.",
+        detail=f"The other is at {first.location.path}:{first.location.line}.",
+        subject=(use.dag_id, use.name, use.uri),
     )
-    return _outside(unknown, known, "airflow_external_assets", is_sure=is_sure)
 
 
-def _is_same(one: tuple[str, str], other: tuple[str, str]) -> bool:
-    """By name and URI, as far as both sides give them."""
-    pairs = [(ours, theirs) for ours, theirs in zip(one, other, strict=True) if ours and theirs]
-    return bool(pairs) and all(ours == theirs for ours, theirs in pairs)
+# Dags and assets that the folder lacks, and that may live in another repository.
 
 
-def _is_listed(names: Iterable[str], patterns: Sequence[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for name in names for pattern in patterns)
+class _Outsider(NamedTuple):
+    """The name of a Dag or an asset that the folder lacks, and a finding about one use of it."""
+
+    name: str
+    finding: Finding
 
 
-def _outside(
-    unknown: list[tuple[str, Finding]], known: Iterable[str], option: str, *, is_sure: bool
+def _unknown_dags(folder: _LinkedFolder, settings: Settings) -> Iterator[Finding]:
+    unparsed_paths: list[str] = []
+    for record in folder.unparsed:
+        unparsed_paths += record.sources or [record.path]
+    unparsed_text = written_in(unparsed_paths)
+    outsiders = []
+    for reference in folder.references:
+        target = reference.target
+        if reference.verb == _PULLS or target in folder.dags or _is_listed(target, settings.external_dags):
+            continue
+        # A file that does not import may be the one that makes it.
+        if re.search(rf"\b{re.escape(target)}\b", unparsed_text):
+            continue
+        message = f"{reference.opening} Dag {target!r}, which is not in this folder"
+        outsiders.append(_Outsider(target, Finding(reference.location, message, subject=reference.names())))
+    knows_every_dag = not folder.unparsed and not holds_placeholder(list(folder.dags))
+    is_sure = knows_every_dag and "external_dags" in settings.given
+    return _report_outsiders(outsiders, folder.dags, "airflow_external_dags", is_sure=is_sure)
+
+
+def _unproduced_assets(folder: _LinkedFolder, settings: Settings) -> Iterator[Finding]:
+    awaited: list[AssetUse] = []
+    produced: list[AssetUse] = []
+    for file in folder.files:
+        awaited += file.awaited
+        produced += file.updated
+    produced += [asset for asset in awaited if asset.is_watched]
+    # Many tasks may update one asset.
+    distinct = {(asset.name, asset.uri, asset.alias): asset for asset in produced}.values()
+    outsiders = []
+    for asset in awaited:
+        spellings = _names_of_asset(asset)
+        if any(_is_same_asset(asset, other) for other in distinct) or holds_placeholder(spellings):
+            continue
+        if not any(_is_listed(name, settings.external_assets) for name in spellings):
+            outsiders.append(_Outsider(spellings[-1], _nothing_updates(asset)))
+    known = set()
+    for asset in distinct:
+        known.update(_names_of_asset(asset))
+    # Through an alias, a task may update assets that its code does not name.
+    has_alias = any(asset.alias for asset in distinct)
+    knows_every_asset = not folder.unparsed and not has_alias and not holds_placeholder(known)
+    is_sure = knows_every_asset and "external_assets" in settings.given
+    return _report_outsiders(outsiders, known, "airflow_external_assets", is_sure=is_sure)
+
+
+def _names_of_asset(asset: AssetUse) -> list[str]:
+    return [name for name in (asset.name, asset.uri, asset.alias) if name]
+
+
+def _is_same_asset(one: AssetUse, other: AssetUse) -> bool:
+    """Whether they are one alias, or agree in name and URI as far as both give them."""
+    if one.alias or other.alias:
+        return one.alias == other.alias
+    both_have_name = bool(one.name and other.name)
+    both_have_uri = bool(one.uri and other.uri)
+    if both_have_name and one.name != other.name:
+        return False
+    if both_have_uri and one.uri != other.uri:
+        return False
+    return both_have_name or both_have_uri
+
+
+def _nothing_updates(asset: AssetUse) -> Finding:
+    spellings = _names_of_asset(asset)
+    # Airflow may add a slash to a URI that is also the name.
+    distinct = dict.fromkeys(name.rstrip("/") or name for name in spellings)
+    shown = " at ".join(map(repr, distinct))
+    return Finding(
+        asset.location,
+        f"Dag {asset.dag_id!r} waits for the asset {shown}, which no task here updates",
+        subject=(asset.dag_id, spellings[-1].rstrip("/")),
+    )
+
+
+def _is_listed(name: str, patterns: Sequence[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _report_outsiders(
+    outsiders: list[_Outsider], known: Iterable[str], option: str, *, is_sure: bool
 ) -> Iterator[Finding]:
-    """Names that this folder lacks. They may live in another repository, and so share one warning until listed."""
-    near = {name: wording.nearest(name, known, 0.8) for name in {name for name, _ in unknown}}
-    fix = f"List those that live elsewhere in {option}. Once it is set, any other fails."
-    firsts: dict[str, Finding] = {}
-    # A near name is a likely typing error, and goes first.
-    for name, finding in sorted(unknown, key=lambda entry: not near[entry[0]]):
-        finding = replace(finding, detail=f"Did you mean {near[name]!r}?" if near[name] else "")
-        if is_sure:
+    """A failure for each, if the option lists all that live elsewhere. Otherwise one warning for them all."""
+    outsiders = _with_suggestions(outsiders, known)
+    if is_sure:
+        for name, finding in outsiders:
             yield replace(finding, fix=f"Correct it, or add it to {option}.", cause=name)
-        firsts.setdefault(name, replace(finding, fix=fix, warning=True))
-    if firsts and not is_sure:
-        (_, first), *others = firsts.items()
-        lines = [
-            f"Also {name!r} at {at.location.path}:{at.location.line}. {at.detail}".strip()
-            for name, at in others
-        ]
-        yield replace(
-            first, detail="\n".join(filter(None, [first.detail, *lines])), parts=tuple(firsts.values())
-        )
+    elif outsiders:
+        yield _one_warning_for(outsiders, option)
 
 
-def ever_meet(ours: Series, theirs: Series, delta: float) -> bool:
-    """Whether one of our dates, less `delta`, is one of theirs. True where that cannot be told. Times are seconds."""
-    try:
-        return any(_meet(_clock(one), _clock(other), delta) for one in ours for other in theirs)
-    except (ValueError, LookupError):
-        # A cron that never fires is the schedule check's finding.
-        return True
+def _with_suggestions(outsiders: list[_Outsider], known: Iterable[str]) -> list[_Outsider]:
+    """The outsiders, led by those that are near a known name and so are likely typing errors."""
+    distinct = {outsider.name for outsider in outsiders}
+    nearest = {name: wording.nearest(name, known, likeness=0.8) for name in distinct}
+    likely_typos = []
+    others = []
+    for name, finding in outsiders:
+        if nearest[name]:
+            likely_typos.append(_Outsider(name, replace(finding, detail=f"Did you mean {nearest[name]!r}?")))
+        else:
+            others.append(_Outsider(name, finding))
+    return likely_typos + others
 
 
-def _usual_gap(ours: Series, theirs: Series) -> float:
-    """The time from one of their dates to the next of ours."""
-    our_next, their_next = _clock(ours[0]), _clock(theirs[0])
-    date = our_next(earlier := their_next(_STARTS[0]))
-    for _ in range(1500):
-        if (following := their_next(earlier + 1)) > date:
-            break
-        earlier = following
-    return date - earlier
-
-
-def _meet(ours: Callable[[float], float], theirs: Callable[[float], float], delta: float) -> bool:
-    for time in _STARTS:
-        # Each side leaps to the other's next date, so the sparser one sets the pace.
-        for _ in range(_STEPS):
-            wanted = ours(time) - delta
-            if (offered := theirs(wanted)) == wanted:
-                return True
-            time = offered + delta
-    return False
-
-
-def _clock(series: Mapping[str, Any]) -> Callable[[float], float]:
-    """A function from a time to the first logical date that is not before it."""
-    if "every" in series:
-        return lambda time: (
-            series["from"] + math.ceil((time - series["from"]) / series["every"]) * series["every"]
-        )
-    # Airflow's timetables use it too. It is imported late, since few folders have a sensor.
-    from croniter import croniter
-
-    zone, cron = _zone(series["zone"]), croniter(series["cron"])
-
-    def following(time: float) -> float:
-        local = datetime.fromtimestamp(math.ceil(time + series["back"]) - 1, zone).replace(tzinfo=None)
-        return cron.get_next(datetime, start_time=local).replace(tzinfo=zone).timestamp() - series["back"]
-
-    return following
-
-
-def _zone(name: str) -> tzinfo:
-    if offset := re.fullmatch(r"([+-])(\d\d):(\d\d)", name):
-        return timezone(int(f"{offset[1]}1") * timedelta(hours=int(offset[2]), minutes=int(offset[3])))
-    return timezone.utc if name.upper() == "UTC" else ZoneInfo(name)
+def _one_warning_for(outsiders: list[_Outsider], option: str) -> Finding:
+    fix = f"List those that live elsewhere in {option}. Once it is set, any other fails."
+    # One part for each name, at its first use.
+    parts: dict[str, Finding] = {}
+    for name, finding in outsiders:
+        parts.setdefault(name, replace(finding, fix=fix, warning=True))
+    first_name, *other_names = parts
+    lines = [parts[first_name].detail]
+    for name in other_names:
+        place = parts[name].location
+        lines.append(f"Also {name!r} at {place.path}:{place.line}. {parts[name].detail}".strip())
+    return replace(parts[first_name], detail="\n".join(lines).lstrip("\n"), parts=tuple(parts.values()))

@@ -6,138 +6,194 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from pytest_windtunnel.checks.shared.wording import names_of, subject_of
+from pytest_windtunnel.checks.shared import wording
+from pytest_windtunnel.checks.shared.stable_form import untagged
 from pytest_windtunnel.compat import processor, storage
-from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.records import Failure, Finding
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
+from pytest_windtunnel.parsing.parsed_file import ParsedFile, RoundTrip
+from pytest_windtunnel.parsing.records import Basis, Failure, Finding
 
-_PLAIN_VALUE = "Give the argument a plain value of the type that Airflow documents for it."
-_NOT_STORED = (
-    "Change the value. Production shows no import error for this, and the Dag is missing or never runs."
-)
+# Postgres refuses JSON only if it holds one of these.
+_SUSPECT_JSON = ("NaN", "Infinity", "\\u0000")
+# Tells why one step on the way to the scheduler refuses a value, or gives None.
+_Refuses = Callable[[object], str | None]
+
+
+class _RefusedValue(NamedTuple):
+    """A value within a serialized Dag or task, and why a step refuses it."""
+
+    # The name of its field, and the keys within that.
+    path: tuple[str, ...]
+    problem: str
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
     for dag in file.sampled:
         with file.guarded():
-            yield from (replace(finding, sampled_dag=dag.dag_id) for finding in _check(file, dag))
+            for finding in _check_dag(file, dag):
+                yield replace(finding, sampled_dag=dag.dag_id)
 
 
-def _check(file: ParsedFile, dag: Any) -> Iterator[Finding]:
+def _check_dag(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
     trip = file.round_trip(dag)
     if trip.failure:
         # Airflow's error quotes the value that it refused, and the Dag's id whatever the cause.
-        if not file.is_placeholder(trip.failure.message.replace(dag.dag_id, "")):
-            unsent = [] if trip.text else list(_unsent(file, dag))
-            yield from unsent or [_failed(dag, trip.failure, "deserialized" if trip.text else "serialized")]
+        basis = Basis(about=trip.failure.message.replace(dag.dag_id, ""))
+        for finding in _explain_failure(file, dag, trip, trip.failure):
+            yield replace(finding, rests_on=basis)
         return
     assert trip.text
-    # Only text with one of these can be refused, and decoding it again takes time.
-    if any(word in trip.text for word in ("NaN", "Infinity", "\\u0000")):
+    # Decoding the text again takes time.
+    if any(word in trip.text for word in _SUSPECT_JSON):
         yield from _refused_values(file, dag, json.loads(trip.text), "stored", storage.document_refusal)
-    yield from _refused_rows(file, dag, trip.scheduler_dag)
+    for row in storage.dag_rows(dag, trip.scheduler_dag):
+        yield from _refused_columns(file, dag, None, row)
+    yield from _refused_assets(file, dag)
+    yield from _refused_tasks(file, dag, trip.scheduler_dag)
 
 
-def _failed(dag: Any, failure: Failure, step: str) -> Finding:
-    first, _, rest = failure.message.partition("\n")
-    fix = _PLAIN_VALUE
+# Serializing, sending and reading back.
+
+
+def _explain_failure(file: ParsedFile, dag: Dag, trip: RoundTrip, failure: Failure) -> list[Finding]:
+    if trip.text:
+        return [_step_failed(dag, failure, "deserialized")]
+    return _unsent_values(file, dag) or [_step_failed(dag, failure, "serialized")]
+
+
+def _step_failed(dag: Dag, failure: Failure, step: str) -> Finding:
+    error, _, detail = failure.message.partition("\n")
+    fix = "Give the argument a plain value of the type that Airflow documents for it."
     if "not registered" in failure.message or "Unknown priority strategy" in failure.message:
         fix = (
             "Register the class in an Airflow plugin, in `plugins` or the folder named by airflow_plugins_folder. "
             "The plugin and the Dag must import it under the same module name."
         )
-    message = f"Dag {dag.dag_id!r} cannot be {step}: {first}"
-    return Finding(failure.location, message, fix, frames=failure.frames, detail=rest, subject=(dag.dag_id,))
+    return Finding(
+        failure.location,
+        f"Dag {dag.dag_id!r} cannot be {step}: {error}",
+        fix,
+        frames=failure.frames,
+        detail=detail,
+        subject=(dag.dag_id,),
+    )
 
 
-def _unsent(file: ParsedFile, dag: Any) -> Iterator[Finding]:
-    """The values that Airflow serializes, and then cannot send or write as JSON."""
-
-    def refusal(value: Any) -> str | None:
-        try:
-            json.dumps(storage.as_sent(value), sort_keys=True)
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
-        return None
-
+def _unsent_values(file: ParsedFile, dag: Dag) -> list[Finding]:
+    """A finding for each value that Airflow serializes, and then cannot send or write as JSON."""
+    findings: list[Finding] = []
+    # If it cannot even be serialized, Airflow's own error is reported.
     with suppress(Exception):
-        yield from _refused_values(
-            file, dag, processor.as_dict(dag), "sent to the Dag processor's manager", refusal
+        serialized = processor.as_dict(dag)
+        findings += _refused_values(
+            file, dag, serialized, "sent to the Dag processor's manager", _sending_refusal
         )
+    return findings
+
+
+def _sending_refusal(value: object) -> str | None:
+    try:
+        json.dumps(storage.as_sent(value), sort_keys=True)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
 def _refused_values(
-    file: ParsedFile, dag: Any, serialized: dict[str, Any], step: str, refusal: Callable[[Any], str | None]
+    file: ParsedFile, dag: Dag, serialized: dict[str, Any], step: str, refuses: _Refuses
 ) -> Iterator[Finding]:
-    own = dict(serialized["dag"])
-    tasks = [wrapped.get("__var", wrapped) for wrapped in own.pop("tasks")]
-    told = set()
-    for task, fields in ((None, own), *((dag.task_dict.get(fields["task_id"]), fields) for fields in tasks)):
-        for path, problem in _innermost(fields, (), refusal):
-            # A task repeats its Dag's params and default_args.
-            if (None, path[-1:], problem) not in told:
-                told.add((task, path[-1:], problem))
-                yield _finding(file, dag, task, ".".join(path), f"cannot be {step}: {problem}")
+    """A finding for each value of a serialized Dag that one step refuses."""
+    dag_fields = dict(serialized["dag"])
+    owners: list[tuple[Operator | None, object]] = [(None, dag_fields)]
+    for task_fields in map(untagged, dag_fields.pop("tasks")):
+        owners.append((dag.task_dict.get(task_fields["task_id"]), task_fields))
+    # A task repeats its Dag's params and default_args.
+    told_of_dag = set()
+    for task, fields in owners:
+        for path, problem in _innermost_refused(fields, (), refuses):
+            last_key = path[-1:]
+            if (last_key, problem) in told_of_dag:
+                continue
+            if task is None:
+                told_of_dag.add((last_key, problem))
+            yield _finding(file, dag, task, ".".join(path), f"cannot be {step}: {problem}")
 
 
-def _innermost(
-    value: Any, path: tuple[str, ...], refusal: Callable[[Any], str | None]
-) -> Iterator[tuple[tuple[str, ...], str]]:
-    if not (problem := refusal(value)):
-        return
+def _innermost_refused(value: object, path: tuple[str, ...], refuses: _Refuses) -> list[_RefusedValue]:
+    """The smallest parts of a value that are refused, one for each path."""
+    problem = refuses(value)
+    if not problem:
+        return []
+    by_path = {}
+    for member_path, member in _members(value, path):
+        for refused in _innermost_refused(member, member_path, refuses):
+            by_path[refused.path] = refused
+    return list(by_path.values()) or [_RefusedValue(path, problem)]
+
+
+def _members(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
+    """Each member of a serialized value, with its path as the user wrote it."""
     if path[-1:] == ("params",) and isinstance(value, list):
         value = {name: param.get("default", param) for name, param in value}
-    if isinstance(value, dict):
-        members = [
-            (path if key in ("__var", "partial_kwargs") else (*path, str(key)), member)
-            for key, member in value.items()
-        ]
-    else:
-        members = [(path, member) for member in value] if isinstance(value, list | tuple) else []
-    deeper = dict(found for inner, member in members for found in _innermost(member, inner, refusal))
-    yield from deeper.items() or [(path, problem)]
+    if isinstance(value, list | tuple):
+        for member in value:
+            yield path, member
+    elif isinstance(value, dict):
+        for key, member in value.items():
+            if key in ("__var", "partial_kwargs"):
+                yield path, member
+            else:
+                yield (*path, str(key)), member
 
 
-def _refused_rows(file: ParsedFile, dag: Any, scheduler_dag: Any) -> Iterator[Finding]:
-    def refused(task: Any, row: storage.TableRow) -> Iterator[Finding]:
-        for column, problem in storage.refusals(row):
-            if not file.is_placeholder(row[1][column]):
-                yield _finding(
-                    file,
-                    dag,
-                    task,
-                    column,
-                    f"cannot be stored in the table {row[0].__tablename__}: {problem}",
-                )
+# Storing rows and queueing tasks.
 
-    for row in storage.dag_rows(dag, scheduler_dag):
-        yield from refused(None, row)
+
+def _refused_columns(
+    file: ParsedFile, dag: Dag, task: Operator | None, row: storage.Row
+) -> Iterator[Finding]:
+    model, values = row
+    for column, problem in storage.refusals(row):
+        # Left out here, since a finding about a column keeps the task's workload from being judged.
+        if not file.is_placeholder(values[column]):
+            yield _finding(
+                file, dag, task, column, f"cannot be stored in the table {model.__tablename__}: {problem}"
+            )
+
+
+def _refused_assets(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
     for task, asset in storage.stored_assets(dag):
         try:
-            yield from refused(task, storage.asset_row(asset))
+            row = storage.asset_row(asset)
         except ValueError as error:
             yield _finding(file, dag, task, f"the asset {asset.uri!r}", f"cannot be stored: {error}")
-    # Most tasks differ only in their names.
-    sound: set[str] = set()
+        else:
+            yield from _refused_columns(file, dag, task, row)
+
+
+def _refused_tasks(file: ParsedFile, dag: Dag, scheduler_dag: Dag) -> Iterator[Finding]:
+    # Most tasks differ only in their names, so a value that one task got through with is not tried again.
+    accepted: set[tuple[str, str]] = set()
     for task in dag.tasks:
         model, values = storage.task_row(scheduler_dag.task_dict[task.task_id])
-        values = {name: value for name, value in values.items() if f"{name} {value!r}" not in sound}
-        findings = list(refused(task, storage.TableRow(model, values))) or [
-            _finding(file, dag, task, name, f"cannot be put in the workload that queues it: {problem}")
-            for name, problem in storage.workload_refusals(values)
-        ]
-        sound.update(() if findings else (f"{name} {value!r}" for name, value in values.items()))
+        untried = {name: value for name, value in values.items() if (name, repr(value)) not in accepted}
+        findings = list(_refused_columns(file, dag, task, (model, untried)))
+        if not findings:
+            for name, problem in storage.workload_refusals(untried):
+                problem = f"cannot be put in the workload that queues it: {problem}"
+                findings.append(_finding(file, dag, task, name, problem))
+        if not findings:
+            accepted.update((name, repr(value)) for name, value in untried.items())
         yield from findings
 
 
-def _finding(file: ParsedFile, dag: Any, task: Any, field: str, problem: str) -> Finding:
-    message = f"{field} of {subject_of(dag, task)} {problem}"
+def _finding(file: ParsedFile, dag: Dag, task: Operator | None, field: str, problem: str) -> Finding:
     return Finding(
         file.origin(task or dag),
-        message,
-        _NOT_STORED,
+        f"{field} of {wording.subject_of(dag, task)} {problem}",
+        "Change the value. Production shows no import error for this, and the Dag is missing or never runs.",
         cause=f"{dag.dag_id} {field} {problem}",
-        subject=names_of(dag, task, field),
+        subject=wording.names_of(dag, task, field),
     )

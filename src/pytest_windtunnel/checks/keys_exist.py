@@ -1,4 +1,8 @@
-"""Every Variable and Connection that the Dags name is in the team's export files, once one of that kind is named."""
+"""Every Variable and Connection that the Dags name is in the team's export files, once one of that kind is named.
+
+Each file's child notes the keys that the exports lack. They are reported in pytest, since a task of another file may
+set a Variable. A SQL task whose Connection is no database's is found in the child.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,20 @@ import inspect
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from pytest_windtunnel.analysis import jinja
-from pytest_windtunnel.analysis.task_code import Call, TaskCode
+from pytest_windtunnel.analysis.jinja import Reach
+from pytest_windtunnel.analysis.task_code import TaskCode
+from pytest_windtunnel.analysis.task_events import Call
 from pytest_windtunnel.analysis.task_templates import TaskTemplates
 from pytest_windtunnel.analysis.values import UNKNOWN, Named, Value, texts
 from pytest_windtunnel.checks.shared import wording
-from pytest_windtunnel.compat import library, operators
-from pytest_windtunnel.parsing import codec
+from pytest_windtunnel.checks.shared.facts import facts_of
+from pytest_windtunnel.compat import library, names, operators
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import DagCorpus, Finding, Location
 from pytest_windtunnel.sandbox.seeds import PREFIXES, read_seeds, variable_for
@@ -25,30 +31,41 @@ from pytest_windtunnel.settings import Settings
 
 _NAME = "test_keys_exist"
 _OPTIONS = {"variable": "airflow_variables_files", "connection": "airflow_connections_files"}
-_READERS = {
-    "Variable.get": "variable",
-    "BaseHook.get_connection": "connection",
-    "Connection.get": "connection",
-    "Connection.get_connection_from_secrets": "connection",
-}
-_WRITERS = ("Variable.set", "Variable.setdefault")
+_CONNECTION_READERS = ("BaseHook.get_connection", "Connection.get", "Connection.get_connection_from_secrets")
+_VARIABLE_WRITERS = ("Variable.set", "Variable.setdefault")
+_PLACES_NAMED = 3
 
 
 @dataclass(frozen=True)
 class MissingKey:
+    """One use of a key that the exports lack."""
+
     location: Location
+    # "variable" or "connection".
     kind: str
     key: str
-    # The Variable, if `key` is the path of a member that its JSON lacks.
-    variable: str = ""
+    # If the Variable is there, the dotted path of the member that its JSON lacks.
+    member: str | None = None
     nearest: str | None = None
 
 
 @dataclass(frozen=True)
 class FileKeys:
+    """What this check notes of one file."""
+
     missing: tuple[MissingKey, ...] = ()
     # The Variables that its tasks set.
     written: tuple[str, ...] = ()
+
+
+class _KeyUse(NamedTuple):
+    """A place that needs a Variable or a Connection."""
+
+    location: Location
+    kind: str
+    key: str
+    # The members that it reads from a Variable's JSON, each within the one before.
+    members: tuple[str, ...] = ()
 
 
 class _Exports:
@@ -56,248 +73,343 @@ class _Exports:
 
     def __init__(self, file: ParsedFile) -> None:
         settings = file.settings
-        seeds = read_seeds(settings) if settings.parse_secrets == "off" else file.seeds
+        seeds = file.seeds
+        if settings.parse_secrets == "off":
+            seeds = read_seeds(settings)
         self._values: dict[str, Mapping[str, str]] = {
             "variable": seeds.variables,
             "connection": seeds.connections,
         }
-        files = {"variable": settings.variables_files, "connection": settings.connections_files}
-        # A secrets backend may have any key. Astro's file counts for the kinds that it has entries of.
-        named = {kind for kind in files if files[kind] or (settings.astro_files and self._values[kind])}
-        self.kinds = set() if settings.secrets_backend else named
+        # The kinds of which it knows every key. A secrets backend may have any.
+        self.kinds = set()
+        if not settings.secrets_backend:
+            # Astro's file counts for the kinds that it has entries of.
+            if settings.variables_files or (settings.astro_files and seeds.variables):
+                self.kinds.add("variable")
+            if settings.connections_files or (settings.astro_files and seeds.connections):
+                self.kinds.add("connection")
 
     def value(self, kind: str, key: str) -> str | None:
         return os.environ.get(variable_for(kind, key)) or self._values[kind].get(key)
 
-    def keys(self, kind: str) -> list[str]:
-        prefix = PREFIXES[kind]
-        return [
-            key.removeprefix(prefix).lower() if key.startswith(prefix) else key for key in self._values[kind]
-        ]
+    def keys(self, kind: str) -> Iterator[str]:
+        """The keys as a Dag would spell them. An `.env` file has them as environment variables."""
+        for key in self._values[kind]:
+            if key.startswith(PREFIXES[kind]):
+                key = key.removeprefix(PREFIXES[kind]).lower()
+            yield key
+
+
+# The keys that one file needs.
 
 
 def describe_file(file: ParsedFile) -> FileKeys:
     exports = file.shared(_Exports)
     if not exports.kinds:
         return FileKeys()
-    # Any other lookup at import found its key, had a default, or was caught.
-    named: list[tuple[Location, str, tuple[str, ...]]] = [
-        (at.location, at.kind, (at.key,))
-        for at in file.lookups.seen
-        if at.outcome == "placeholder" and not (at.is_one_of_many or at.by_library)
-    ]
+    uses = list(_uses_at_import(file))
     written: set[str] = set()
     for dag in file.dags:
         for task in (None, *dag.tasks):
             with file.guarded():
-                named += (
-                    (file.origin(task or dag), "connection", (key,)) for key in _given_ids(file, task or dag)
-                )
-                named += _in_templates(file, dag, task)
-                for call in file.shared(TaskCode).of(task or dag).all(Call):
-                    place = file.place(task or dag, call.site.places)
-                    named += (
-                        (place, kind, (key,)) for kind, value in _in_call(call) for key in texts(value) or ()
-                    )
-                    if _qualified_name(call.callee) in _WRITERS:
-                        written.update(texts(_argument(call, "key")) or ())
-    missing = (
-        _missing(exports, *use)
-        for use in dict.fromkeys(named)
-        if use[1] in exports.kinds and not file.is_placeholder(use[2])
-    )
-    return FileKeys(tuple(filter(None, missing)), tuple(sorted(written)))
+                uses += _uses_in_arguments(file, dag, task)
+                uses += _uses_in_templates(file, dag, task)
+                uses += _uses_in_code(file, task or dag)
+                written.update(_variables_set_by(file, task or dag))
+    missing: list[MissingKey] = []
+    for use in dict.fromkeys(uses):
+        if use.kind in exports.kinds and not file.is_placeholder((use.key, use.members)):
+            missing += _look_up(use, exports)
+    return FileKeys(tuple(missing), tuple(sorted(written)))
 
 
-def _missing(exports: _Exports, place: Location, kind: str, path: tuple[str, ...]) -> MissingKey | None:
-    key, *members = path
-    if not key or "{" in key:
-        return None
-    if (text := exports.value(kind, key)) is None:
-        return MissingKey(place, kind, key, nearest=wording.nearest(key, exports.keys(kind)))
-    with suppress(ValueError):
-        value = json.loads(text) if members else None
-        for depth, member in enumerate(members, 2):
-            if not isinstance(value, dict) or hasattr(value, member):
-                break
-            if member not in value:
-                return MissingKey(place, kind, ".".join(path[:depth]), key, wording.nearest(member, value))
-            value = value[member]
-    return None
-
-
-def _given_ids(file: ParsedFile, owner: Any) -> Iterator[str]:
-    """The `*conn_id` arguments of a task and of its notifiers, less the defaults that the user did not write."""
-    holders = [
-        (type(callback), getattr(callback, "__dict__", {})) for _, callback, _ in operators.callbacks(owner)
-    ]
-    if not operators.is_dag_class(type(owner)):
-        cls = operators.class_of(owner)
-        holders.append((cls, operators.given(owner)))
-        holders += [
-            (cls, {name: value})
-            for mapped in operators.expansions(owner) or ()
-            for name in mapped
-            for value in mapped[name]
-        ]
-    for cls, arguments in holders:
-        for name, key in arguments.items():
-            is_id = name.endswith("conn_id") and isinstance(key, str)
-            if is_id and (key not in _default_ids(cls) or key in file.source_text):
-                yield key
-
-
-def _default_ids(cls: type) -> set[object]:
-    constructors = (vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base))
-    parameters = (
-        parameter for init in constructors for parameter in inspect.signature(init).parameters.values()
-    )
-    return {parameter.default for parameter in parameters if isinstance(parameter.default, str)}
-
-
-def _in_templates(file: ParsedFile, dag: Any, task: Any) -> Iterator[tuple[Location, str, tuple[str, ...]]]:
-    for _, template in file.shared(TaskTemplates).of(dag, task):
-        outline = template.outline
-        reads = [
-            (read.path, read.line)
-            for read in outline.reads
-            if not read.has_default and read.doubt != jinja.GUARDED
-        ]
-        for call, _ in outline.lookups:
-            if (
-                len(call.args) == 1
-                and not call.kwargs
-                and type(key := jinja.constant(call.args[0], outline)) is str
-            ):
-                # `conn.get` gives None for an unknown id, which the template may expect.
-                reads += (
-                    [(("var", "value", key), call.lineno)]
-                    if getattr(call.node.node, "name", "") != "conn"
-                    else []
-                )
-        for path, line in reads:
-            start = (
-                1
-                if path[0] == "conn"
-                else 2
-                if path[:2] in (("var", "value"), ("var", "json"))
-                else len(path)
-            )
-            if path[start:] and path[start] != "get" and path[0] not in outline.assigned:
-                keys = path[start:] if path[1] == "json" and start == 2 else path[start : start + 1]
-                yield (
-                    file.place(task or dag, template.at(line)),
-                    "connection" if start == 1 else "variable",
-                    keys,
-                )
-
-
-def _in_call(call: Call) -> Iterator[tuple[str, Value]]:
-    """The kind and the possible keys of each lookup that the call leads to."""
-    if not call.site.lets_through(KeyError):
+def _look_up(use: _KeyUse, exports: _Exports) -> Iterator[MissingKey]:
+    """Yields the key or the member that the exports lack, if they lack one."""
+    is_template = "{" in use.key
+    if not use.key or is_template:
         return
-    arguments = call.arguments
-    if kind := _READERS.get(_qualified_name(call.callee)):
-        has_default = (
-            len(_explicit(call)) > 1
-            or arguments.named.is_open
-            or {"default", "default_var"} & {*arguments.named.items}
-        )
-        yield from (
-            () if has_default else [(kind, _argument(call, "key" if kind == "variable" else "conn_id"))]
-        )
-    elif call.site.places and not _is_followed(call):
-        yield from (
-            ("connection", value)
-            for name, value in arguments.named.items.items()
-            if str(name).endswith("conn_id")
-        )
-        if arguments.positional and _qualified_name(call.callee).endswith("Hook"):
-            yield "connection", arguments.positional[0]
+    text = exports.value(use.kind, use.key)
+    if text is None:
+        nearest = wording.nearest(use.key, exports.keys(use.kind))
+        yield MissingKey(use.location, use.kind, use.key, nearest=nearest)
+    elif use.members:
+        yield from _look_up_members(use, text)
 
 
-def _is_followed(call: Call) -> bool:
-    """What the user's own function does with an id shows in its body."""
-    return inspect.isfunction(call.callee) and not library.name_of(call.callee)
+def _look_up_members(use: _KeyUse, text: str) -> Iterator[MissingKey]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return
+    path = []
+    for member in use.members:
+        # Jinja gives a dict's own attribute, such as `items`, before a key.
+        if not isinstance(value, dict) or hasattr(value, member):
+            return
+        path.append(member)
+        if member not in value:
+            yield MissingKey(use.location, use.kind, use.key, ".".join(path), wording.nearest(member, value))
+            return
+        value = value[member]
 
 
-def _qualified_name(callee: Any) -> str:
-    """Of one of Airflow's classes or methods, such as `Variable.get`."""
+def _uses_at_import(file: ParsedFile) -> Iterator[_KeyUse]:
+    for lookup in file.lookups.seen:
+        # Any other lookup found its key, had a default, or was caught.
+        if lookup.outcome == "placeholder" and not lookup.is_one_of_many and not lookup.by_library:
+            yield _KeyUse(lookup.location, lookup.kind, lookup.key)
+
+
+class _GivenArgument(NamedTuple):
+    """One argument of the constructor of an operator or a notifier."""
+
+    cls: type
+    name: str
+    value: object
+
+
+def _uses_in_arguments(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[_KeyUse]:
+    """The `*conn_id` arguments of a task and of its notifiers, less the defaults that the user did not write."""
+    for cls, name, value in _given_arguments(dag, task):
+        if not name.endswith("conn_id") or not isinstance(value, str):
+            continue
+        if value not in _default_texts(cls) or value in file.source_text:
+            yield _KeyUse(file.origin(task or dag), "connection", value)
+
+
+def _given_arguments(dag: Dag, task: Operator | None) -> Iterator[_GivenArgument]:
+    for _, callback, _ in operators.callbacks(task or dag):
+        for name, value in getattr(callback, "__dict__", {}).items():
+            yield _GivenArgument(type(callback), name, value)
+    if task is None:
+        return
+    cls = operators.class_of(task)
+    for name, value in operators.given(task).items():
+        yield _GivenArgument(cls, name, value)
+    for arguments in operators.expansions(task) or ():
+        for name, values in arguments.items():
+            for value in values:
+                yield _GivenArgument(cls, name, value)
+
+
+def _default_texts(cls: type) -> set[str]:
+    """The strings that are the default of any parameter of the class's constructors."""
+    defaults = set()
+    for constructor in operators.constructors(cls):
+        for parameter in inspect.signature(constructor).parameters.values():
+            if isinstance(parameter.default, str):
+                defaults.add(parameter.default)
+    return defaults
+
+
+def _uses_in_templates(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[_KeyUse]:
+    for _, template in file.shared(TaskTemplates).of(dag, task):
+        for read in _reads_without_default(template.outline):
+            if read.name not in ("var", "conn") or read.name in template.outline.assigned:
+                continue
+            place = file.place(task or dag, template.at(read.line))
+            match read.path:
+                case ("conn", key, *_) if key != "get":
+                    yield _KeyUse(place, "connection", key)
+                case ("var", "value", key, *_) if key != "get":
+                    yield _KeyUse(place, "variable", key)
+                case ("var", "json", key, *members) if key != "get":
+                    yield _KeyUse(place, "variable", key, tuple(members))
+
+
+def _reads_without_default(outline: jinja.Outline) -> Iterator[jinja.Read]:
+    """The reads that fail if their name is missing. `var.value.get("key")` counts as a read of `var.value.key`."""
+    for read in outline.reads:
+        if not read.has_default and read.reach is not Reach.GUARDED:
+            yield read
+    for use in outline.lookups:
+        call = use.node
+        # `conn.get` gives None for an unknown id, which the template may expect.
+        if len(call.args) != 1 or call.kwargs or jinja.path_of(call.node) == ("conn", "get"):
+            continue
+        key = outline.constant(call.args[0])
+        if type(key) is str:
+            yield jinja.Read(("var", "value", key), call.lineno, use.reach, has_default=False)
+
+
+def _uses_in_code(file: ParsedFile, owner: Dag | Operator) -> Iterator[_KeyUse]:
+    for call in file.shared(TaskCode).of(owner).all(Call):
+        if not call.site.lets_through(KeyError):
+            continue
+        for key in _variables_read_by(call):
+            yield _KeyUse(file.place(owner, call.site.places), "variable", key)
+        for key in _connections_read_by(call):
+            yield _KeyUse(file.place(owner, call.site.places), "connection", key)
+
+
+def _variables_set_by(file: ParsedFile, owner: Dag | Operator) -> Iterator[str]:
+    for call in file.shared(TaskCode).of(owner).all(Call):
+        if _airflows_name(call.callee) in _VARIABLE_WRITERS:
+            yield from texts(_first_argument(call, "key"))
+
+
+def _variables_read_by(call: Call) -> list[str]:
+    if _airflows_name(call.callee) == "Variable.get" and not _may_have_default(call):
+        return texts(_first_argument(call, "key"))
+    return []
+
+
+def _connections_read_by(call: Call) -> Iterator[str]:
+    """The ids that the call looks up, or passes to a hook or a library that will."""
+    name = _airflows_name(call.callee)
+    if name in _CONNECTION_READERS:
+        if not _may_have_default(call):
+            yield from texts(_first_argument(call, "conn_id"))
+        return
+    # What the user's own function does with an id shows in its body.
+    is_followed = inspect.isfunction(call.callee) and not name
+    if is_followed or not call.site.places:
+        return
+    for keyword, value in call.arguments.named.items.items():
+        if str(keyword).endswith("conn_id"):
+            yield from texts(value)
+    if name.endswith("Hook"):
+        yield from texts(call.arguments.first)
+
+
+def _airflows_name(callee: object) -> str:
+    """The name of one of Airflow's classes, functions or methods, such as `Variable.get`. Anything else has none."""
     if type(callee) is Named and callee.name.startswith("airflow."):
         *_, owner, name = callee.name.split(".")
-        return (
-            "BaseHook.get_connection"
-            if name == "get_connection"
-            else f"{owner}.{name}"
-            if owner[0].isupper()
-            else name
-        )
-    return callee.__qualname__ if library.name_of(callee) else ""
+        # Every hook inherits it.
+        if name == "get_connection":
+            return "BaseHook.get_connection"
+        if owner[0].isupper():
+            return f"{owner}.{name}"
+        return name
+    if library.name_of(callee):
+        return getattr(callee, "__qualname__", "")
+    return ""
 
 
-def _explicit(call: Call) -> list[Value]:
-    """The positional arguments, without the class that a classmethod is given."""
-    given = call.arguments.positional
-    return given[1:] if given and type(call.callee) is not Named and not texts(given[0]) else given
+def _may_have_default(call: Call) -> bool:
+    named = call.arguments.named
+    if named.is_open or "default" in named.items or "default_var" in named.items:
+        return True
+    return len(_written_positional(call)) > 1
 
 
-def _argument(call: Call, name: str) -> Value:
-    return next(iter(_explicit(call)), None) or call.arguments.named.items.get(name, UNKNOWN)
+def _written_positional(call: Call) -> list[Value]:
+    """The positional arguments, without the class that a live classmethod is given."""
+    positional = call.arguments.positional
+    if positional and type(call.callee) is not Named and not texts(positional[0]):
+        return positional[1:]
+    return positional
+
+
+def _first_argument(call: Call, name: str) -> Value:
+    positional = _written_positional(call)
+    if positional:
+        return positional[0]
+    return call.arguments.named.items.get(name, UNKNOWN)
+
+
+# The Connections of SQL tasks.
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
-    return (
-        file.check_each(_check_sql_task)
-        if file.settings.connections_files or file.settings.astro_files
-        else iter(())
-    )
+    if file.settings.connections_files or file.settings.astro_files:
+        yield from file.check_each(_check_sql_task)
 
 
-def _check_sql_task(file: ParsedFile, dag: Any, task: Any) -> Iterator[Finding]:
-    if task is None or not operators.is_a(task, "BaseSQLOperator", "SqlSensor"):
+def _check_sql_task(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Finding]:
+    if task is None or not _takes_hook_from_connection(task):
         return
-    cls = operators.class_of(task)
-    definers = (operators.definer(cls, name) for name in ("get_db_hook", "get_hook", "_hook", "_get_hook"))
-    if any(base and not base.__module__.startswith("airflow.providers.common.sql.") for base in definers):
-        return
-    for key in operators.values_of(task, getattr(cls, "conn_id_field", "conn_id")):
-        if not isinstance(key, str) or not (text := file.shared(_Exports).value("connection", key)):
+    field = getattr(operators.class_of(task), "conn_id_field", "conn_id")
+    for key in operators.values_of(task, field):
+        if not isinstance(key, str):
             continue
-        is_json = text.lstrip().startswith("{")
-        # Airflow reads a URI's scheme in this way, and keeps a `conn_type` as it is written.
-        kind = json.loads(text).get("conn_type") if is_json else library.type_of_scheme(urlsplit(text).scheme)
-        if (is_database := library.has_database_hook(kind)) is not True:
-            why = "has no database hook" if is_database is False else "no installed provider has a hook for"
-            yield Finding(
-                file.origin(task),
-                f"{wording.subject_of(dag, task)} runs SQL on the Connection {key!r}, whose type {kind!r} {why}",
-                "Name a database's Connection, or correct this one's type."
-                + " If the type is right, install its provider here as on the workers."
-                * (is_database is None),
-                warning=is_database is None,
-                cause=f"connection {key}",
-                subject=wording.names_of(dag, task, key),
-            )
+        connection = file.shared(_Exports).value("connection", key)
+        if not connection:
+            continue
+        conn_type = _type_of(connection)
+        has_hook = library.has_database_hook(conn_type)
+        if has_hook:
+            continue
+        problem = "has no database hook"
+        fix = "Name a database's Connection, or correct this one's type."
+        if has_hook is None:
+            problem = "no installed provider has a hook for"
+            fix += " If the type is right, install its provider here as on the workers."
+        who = wording.subject_of(dag, task)
+        yield Finding(
+            file.origin(task),
+            f"{who} runs SQL on the Connection {key!r}, whose type {conn_type!r} {problem}",
+            fix,
+            warning=has_hook is None,
+            cause=f"connection {key}",
+            subject=wording.names_of(dag, task, key),
+        )
+
+
+def _takes_hook_from_connection(task: Operator) -> bool:
+    """Whether it is a SQL task whose hook is the one of its Connection's type. A subclass may bring its own."""
+    if not operators.is_a(task, "BaseSQLOperator", "SqlSensor"):
+        return False
+    private = (names.spelling("sql_operators_hook"), names.spelling("sql_sensors_hook"))
+    for name in ("get_db_hook", "get_hook", *private):
+        definer = operators.definer(operators.class_of(task), name)
+        if definer and not definer.__module__.startswith("airflow.providers.common.sql."):
+            return False
+    return True
+
+
+def _type_of(connection: str) -> str | None:
+    """The `conn_type` of a Connection that is given as JSON or as a URI."""
+    if connection.lstrip().startswith("{"):
+        return json.loads(connection).get("conn_type")
+    return library.type_of_scheme(urlsplit(connection).scheme)
+
+
+# The whole folder.
 
 
 def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
-    files = [
-        codec.decode(FileKeys, record.facts[_NAME]) for record in corpus.folder.files if _NAME in record.facts
-    ]
-    written = {key for file in files for key in file.written}
-    uses: dict[tuple[str, str], list[MissingKey]] = {}
-    for missing in (missing for file in files for missing in file.missing):
-        if missing.kind != "variable" or (missing.variable or missing.key) not in written:
-            uses.setdefault((missing.kind, missing.key), []).append(missing)
-    for (kind, key), (first, *others) in uses.items():
-        lack = f"has no member {key.partition('.')[2]!r} in" if first.variable else "is not in"
-        places = dict.fromkeys(f"{use.location.path}:{use.location.line}" for use in others)
-        yield Finding(
-            first.location,
-            f"the {kind.capitalize()} {first.variable or key!r} {lack} the export files",
-            f"Did you mean {first.nearest!r}? " * bool(first.nearest)
-            + f"If production has it, add it to a file of {_OPTIONS[kind]}.",
-            warning=True,
-            detail=f"Also at {', '.join(list(places)[:3])}{', ...' * (len(places) > 3)}" if places else "",
-            subject=(kind, key),
-        )
+    files = facts_of(corpus, _NAME, FileKeys)
+    written: set[str] = set()
+    for file in files:
+        written.update(file.written)
+    uses_by_key: dict[tuple[str, str], list[MissingKey]] = {}
+    for file in files:
+        for use in file.missing:
+            if use.kind == "connection" or use.key not in written:
+                uses_by_key.setdefault((use.kind, _full_name(use)), []).append(use)
+    for first, *others in uses_by_key.values():
+        yield _missing_key(first, others)
+
+
+def _full_name(use: MissingKey) -> str:
+    if use.member is None:
+        return use.key
+    return f"{use.key}.{use.member}"
+
+
+def _missing_key(first: MissingKey, others: list[MissingKey]) -> Finding:
+    problem = "is not in"
+    if first.member is not None:
+        problem = f"has no member {first.member!r} in"
+    fix = f"If production has it, add it to a file of {_OPTIONS[first.kind]}."
+    if first.nearest:
+        fix = f"Did you mean {first.nearest!r}? {fix}"
+    return Finding(
+        first.location,
+        f"the {first.kind.capitalize()} {first.key!r} {problem} the export files",
+        fix,
+        warning=True,
+        detail=_also_at(others),
+        subject=(first.kind, _full_name(first)),
+    )
+
+
+def _also_at(uses: list[MissingKey]) -> str:
+    if not uses:
+        return ""
+    places = list(dict.fromkeys(f"{use.location.path}:{use.location.line}" for use in uses))
+    if len(places) > _PLACES_NAMED:
+        places = [*places[:_PLACES_NAMED], "..."]
+    return f"Also at {', '.join(places)}"

@@ -1,12 +1,13 @@
 """No call into an I/O module runs while a file is imported."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from pytest_windtunnel.analysis.at_import import own_calls
+from pytest_windtunnel.analysis.at_import import ImportCall, own_calls
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import Finding, Location
 
+# The option airflow_top_level_io_modules takes their place.
 _IO_MODULES = (
     "MySQLdb",
     "aiohttp",
@@ -82,28 +83,54 @@ _CONNECTOR = re.compile(r".*([Ss]ession|socket|Manager|Pool|Connection|Client|_o
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
-    chosen = file.settings.io_modules
-    prefixes = tuple(module + after for module in chosen or _IO_MODULES for after in ".(")
+    configured = file.settings.io_modules
     reported: set[str] = set()
     for call in own_calls(file):
-        if not f"{(name := call.name)}.".startswith(prefixes):
+        name = call.name
+        if not name or not _is_within(name, configured or _IO_MODULES):
             continue
         # `requests.get(url).json()` is one fault, not two.
-        makers = [name[: end.start()] for end in re.finditer(r"\(\)", name)]
-        if reported.isdisjoint(makers) and (name in chosen or _does_io(name, makers, len(call.arguments))):
+        if not reported.isdisjoint(_earlier_calls(name)):
+            continue
+        if name in configured or _does_io(call):
             reported.add(name)
-            resolved = "" if call.text.startswith(f"{name}(") else f", which is {name},"
-            yield Finding(
-                Location(*call.places[0]),
-                f"{call.text}{resolved} does I/O on every parse",
-                "Move the call into a task, or read its result from a file that is deployed with the Dags.",
-                subject=(name, call.literal),
-            )
+            yield _finding(call)
 
 
-def _does_io(name: str, makers: list[str], arguments: int) -> bool:
+def _is_within(name: str, modules: Sequence[str]) -> bool:
+    """Whether the dotted name is one of these, a member of one, or a member of what one returns."""
+    return any(name == module or name.startswith((f"{module}.", f"{module}(")) for module in modules)
+
+
+def _earlier_calls(name: str) -> list[str]:
+    """The callees that come before the last in a chain: `a.B` and `a.B().c` for `a.B().c().d`."""
+    return [name[: parentheses.start()] for parentheses in re.finditer(r"\(\)", name)]
+
+
+def _does_io(call: ImportCall) -> bool:
+    name = call.name
     if _MOSTLY_IDLE.fullmatch(name):
         return bool(_REACHES_OUT.fullmatch(name))
-    if _NO_IO.fullmatch(name) or (_IDLE_WHEN_BARE.fullmatch(name) and not arguments):
+    if _NO_IO.fullmatch(name):
         return False
-    return not makers or bool(_CONNECTOR.fullmatch(makers[0]))
+    if _IDLE_WHEN_BARE.fullmatch(name) and not call.arguments:
+        return False
+    earlier = _earlier_calls(name)
+    if earlier:
+        return bool(_CONNECTOR.fullmatch(earlier[0]))
+    return True
+
+
+def _finding(call: ImportCall) -> Finding:
+    quote = call.text
+    if not quote.startswith(f"{call.name}("):
+        quote += f", which is {call.name},"
+    subject = [call.name]
+    if call.literal is not None:
+        subject.append(str(call.literal))
+    return Finding(
+        Location(call.place.path, call.place.line),
+        f"{quote} does I/O on every parse",
+        "Move the call into a task, or read its result from a file that is deployed with the Dags.",
+        subject=tuple(subject),
+    )

@@ -4,44 +4,69 @@ import json
 import re
 from collections.abc import Iterator
 
-from pytest_windtunnel.analysis.at_import import own_calls
+from pytest_windtunnel.analysis.at_import import ImportCall, own_calls
+from pytest_windtunnel.analysis.syntax import lines_of
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import Finding, Location, SecretsLookup
 
+# The dotted name of a function that looks a key up.
 _LOOKUP = re.compile(
     r"airflow\..*(Variable\.(get|get_variable_from_secrets)|Connection\.get|Hook(\(\))?\.get_connection)"
     r"|.*\.get_connection_from_secrets"
 )
-_VARIABLE_FIX = 'Read it inside the task, or use "{{{{ var.value{} }}}}" in a templated field.'
-_CONNECTION_FIX = 'Get it inside the task, or use "{{{{ conn{}.host }}}}" in a templated field.'
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
-    intercepted = {(lookup.location, lookup.kind, lookup.key): lookup for lookup in file.lookups.seen}
-    yield from (_intercepted(lookup) for lookup in intercepted.values() if not lookup.by_library)
-    places = {(at.path, at.line) for location, _, _ in intercepted for at in (location, location.via) if at}
-    # The source also shows lookups on a branch that this parse did not take, or after an error.
+    made = {(lookup.location, lookup.kind, lookup.key): lookup for lookup in file.lookups.seen}
+    lines_with_lookup = set()
+    for lookup in made.values():
+        lines_with_lookup.add(Location(lookup.location.path, lookup.location.line))
+        if lookup.location.via:
+            lines_with_lookup.add(lookup.location.via)
+        if not lookup.by_library:
+            yield _lookup_that_ran(lookup)
+    # The source also shows the lookups on a branch that this parse did not take, or after an error.
     for call in own_calls(file):
-        path, first = call.places[0]
-        lines = range(first, (call.node.end_lineno or first) + 1)
-        if _LOOKUP.fullmatch(call.name) and not any((path, line) in places for line in lines):
-            fix = _VARIABLE_FIX if "Variable" in call.name else _CONNECTION_FIX
-            message, about = f"{call.text} runs on every parse", call.literal or call.spelling
-            access = _access(call.literal) if isinstance(call.literal, str) else ".<name>"
-            yield Finding(Location(path, first), message, fix.format(access), subject=(about,))
+        if _LOOKUP.fullmatch(call.name):
+            lines = [Location(call.place.path, line) for line in lines_of(call.node)]
+            if lines_with_lookup.isdisjoint(lines):
+                yield _lookup_in_source(call)
 
 
-def _access(key: str) -> str:
-    return f".{key}" if key.isidentifier() else f".get({key!r})"
-
-
-def _intercepted(lookup: SecretsLookup) -> Finding:
-    key = json.dumps(lookup.key, ensure_ascii=False)
+def _lookup_that_ran(lookup: SecretsLookup) -> Finding:
     is_variable = lookup.kind == "variable"
+    function = "get_connection"
+    if is_variable:
+        function = "Variable.get"
+    quoted_key = json.dumps(lookup.key, ensure_ascii=False)
     return Finding(
         lookup.location,
-        f"{'Variable.get' if is_variable else 'get_connection'}({key}) runs on every parse",
-        (_VARIABLE_FIX if is_variable else _CONNECTION_FIX).format(_access(lookup.key)),
-        cause=f"{lookup.kind} {key}",
+        f"{function}({quoted_key}) runs on every parse",
+        _fix(lookup.key, is_variable=is_variable),
+        cause=f"{lookup.kind} {quoted_key}",
         subject=(lookup.key,),
     )
+
+
+def _lookup_in_source(call: ImportCall) -> Finding:
+    return Finding(
+        Location(call.place.path, call.place.line),
+        f"{call.text} runs on every parse",
+        _fix(call.literal, is_variable="Variable" in call.name),
+        subject=(str(call.literal or call.spelling),),
+    )
+
+
+def _fix(key: object, *, is_variable: bool) -> str:
+    access = _access_in_template(key)
+    if is_variable:
+        return 'Read it inside the task, or use "{{ var.value' + access + ' }}" in a templated field.'
+    return 'Get it inside the task, or use "{{ conn' + access + '.host }}" in a templated field.'
+
+
+def _access_in_template(key: object) -> str:
+    if not isinstance(key, str):
+        return ".<name>"
+    if key.isidentifier():
+        return f".{key}"
+    return f".get({key!r})"

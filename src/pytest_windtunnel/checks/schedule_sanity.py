@@ -2,145 +2,222 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import replace
-from inspect import signature
-from typing import Any
+from datetime import datetime
 
-from pytest_windtunnel.checks.shared.wording import names_of, subject_of
+from pytest_windtunnel.checks.shared import wording
 from pytest_windtunnel.compat import operators, timetables
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.records import Finding
+from pytest_windtunnel.parsing.records import Basis, Finding
 
-_SCHEDULES = ("schedule", "schedule_interval", "timetable")
-# The trigger rules that do not wait for every upstream task.
-_NEEDING_ONE = ("always", "one_success", "one_failed", "one_done")
-_DAG_SETTINGS = (
+# The arguments of a Dag that people put in its default_args, where only tasks look.
+_SCHEDULE_ARGUMENTS = ("schedule", "schedule_interval", "timetable")
+_OTHER_DAG_ARGUMENTS = (
     "catchup",
     "max_active_runs",
     "max_active_tasks",
     "dagrun_timeout",
     "is_paused_upon_creation",
 )
+# The trigger rules that do not wait for every upstream task.
+_RULES_NEEDING_ONE = ("always", "one_success", "one_failed", "one_done")
+_ON_DATES = Basis(plain_value=True)
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
     for dag in file.dags:
         with file.guarded():
+            yield from _ignored_schedules(file, dag)
             yield from _ignored_settings(file, dag)
-            findings = list(_reversed_dates(file, dag))
+            yield from _reversed_dates(file, dag)
             if not dag.tasks and timetables.runs_unasked(dag):
-                message = f"Dag {dag.dag_id!r} has no task, so each of its runs succeeds with nothing done"
-                fix = "Check the loop or the selection that should make its tasks."
-                findings.append(
-                    Finding(file.origin(dag), message, fix, True, subject=(dag.dag_id, "no task"))
-                )
+                yield _has_no_task(file, dag)
             if file.described[dag.dag_id].sampled:
-                findings += (replace(finding, sampled_dag=dag.dag_id) for finding in _first_run(file, dag))
-            yield from (file.unless_guessed(finding, "value") for finding in findings)
+                for finding in _check_runs(file, dag):
+                    yield replace(finding, sampled_dag=dag.dag_id)
 
 
-def _first_run(file: ParsedFile, dag: Any) -> Iterator[Finding]:
-    trip, place, who = file.round_trip(dag), file.origin(dag), subject_of(dag, None)
-    # A Dag that never reaches the scheduler is the round trip's finding.
+def _has_no_task(file: ParsedFile, dag: Dag) -> Finding:
+    return Finding(
+        file.origin(dag),
+        f"Dag {dag.dag_id!r} has no task, so each of its runs succeeds with nothing done",
+        "Check the loop or the selection that should make its tasks.",
+        warning=True,
+        subject=(dag.dag_id, "no task"),
+    )
+
+
+# A Dag's arguments in default_args.
+
+
+def _ignored_schedules(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
+    schedule = timetables.schedule_of(dag)
+    for name in _unused_default_args(dag, _SCHEDULE_ARGUMENTS):
+        written = dag.default_args[name]
+        # Timetables have no equality.
+        if written == schedule or type(written) is type(dag.timetable):
+            continue
+        finding = _ignored_argument(file, dag, name, dag_argument="schedule")
+        # With no schedule of its own, the Dag surely does not run as was meant.
+        if schedule in (None, timetables.DEFAULT_SCHEDULE):
+            finding = replace(finding, warning=False, cause=None)
+        yield finding
+
+
+def _ignored_settings(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
+    for name in _unused_default_args(dag, _OTHER_DAG_ARGUMENTS):
+        if dag.default_args[name] != getattr(dag, name):
+            yield _ignored_argument(file, dag, name, dag_argument=name)
+
+
+def _ignored_argument(file: ParsedFile, dag: Dag, name: str, dag_argument: str) -> Finding:
+    return Finding(
+        file.origin(dag),
+        f"Dag {dag.dag_id!r} has {name!r} in default_args, where it is ignored",
+        f"Pass `{dag_argument}` to the Dag itself.",
+        warning=True,
+        cause=f"{name} in default_args",
+        subject=(dag.dag_id, name),
+    )
+
+
+def _unused_default_args(dag: Dag, names: tuple[str, ...]) -> Iterator[str]:
+    """Those of the names that are in the Dag's default_args, and that none of its tasks takes."""
+    for name in names:
+        if name in dag.default_args and not any(_takes(task, name) for task in dag.tasks):
+            yield name
+
+
+def _takes(task: Operator, name: str) -> bool:
+    """Whether Airflow hands the task this key of default_args."""
+    functions = operators.constructors(operators.class_of(task))
+    if operators.is_a(task, "DecoratedOperator"):
+        functions += operators.values_of(task, "python_callable")
+    return any(name in inspect.signature(function).parameters for function in functions)
+
+
+# An end_date before the start_date.
+
+
+def _reversed_dates(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
+    if _is_reversed(dag):
+        yield _ends_before_start(file, dag, None, dates_of=dag)
+    elif _are_all_tasks_reversed(dag):
+        # The dates are in default_args, so it is one fault of the Dag.
+        yield _ends_before_start(file, dag, None, dates_of=dag.tasks[0])
+    else:
+        for task in dag.tasks:
+            if _is_reversed(task):
+                yield _ends_before_start(file, dag, task, dates_of=task)
+
+
+def _ends_before_start(
+    file: ParsedFile, dag: Dag, task: Operator | None, dates_of: Dag | Operator
+) -> Finding:
+    assert dates_of.start_date
+    assert dates_of.end_date
+    return Finding(
+        file.origin(task or dag),
+        f"{wording.subject_of(dag, task)} has an end_date before its start_date, so it is never scheduled",
+        "Correct the dates, which may come from default_args.",
+        warning=not timetables.runs_by_time(dag),
+        detail=f"start_date {dates_of.start_date.isoformat()}, end_date {dates_of.end_date.isoformat()}",
+        subject=wording.names_of(dag, task, "end_date"),
+        rests_on=_ON_DATES,
+    )
+
+
+def _is_reversed(dated: Dag | Operator) -> bool:
+    if not dated.start_date or not dated.end_date:
+        return False
+    return dated.end_date < dated.start_date
+
+
+def _are_all_tasks_reversed(dag: Dag) -> bool:
+    return bool(dag.tasks) and all(map(_is_reversed, dag.tasks))
+
+
+# The runs that the scheduler will start.
+
+
+def _check_runs(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
+    trip = file.round_trip(dag)
+    # A Dag that never reaches the scheduler is reported by the check of the round trip.
     if trip.failure or not dag.timetable.can_be_scheduled:
         return
+    is_reported = _is_reversed(dag) or _are_all_tasks_reversed(dag)
     try:
         timetables.first_run(trip.scheduler_dag)
-        has_run = _is_wholly_reversed(dag) or timetables.has_any_run(trip.scheduler_dag)
+        has_no_run = not is_reported and not timetables.has_any_run(trip.scheduler_dag)
     except Exception as error:
-        failure, schedule = file.locator.failure(error, place), timetables.schedule_text(dag)
-        if not file.is_placeholder((schedule, failure.message)):
-            yield Finding(
-                failure.location,
-                f"{who} cannot compute its first run from {schedule!r}: {failure.message}",
-                "Correct the schedule. The scheduler only logs this error, and never starts a run.",
-                frames=failure.frames,
-                subject=(dag.dag_id,),
-            )
+        yield _timetable_raised(file, dag, error)
         return
-    yield from _left_out_upstreams(file, dag)
-    if not has_run:
+    yield from _deadlocks(file, dag)
+    if has_no_run:
         yield Finding(
-            place,
-            f"{who} has no run between its start_date and its end_date",
+            file.origin(dag),
+            f"Dag {dag.dag_id!r} has no run between its start_date and its end_date",
             "Correct the dates or the schedule.",
             subject=(dag.dag_id, "start_date"),
+            rests_on=_ON_DATES,
         )
 
 
-def _left_out_upstreams(file: ParsedFile, dag: Any) -> Iterator[Finding]:
-    """A run has no instance of a task whose dates exclude it, and those that wait for that task never start."""
-    if len({(task.start_date, task.end_date) for task in dag.tasks}) < 2 or not (run := file.next_run(dag)):
+def _timetable_raised(file: ParsedFile, dag: Dag, error: Exception) -> Finding:
+    failure = file.locator.failure(error, file.origin(dag))
+    schedule = timetables.schedule_text(dag)
+    return Finding(
+        failure.location,
+        f"Dag {dag.dag_id!r} cannot compute its first run from {schedule!r}: {failure.message}",
+        "Correct the schedule. The scheduler only logs this error, and never starts a run.",
+        frames=failure.frames,
+        subject=(dag.dag_id,),
+        rests_on=Basis(about=(schedule, failure.message), plain_value=True),
+    )
+
+
+def _deadlocks(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
+    """Finds the tasks whose own dates leave them out of the next run, although other tasks wait for them."""
+    spans = {(task.start_date, task.end_date) for task in dag.tasks}
+    if len(spans) < 2:
         return
-    file.is_dated, date = True, run.logical_date
-
-    def excluding(task: Any) -> str | None:
-        is_early, is_late = task.start_date and date < task.start_date, task.end_date and task.end_date < date
-        return "start_date" if is_early else "end_date" if is_late else None
-
+    run = file.next_run(dag)
+    if not run:
+        return
+    file.is_dated = True
     for task in dag.tasks:
-        if (field := excluding(task)) and not _is_reversed(task):
-            waiting = [after for after in task.downstream_list if not excluding(after)]
-            if stuck := sorted(after.task_id for after in waiting if after.trigger_rule not in _NEEDING_ONE):
-                yield Finding(
-                    file.origin(task),
-                    f"{subject_of(dag, task)} is left out of the next run by its {field}, so {stuck[0]!r} never starts",
-                    "Such a run deadlocks. Give its downstream tasks the same date, or remove the dependency.",
-                    detail=f"{field} {getattr(task, field).isoformat()}",
-                    subject=names_of(dag, task, field),
-                )
-
-
-def _reversed_dates(file: ParsedFile, dag: Any) -> Iterator[Finding]:
-    late = [task for task in dag.tasks if _is_reversed(task)]
-    is_whole = _is_wholly_reversed(dag)
-    for dated in [dag if _is_reversed(dag) else late[0]] if is_whole else late:
-        who = subject_of(dag, None if is_whole else dated)
-        yield Finding(
-            file.origin(dag if is_whole else dated),
-            f"{who} has an end_date before its start_date, so it is never scheduled",
-            "Correct the dates, which may come from default_args.",
-            warning=not timetables.runs_by_time(dag),
-            subject=names_of(dag, None if is_whole else dated, "end_date"),
-            detail=f"start_date {dated.start_date.isoformat()}, end_date {dated.end_date.isoformat()}",
-        )
-
-
-def _is_reversed(dag_or_task: Any) -> bool:
-    start, end = dag_or_task.start_date, dag_or_task.end_date
-    return bool(start and end and end < start)
-
-
-def _is_wholly_reversed(dag: Any) -> bool:
-    return _is_reversed(dag) or (bool(dag.tasks) and all(map(_is_reversed, dag.tasks)))
-
-
-def _ignored_settings(file: ParsedFile, dag: Any) -> Iterator[Finding]:
-    """A Dag's settings that were put where only tasks look."""
-    schedule = timetables.schedule_of(dag)
-    for name in (*_SCHEDULES, *_DAG_SETTINGS):
-        if name not in dag.default_args or any(_takes(task, name) for task in dag.tasks):
+        field = _field_excluding(task, run.logical_date)
+        if not field or _is_reversed(task):
             continue
-        is_schedule, written = name in _SCHEDULES, dag.default_args[name]
-        is_applied = written == (schedule if is_schedule else getattr(dag, name))
-        if not is_applied and not (is_schedule and type(written) is type(dag.timetable)):
-            is_unscheduled = is_schedule and schedule in (None, timetables.DEFAULT_SCHEDULE)
+        stuck = _tasks_that_wait_for(task, run.logical_date)
+        if stuck:
+            who = wording.subject_of(dag, task)
             yield Finding(
-                file.origin(dag),
-                f"Dag {dag.dag_id!r} has {name!r} in default_args, where it is ignored",
-                f"Pass `{'schedule' if is_schedule else name}` to the Dag itself.",
-                cause=None if is_unscheduled else f"{name} in default_args",
-                warning=not is_unscheduled,
-                subject=(dag.dag_id, name),
+                file.origin(task),
+                f"{who} is left out of the next run by its {field}, so {min(stuck)!r} never starts",
+                "Such a run deadlocks. Give its downstream tasks the same date, or remove the dependency.",
+                detail=f"{field} {getattr(task, field).isoformat()}",
+                subject=wording.names_of(dag, task, field),
+                rests_on=_ON_DATES,
             )
 
 
-def _takes(task: Any, name: str) -> bool:
-    """Whether Airflow hands it this key of default_args."""
-    takers = [
-        vars(base)["__init__"] for base in operators.class_of(task).__mro__[:-1] if "__init__" in vars(base)
-    ]
-    if operators.is_a(task, "DecoratedOperator"):
-        takers += operators.values_of(task, "python_callable")
-    return any(name in signature(taker).parameters for taker in takers)
+def _field_excluding(task: Operator, date: datetime) -> str | None:
+    """The name of the task's date that leaves it out of the run of that logical date, if one does."""
+    if task.start_date and date < task.start_date:
+        return "start_date"
+    if task.end_date and task.end_date < date:
+        return "end_date"
+    return None
+
+
+def _tasks_that_wait_for(task: Operator, date: datetime) -> list[str]:
+    """The ids of the tasks in the run of that logical date that cannot start without this one."""
+    waiting = []
+    for child in task.downstream_list:
+        if not _field_excluding(child, date) and child.trigger_rule not in _RULES_NEEDING_ONE:
+            waiting.append(child.task_id)
+    return waiting

@@ -5,27 +5,40 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from graphlib import TopologicalSorter
-from itertools import islice, product
-from typing import Any
+from itertools import chain, islice, product
 
-from pytest_windtunnel.analysis.program import statements
-from pytest_windtunnel.analysis.task_code import Pull, TaskCode, rendered
-from pytest_windtunnel.analysis.task_templates import TaskTemplates, pulls_of
-from pytest_windtunnel.analysis.values import Many, Table, Vague, Value, either, flattened, is_text, members
+from pytest_windtunnel.analysis.pulls import Moment, pulls_of
+from pytest_windtunnel.analysis.syntax import statements
+from pytest_windtunnel.analysis.task_code import TaskCode
+from pytest_windtunnel.analysis.task_events import Pull, Pushes
+from pytest_windtunnel.analysis.task_templates import TaskTemplates
+from pytest_windtunnel.analysis.task_walker import rendered
+from pytest_windtunnel.analysis.values import (
+    KnownDict,
+    KnownList,
+    Vague,
+    Value,
+    either,
+    flattened,
+    is_collection,
+    is_text,
+    members,
+)
 from pytest_windtunnel.checks.shared import wording
-from pytest_windtunnel.compat import operators
+from pytest_windtunnel.compat import names, operators
 from pytest_windtunnel.compat.context import RETURN_KEY
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.records import Finding, Location
+from pytest_windtunnel.parsing.records import Basis, CorpusTask, Finding, Location
 
-# These push nothing but what they return.
-_PLAIN = {"PythonOperator", "_PythonDecoratedOperator", "BashOperator", "EmptyOperator"}
-_BRANCHING = ("BranchMixIn", "BaseBranchOperator", "BranchSQLOperator")
-_ARMS = ("follow_task_ids_if_true", "follow_task_ids_if_false")
+_BRANCHING_OPERATORS = ("BranchMixIn", "BaseBranchOperator", "BranchSQLOperator")
+# The arguments by which some of those are told what to follow.
+_ARM_ARGUMENTS = ("follow_task_ids_if_true", "follow_task_ids_if_false")
+# The trigger rules that skip a task if any of its upstream tasks is skipped, and those that do if all are.
 _SKIPPED_BY_ANY = ("all_success", "none_skipped")
 _SKIPPED_BY_ALL = ("one_success", "none_failed_min_one_success")
 _MOST_OUTCOMES = 64
@@ -34,40 +47,53 @@ _MOST_OUTCOMES = 64
 class _Graph:
     """The tasks of one Dag, and which comes before which."""
 
-    def __init__(self, file: ParsedFile, dag: Any) -> None:
+    def __init__(self, file: ParsedFile, dag: Dag) -> None:
         self.dag = dag
         self.tasks = {task.task_id: task for task in file.described[dag.dag_id].tasks}
 
-    @cached_property
-    def _ancestors(self) -> dict[str, tuple[int, int]]:
-        """For each task its own bit, and the bits of all its ancestors."""
-        found: dict[str, tuple[int, int]] = {}
-        order = TopologicalSorter({name: task.upstream for name, task in self.tasks.items()}).static_order()
-        for number, name in enumerate(order):
-            bits = 0
-            for parent in self.tasks[name].upstream:
-                bits |= found[parent][0] | found[parent][1]
-            found[name] = 1 << number, bits
-        return found
-
     def is_before(self, earlier: str, later: str) -> bool:
-        return bool(self._ancestors[earlier][0] & self._ancestors[later][1])
+        """Whether the first task is upstream of the second, at any distance."""
+        return bool(self._bits[earlier] & self._ancestors[later])
+
+    @cached_property
+    def _bits(self) -> dict[str, int]:
+        """One bit for each task. Sets of ids would take quadratic memory for a long chain."""
+        return {task_id: 1 << number for number, task_id in enumerate(self.tasks)}
+
+    @cached_property
+    def _ancestors(self) -> dict[str, int]:
+        """The bits of all the ancestors of each task."""
+        parents = {task_id: task.upstream for task_id, task in self.tasks.items()}
+        ancestors = dict.fromkeys(self.tasks, 0)
+        for task_id in TopologicalSorter(parents).static_order():
+            for parent in parents[task_id]:
+                ancestors[task_id] |= self._bits[parent] | ancestors[parent]
+        return ancestors
 
 
 @dataclass
-class _Reference:
-    """A pull, or with none a branch."""
+class _PullUse:
+    """A pull that a task, or without a task a Dag's callback, makes within its own Dag."""
 
     graph: _Graph
-    task: Any
+    task: Operator | None
     place: Location
-    pull: Pull | None = None
-    moment: str = ""
+    pull: Pull
+    moment: Moment
+
+
+@dataclass
+class _Branch:
+    """A task that chooses which of its children run."""
+
+    graph: _Graph
+    task: Operator
+    place: Location
 
 
 @dataclass
 class _SharedCode:
-    """What the references at one place have in common. Code that several tasks run may choose by what it is told."""
+    """All who run one line of code. Code that several tasks run may choose by what it is told."""
 
     # The tasks of every Dag that runs it.
     task_ids: set[str]
@@ -75,224 +101,371 @@ class _SharedCode:
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
-    by_code: dict[Location, list[_Reference]] = defaultdict(list)
+    # Many lines are run by the same Dags.
+    task_ids_of: dict[frozenset[_Graph], set[str]] = {}
+    for references in _references_by_line(file).values():
+        graphs = frozenset(reference.graph for reference in references)
+        if graphs not in task_ids_of:
+            task_ids_of[graphs] = set().union(*(graph.tasks for graph in graphs))
+        users = {id(reference.task or reference.graph) for reference in references}
+        code = _SharedCode(task_ids_of[graphs], has_several_users=len(users) > 1)
+        for reference in references:
+            with file.guarded():
+                if isinstance(reference, _Branch):
+                    yield from _check_branch(file, reference, code)
+                else:
+                    yield from _check_pull(file, reference, code)
+
+
+def _references_by_line(file: ParsedFile) -> dict[Location, list[_PullUse | _Branch]]:
+    by_line = defaultdict(list)
     for dag in file.dags:
         graph = _Graph(file, dag)
         for task in (None, *dag.tasks):
             with file.guarded():
-                for reference in _references(file, graph, task):
-                    by_code[reference.place.via or reference.place].append(reference)
-    ids_of: dict[frozenset[_Graph], set[str]] = {}
-    for references in by_code.values():
-        if (graphs := frozenset(reference.graph for reference in references)) not in ids_of:
-            ids_of[graphs] = {name for graph in graphs for name in graph.tasks}
-        code = _SharedCode(ids_of[graphs], len({id(user.task or user.graph) for user in references}) > 1)
-        for reference in references:
-            with file.guarded():
-                pull = reference.pull
-                findings = _pull(file, reference, pull, code) if pull else _branch(file, reference, code)
-                yield from map(file.unless_guessed, findings)
+                for reference in _references_of(file, graph, task):
+                    by_line[reference.place.via or reference.place].append(reference)
+    return by_line
 
 
-def _references(file: ParsedFile, graph: _Graph, task: Any) -> Iterator[_Reference]:
-    for pull, moment in pulls_of(file, graph.dag, task):
-        if pull.dag_id in (None, graph.dag.dag_id) and not file.is_placeholder((pull.source, pull.key)):
-            yield _Reference(graph, task, file.place(task or graph.dag, pull.site.places), pull, moment)
-    if task and operators.is_a(task, *_BRANCHING):
-        yield _Reference(graph, task, file.place(task, file.shared(TaskCode).of(task).definition))
+def _references_of(file: ParsedFile, graph: _Graph, task: Operator | None) -> Iterator[_PullUse | _Branch]:
+    dag = graph.dag
+    for pull, moment in pulls_of(file, dag, task):
+        if pull.dag_id in (None, dag.dag_id) and not file.is_placeholder((pull.source, pull.key)):
+            yield _PullUse(graph, task, file.place(task or dag, pull.site.places), pull, moment)
+    if task and operators.is_a(task, *_BRANCHING_OPERATORS):
+        definition = file.shared(TaskCode).of(task).definition
+        yield _Branch(graph, task, file.place(task, definition))
 
 
-def _may_exist(file: ParsedFile, name: str) -> bool:
-    """Whether production may have a task of that name, although this parse made none."""
-    return file.lacks_values or name.rpartition(".")[2] in file.shared(_ids_behind_conditions)
+def _is_behind_condition(file: ParsedFile, task_id: str) -> bool:
+    """Whether the file has a task of that name under an `if`, which production may decide the other way."""
+    return _without_groups(task_id) in file.shared(_unmade_task_ids)
 
 
-def _ids_behind_conditions(file: ParsedFile) -> set[object]:
-    """Those that were not made, since production may decide the other way."""
-    conditions = [
-        node for tree in file.trees.values() for node in statements(tree.body) if type(node) is ast.If
-    ]
-    written: set[object] = {
-        node.value.value
-        for condition in conditions
-        for node in ast.walk(condition)
-        if type(node) is ast.keyword and node.arg == "task_id" and type(node.value) is ast.Constant
-    }
-    return written - {task_id.rpartition(".")[2] for dag in file.dags for task_id in dag.task_dict}
+def _unmade_task_ids(file: ParsedFile) -> set[object]:
+    """The ids that are written as `task_id=` within an `if`, and that no task has."""
+    written: set[object] = set()
+    for tree in file.trees.values():
+        for statement in statements(tree.body):
+            if type(statement) is ast.If:
+                written.update(_task_ids_written_in(statement))
+    for dag in file.dags:
+        written.difference_update(map(_without_groups, dag.task_dict))
+    return written
 
 
-def _pull(file: ParsedFile, reference: _Reference, pull: Pull, code: _SharedCode) -> Iterator[Finding]:
-    graph, task, moment, place = reference.graph, reference.task, reference.moment, reference.place
-    source, key, doubt = pull.source, pull.key, pull.site.doubt
-    may_be_meant = (
-        pull.has_default
-        or doubt.caught
-        or pull.is_of_other_runs
-        or (moment == "callback" and bool(place.via))
-    )
+def _task_ids_written_in(statement: ast.stmt) -> Iterator[object]:
+    for node in ast.walk(statement):
+        if type(node) is ast.keyword and node.arg == "task_id" and type(node.value) is ast.Constant:
+            yield node.value.value
 
-    def finding(problem: str, fix: str, *, warning: bool = False) -> Finding:
-        message = f"{wording.subject_of(graph.dag, task)} {problem}"
-        return Finding(
-            place,
-            message,
-            fix,
-            warning or may_be_meant,
-            cause=f"{place.via or place} {problem}",
-            subject=wording.names_of(graph.dag, task, source or key or ""),
-        )
 
-    if source:
-        keys = _all_keys(file, graph.dag.task_dict[source]) if source in graph.tasks else None
-    else:
-        keys = _pushed(file, task, file.shared(TaskCode).of(task).pushes) if task else None
-    is_pushed = keys is None or key is None or key in keys or file.is_placeholder(keys)
+def _without_groups(task_id: str) -> str:
+    return task_id.rpartition(".")[2]
+
+
+# Pulls.
+
+
+def _check_pull(file: ParsedFile, use: _PullUse, code: _SharedCode) -> Iterator[Finding]:
+    source = use.pull.source
     if source is None:
-        is_own = moment != "before" and is_pushed and keys != [] and key != RETURN_KEY
-        if AIRFLOW >= (3, 0) and not (is_own or pull.is_of_other_runs or moment == "callback"):
-            problem = f"pulls {'an XCom' if key is None else repr(key)} without task_ids, and so gets None"
-            yield finding(
-                problem, "Airflow 3 then looks only at the task itself. Name the task that pushes it."
-            )
-    elif source not in graph.tasks:
-        if not (source in code.task_ids and (doubt.conditional or may_be_meant)):
-            fix = wording.suggestion(source, graph.tasks) + "A task's id includes those of its groups."
-            problem = f"pulls from {source!r}, which is no task of this Dag, and so gets None"
-            yield finding(problem, fix, warning=_may_exist(file, source))
-    elif not is_pushed and key is not None and keys is not None:
-        fix = wording.suggestion(key, keys) + f"It pushes {', '.join(map(repr, keys)) or 'nothing'}."
-        fix += " To push each key of a returned dict, set multiple_outputs=True." * (RETURN_KEY in keys)
-        yield finding(f"pulls {key!r} from {source!r}, which never pushes it", fix)
-    elif task and moment != "callback" and not pull.is_of_other_runs:
-        fix = f"Make {source!r} upstream of it."
-        # Code that several tasks run, or that gathers what there is, may expect some None.
-        may_be_meant |= code.has_several_users or doubt.conditional
-        if source == task.task_id:
-            if moment == "before" or key == RETURN_KEY:
-                yield finding(
-                    "pulls from itself before it has pushed, and so gets None", "Name another task."
-                )
-        elif graph.is_before(task.task_id, source):
-            yield finding(f"pulls from {source!r}, which runs after it, and so gets None", fix)
-        elif not graph.is_before(source, task.task_id):
-            yield finding(f"pulls from {source!r}, which may not have run yet", fix, warning=True)
-
-
-def _pushed(file: ParsedFile, task: Any, pushes: set[str | None]) -> list[str] | None:
-    templates = file.shared(TaskTemplates).of(task.dag, task)
-    is_open = None in pushes or any("xcom_push" in template.text for _, template in templates)
-    return None if is_open else sorted(map(str, pushes))
-
-
-def _all_keys(file: ParsedFile, task: Any) -> list[str] | None:
-    """Every key that the task can push, or None if they are not known."""
-    cls, code = operators.class_of(task), file.shared(TaskCode)
-    if cls.__name__ not in _PLAIN or not cls.__module__.startswith("airflow."):
-        return None
-    here, body = code.of(task), code.on_every_side(task)
-    if (keys := _pushed(file, task, body.pushes | here.pushes | here.late_pushes)) is None:
-        return None
-    returns = [choice for choice in body.returns if choice is not None]
-    if not returns or cls.__name__ == "EmptyOperator" or operators.values_of(task, "do_xcom_push") == [False]:
-        return keys
-    if not (getattr(task, "multiple_outputs", False) or any(operators.values_of(task, "multiple_outputs"))):
-        return [*keys, RETURN_KEY]
-    if all(type(table) is Table and not table.is_open for table in returns):
-        return sorted({*keys, RETURN_KEY, *(str(key) for table in returns for key in table.items)})
-    return None
-
-
-def _branch(file: ParsedFile, reference: _Reference, code: _SharedCode) -> Iterator[Finding]:
-    graph, task, bodies = reference.graph, reference.task, file.shared(TaskCode)
-    if arms := [value for name in _ARMS for value in operators.values_of(task, name)]:
-        here = anywhere = either(rendered(arm, task) for arm in arms)
+        finding = _pulls_without_task(file, use)
+    elif source not in use.graph.tasks:
+        finding = _pulls_unknown_task(file, use, source, code)
     else:
-        here, anywhere = bodies.of(task).returns, bodies.on_every_side(task).returns
-    functions = operators.values_of(task, "python_callable")
-    if any(getattr(function, "__annotations__", {}).get("return") in (str, "str") for function in functions):
-        anywhere = tuple(Vague.TEXT if choice is Vague.ANYTHING else choice for choice in anywhere)
-    who, groups = wording.subject_of(graph.dag, task), graph.dag.task_group_dict
-    for name in sorted({str(choice) for choice in flattened(here) if is_text(choice) and choice}):
-        if name in graph.tasks and not graph.is_before(task.task_id, name):
-            message = f"{who} may branch to {name!r}, which is not downstream of it"
-            yield Finding(
-                reference.place,
-                message,
-                "It then skips all the tasks that are.",
-                warning=True,
-                subject=wording.names_of(graph.dag, task, name),
-            )
-        elif name not in code.task_ids and name not in groups and not file.is_placeholder(name):
-            children = ", ".join(graph.tasks[task.task_id].downstream) or "no task"
-            yield Finding(
-                reference.place,
-                f"{who} may branch to {name!r}, which is no task of this Dag",
-                wording.suggestion(name, [*graph.tasks, *groups]) + f"It leads to {children}.",
-                warning=_may_exist(file, name),
-                subject=wording.names_of(graph.dag, task, name),
-            )
-    if not operators.expand_inputs(task):
-        yield from _skipped_joins(graph, task.task_id, anywhere)
+        finding = _pulls_unpushed_key(file, use, source) or _pulls_too_early(use, source, code)
+    if finding:
+        yield finding
 
 
-def _skipped_joins(graph: _Graph, branch: str, returns: Value) -> Iterator[Finding]:
-    groups = {
-        name: [root.task_id for root in group.roots] for name, group in graph.dag.task_group_dict.items()
-    }
-    outcomes = _outcomes(returns, [*graph.tasks[branch].downstream, *groups]) or []
-    followed = ([task for name in outcome for task in groups.get(name, [name])] for outcome in outcomes)
-    skips = [
-        _skipped(graph, branch, names) for names in followed if all(name in graph.tasks for name in names)
-    ]
-    always = set.intersection(*skips) if skips else set()
-    sometimes = set().union(*skips) - always
-    for name in sorted(always):
-        if len(arms := sorted(sometimes.intersection(graph.tasks[name].upstream))) > 1:
-            yield Finding(
-                graph.tasks[name].location,
-                f"{wording.subject(graph.dag.dag_id, name)} is skipped in every run, "
-                f"because {branch!r} never lets all of {', '.join(map(repr, arms))} run",
-                'Give it trigger_rule="none_failed_min_one_success".',
-                subject=(graph.dag.dag_id, name, branch),
-            )
-
-
-def _outcomes(returns: Value, candidates: list[str]) -> list[list[str]] | None:
-    """For each way in which a branch can end, at least the ids that it then follows. None if they are not known."""
-    outcomes: list[list[str]] = []
-    for choice in returns:
-        if choice is None:
-            outcomes.append([])
-        elif choice is Vague.TEXT:
-            # Any one name will do, and a group's name stands for several tasks.
-            outcomes += [[name] for name in candidates]
-        elif is_text(choice):
-            outcomes.append([choice])
-        elif type(choice) is Many and choice.is_exact:
-            outcomes += map(list, islice(product(*choice.items), _MOST_OUTCOMES))
-        elif type(choice) in (Many, list, tuple, set, frozenset):
-            outcomes.append(list(members((choice,))))
-        else:
-            return None
-    is_known = len(outcomes) < _MOST_OUTCOMES and all(
-        is_text(name) for outcome in outcomes for name in outcome
+def _pulls_without_task(file: ParsedFile, use: _PullUse) -> Finding | None:
+    """Finds a pull that names no task. On Airflow 2 it looked at every task, and on Airflow 3 only at its own."""
+    if AIRFLOW < (3, 0) or use.pull.is_of_other_runs or use.moment is Moment.IN_CALLBACK:
+        return None
+    if _may_pull_own_push(file, use):
+        return None
+    what = "an XCom"
+    if use.pull.key is not None:
+        what = repr(use.pull.key)
+    return _pull_finding(
+        use,
+        f"pulls {what} without task_ids, and so gets None",
+        "Airflow 3 then looks only at the task itself. Name the task that pushes it.",
     )
-    return [list(map(str, outcome)) for outcome in outcomes] if is_known else None
 
 
-def _skipped(graph: _Graph, branch: str, followed: list[str]) -> set[str]:
+def _may_pull_own_push(file: ParsedFile, use: _PullUse) -> bool:
+    key = use.pull.key
+    if use.moment is Moment.BEFORE or key == RETURN_KEY:
+        return False
+    if use.task is None:
+        return True
+    pushes = file.shared(TaskCode).of(use.task).pushes
+    if pushes.is_open or _pushes_in_template(file, use.task):
+        return True
+    if key is None:
+        return bool(pushes.keys)
+    return key in pushes.keys or file.is_placeholder(pushes.keys)
+
+
+def _pulls_unknown_task(file: ParsedFile, use: _PullUse, source: str, code: _SharedCode) -> Finding | None:
+    # Code that several Dags share may pull from a task that only some of them have.
+    if source in code.task_ids and (use.pull.site.doubt.conditional or _may_expect_none(use)):
+        return None
+    finding = _pull_finding(
+        use,
+        f"pulls from {source!r}, which is no task of this Dag, and so gets None",
+        wording.suggestion(source, use.graph.tasks) + "A task's id includes those of its groups.",
+        warning=_is_behind_condition(file, source),
+    )
+    return replace(finding, rests_on=Basis(structure=True, complete_parse=True))
+
+
+def _pulls_unpushed_key(file: ParsedFile, use: _PullUse, source: str) -> Finding | None:
+    key = use.pull.key
+    if key is None:
+        return None
+    keys = _keys_pushed_by(file, use.graph.dag.task_dict[source])
+    # A key that a placeholder spelt may be the very one, and the order of the tasks is then still to be judged.
+    if keys is None or key in keys or file.is_placeholder(keys):
+        return None
+    pushed = ", ".join(map(repr, keys)) or "nothing"
+    fix = wording.suggestion(key, keys) + f"It pushes {pushed}."
+    if RETURN_KEY in keys:
+        fix += " To push each key of a returned dict, set multiple_outputs=True."
+    return _pull_finding(use, f"pulls {key!r} from {source!r}, which never pushes it", fix)
+
+
+def _pulls_too_early(use: _PullUse, source: str, code: _SharedCode) -> Finding | None:
+    if use.task is None or use.moment is Moment.IN_CALLBACK or use.pull.is_of_other_runs:
+        return None
+    task_id = use.task.task_id
+    # Code that several tasks run, or that gathers what there is, may expect some None.
+    may_be_meant = code.has_several_users or use.pull.site.doubt.conditional
+    if source == task_id:
+        if use.moment is not Moment.BEFORE and use.pull.key != RETURN_KEY:
+            return None
+        problem = "pulls from itself before it has pushed, and so gets None"
+        return _pull_finding(use, problem, "Name another task.", warning=may_be_meant)
+    if use.graph.is_before(source, task_id):
+        return None
+    fix = f"Make {source!r} upstream of it."
+    if use.graph.is_before(task_id, source):
+        problem = f"pulls from {source!r}, which runs after it, and so gets None"
+        return _pull_finding(use, problem, fix, warning=may_be_meant)
+    return _pull_finding(use, f"pulls from {source!r}, which may not have run yet", fix, warning=True)
+
+
+def _may_expect_none(use: _PullUse) -> bool:
+    """Whether the code shows that it is ready for the pull to find nothing."""
+    pull = use.pull
+    if pull.has_default or pull.site.doubt.caught or pull.is_of_other_runs:
+        return True
+    # A callback in a helper serves many Dags.
+    return use.moment is Moment.IN_CALLBACK and use.place.via is not None
+
+
+def _pull_finding(use: _PullUse, problem: str, fix: str, *, warning: bool = False) -> Finding:
+    dag = use.graph.dag
+    return Finding(
+        use.place,
+        f"{wording.subject_of(dag, use.task)} {problem}",
+        fix,
+        warning=warning or _may_expect_none(use),
+        cause=f"{use.place.via or use.place} {problem}",
+        subject=wording.names_of(dag, use.task, use.pull.source or use.pull.key or ""),
+        rests_on=Basis(structure=True),
+    )
+
+
+def _keys_pushed_by(file: ParsedFile, task: Operator) -> list[str] | None:
+    """Every key that the task can push, or None if they are not known."""
+    cls = operators.class_of(task)
+    # These push only what their function or their templates push, and what they return.
+    plain = ("PythonOperator", names.spelling("PythonTask"), "BashOperator", "EmptyOperator")
+    if cls.__name__ not in plain or not cls.__module__.startswith("airflow."):
+        return None
+    body = file.shared(TaskCode).of(task)
+    on_every_side = file.shared(TaskCode).on_every_side(task)
+    pushes = Pushes()
+    for part in (body.pushes, body.late_pushes, on_every_side.pushes):
+        pushes.add(part)
+    if pushes.is_open or _pushes_in_template(file, task):
+        return None
+    results = [choice for choice in on_every_side.returns if choice is not None]
+    if not results or cls.__name__ == "EmptyOperator" or operators.values_of(task, "do_xcom_push") == [False]:
+        return sorted(pushes.keys)
+    if not _has_multiple_outputs(task):
+        return [*sorted(pushes.keys), RETURN_KEY]
+    keys = pushes.keys | {RETURN_KEY}
+    for result in results:
+        if type(result) is not KnownDict or result.is_open:
+            return None
+        keys.update(map(str, result.items))
+    return sorted(keys)
+
+
+def _pushes_in_template(file: ParsedFile, task: Operator) -> bool:
+    templates = file.shared(TaskTemplates).of(task.dag, task)
+    return any("xcom_push" in template.text for _, template in templates)
+
+
+def _has_multiple_outputs(task: Operator) -> bool:
+    return bool(getattr(task, "multiple_outputs", False)) or any(
+        operators.values_of(task, "multiple_outputs")
+    )
+
+
+# Branches.
+
+
+def _check_branch(file: ParsedFile, branch: _Branch, code: _SharedCode) -> Iterator[Finding]:
+    graph = branch.graph
+    task = branch.task
+    returns = _arms_in_arguments(task) or file.shared(TaskCode).of(task).returns
+    targets = {str(choice) for choice in flattened(returns) if is_text(choice) and choice}
+    for target in sorted(targets):
+        if target in graph.tasks:
+            if not graph.is_before(task.task_id, target):
+                yield _branches_out_of_reach(branch, target)
+        elif target not in code.task_ids and target not in graph.dag.task_group_dict:
+            yield _branches_to_unknown_task(file, branch, target)
+    # Each instance of a mapped branch may choose another way.
+    if not operators.expand_inputs(task):
+        yield from _joins_that_never_run(file, branch)
+
+
+def _arms_in_arguments(task: Operator) -> Value | None:
+    """What a branching operator follows, if its arguments say so and not a function."""
+    arms = []
+    for name in _ARM_ARGUMENTS:
+        for value in operators.values_of(task, name):
+            arms.append(rendered(value, task))
+    if not arms:
+        return None
+    return either(arms)
+
+
+def _branches_out_of_reach(branch: _Branch, target: str) -> Finding:
+    dag = branch.graph.dag
+    return Finding(
+        branch.place,
+        f"{wording.subject_of(dag, branch.task)} may branch to {target!r}, which is not downstream of it",
+        "It then skips all the tasks that are.",
+        warning=True,
+        subject=wording.names_of(dag, branch.task, target),
+    )
+
+
+def _branches_to_unknown_task(file: ParsedFile, branch: _Branch, target: str) -> Finding:
+    graph = branch.graph
+    known = [*graph.tasks, *graph.dag.task_group_dict]
+    children = ", ".join(graph.tasks[branch.task.task_id].downstream) or "no task"
+    return Finding(
+        branch.place,
+        f"{wording.subject_of(graph.dag, branch.task)} may branch to {target!r}, which is no task of this Dag",
+        wording.suggestion(target, known) + f"It leads to {children}.",
+        warning=_is_behind_condition(file, target),
+        subject=wording.names_of(graph.dag, branch.task, target),
+        rests_on=Basis(about=target, structure=True, complete_parse=True),
+    )
+
+
+def _joins_that_never_run(file: ParsedFile, branch: _Branch) -> Iterator[Finding]:
+    """Finds the tasks that wait for several arms of a branch, of which one is skipped whichever way it goes."""
+    graph = branch.graph
+    branch_id = branch.task.task_id
+    skipped_by_outcome = []
+    for followed in _outcomes(file, branch):
+        skipped_by_outcome.append(_skipped_tasks(graph, branch_id, followed))
+    if not skipped_by_outcome:
+        return
+    always_skipped = set.intersection(*skipped_by_outcome)
+    sometimes_skipped = set.union(*skipped_by_outcome) - always_skipped
+    for task_id in sorted(always_skipped):
+        task = graph.tasks[task_id]
+        arms = sorted(sometimes_skipped.intersection(task.upstream))
+        if len(arms) > 1:
+            yield Finding(
+                task.location,
+                f"{wording.subject(graph.dag.dag_id, task_id)} is skipped in every run, "
+                f"because {branch_id!r} never lets all of {', '.join(map(repr, arms))} run",
+                'Give it trigger_rule="none_failed_min_one_success".',
+                subject=(graph.dag.dag_id, task_id, branch_id),
+                rests_on=Basis(structure=True),
+            )
+
+
+def _outcomes(file: ParsedFile, branch: _Branch) -> list[list[str]]:
+    """The tasks that a branch may follow, for each way in which it can succeed. Empty unless all ways are known."""
+    graph = branch.graph
+    groups = graph.dag.task_group_dict
+    candidates = [*graph.tasks[branch.task.task_id].downstream, *groups]
+    returned: list[Value] = []
+    for choice in _returns_on_every_side(file, branch.task):
+        returned += _as_lists_of_names(choice, candidates)
+    if len(returned) >= _MOST_OUTCOMES or not all(map(is_text, chain.from_iterable(returned))):
+        return []
+    outcomes = []
+    for ids in returned:
+        followed = []
+        for name in map(str, ids):
+            if name in groups:
+                followed += [root.task_id for root in groups[name].roots]
+            else:
+                followed.append(name)
+        # An unknown name fails the branch, so nothing is skipped.
+        if all(task_id in graph.tasks for task_id in followed):
+            outcomes.append(followed)
+    return outcomes
+
+
+def _returns_on_every_side(file: ParsedFile, task: Operator) -> Iterator[object]:
+    """All that a branch may return, whatever production's settings decide."""
+    functions = operators.values_of(task, "python_callable")
+    annotations = [getattr(function, "__annotations__", {}).get("return") for function in functions]
+    returns_one_name = str in annotations or "str" in annotations
+    for choice in _arms_in_arguments(task) or file.shared(TaskCode).on_every_side(task).returns:
+        if choice is Vague.ANYTHING and returns_one_name:
+            yield Vague.TEXT
+        else:
+            yield choice
+
+
+def _as_lists_of_names(choice: object, candidates: list[str]) -> list[Value]:
+    """The lists of names that one result of a branch may be. Where a name is not known, a list holds no text."""
+    if choice is None:
+        return [()]
+    if choice is Vague.TEXT:
+        # It is one name, and any will do.
+        return [(name,) for name in candidates]
+    if type(choice) is KnownList and choice.is_exact:
+        return list(islice(product(*choice.items), _MOST_OUTCOMES))
+    if is_collection(choice):
+        return [members((choice,))]
+    return [(choice,)]
+
+
+def _skipped_tasks(graph: _Graph, branch_id: str, followed: list[str]) -> set[str]:
     """The tasks that are sure not to run when the branch follows these."""
-    tasks = graph.tasks
-    skipped = {
-        child
-        for child in tasks[branch].downstream
-        if not any(name == child or graph.is_before(name, child) for name in followed)
-    }
+    skipped = set()
+    for child in graph.tasks[branch_id].downstream:
+        # Airflow spares a child that is also downstream of one that is followed.
+        if not any(task_id == child or graph.is_before(task_id, child) for task_id in followed):
+            skipped.add(child)
     waiting = list(skipped)
     while waiting:
-        for task in (tasks[name] for name in tasks[waiting.pop()].downstream if name not in skipped):
-            rule = task.trigger_rule
-            if rule in _SKIPPED_BY_ANY or (rule in _SKIPPED_BY_ALL and skipped.issuperset(task.upstream)):
-                skipped.add(task.task_id)
-                waiting.append(task.task_id)
+        for child in graph.tasks[waiting.pop()].downstream:
+            if child not in skipped and _is_skipped_after(graph.tasks[child], skipped):
+                skipped.add(child)
+                waiting.append(child)
     return skipped
+
+
+def _is_skipped_after(task: CorpusTask, skipped: set[str]) -> bool:
+    """Whether a task, of which at least one parent is among the skipped, is skipped too."""
+    if task.trigger_rule in _SKIPPED_BY_ALL:
+        return skipped.issuperset(task.upstream)
+    return task.trigger_rule in _SKIPPED_BY_ANY

@@ -1,381 +1,588 @@
-"""Every template can be rendered, and no braces are left over."""
+"""Every template can be rendered, and no braces are left over.
+
+A template is first judged from its outline, which gives the best advice. If that finds no failure, it is rendered for
+the Dag's next run. Last come the braces that Airflow will never render.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 from types import FunctionType
-from typing import Any, NamedTuple
 
 import jinja2
 
 from pytest_windtunnel.analysis import jinja
-from pytest_windtunnel.analysis.sample_render import SampleEnvironment
-from pytest_windtunnel.analysis.sample_run import SampleRun, sample_runs
-from pytest_windtunnel.analysis.task_code import Braces, TaskCode
-from pytest_windtunnel.analysis.task_templates import Fields, TaskTemplates, Template
+from pytest_windtunnel.analysis.jinja import Reach
+from pytest_windtunnel.analysis.sample_render import Opaque, RenderError, SampleEnvironment
+from pytest_windtunnel.analysis.sample_run import sample_runs
+from pytest_windtunnel.analysis.task_code import TaskCode
+from pytest_windtunnel.analysis.task_events import OPERATOR_METHOD, Body, Braces
+from pytest_windtunnel.analysis.task_templates import FieldTemplate, TaskTemplates, Template
+from pytest_windtunnel.analysis.template_fields import Fields, FieldText
 from pytest_windtunnel.analysis.values import Places
 from pytest_windtunnel.checks.shared import upgrade_advice, wording
-from pytest_windtunnel.compat import context, operators, timetables
+from pytest_windtunnel.compat import context, names, operators, timetables
 from pytest_windtunnel.compat.context import Absence
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.records import Finding
+from pytest_windtunnel.parsing.records import Basis, Finding
 
-_RAW = "If the braces are not meant for Airflow, wrap them in {% raw %}...{% endraw %}."
-_OWNERS = {"ti": "ti", "task_instance": "ti", "dag_run": "dag_run", "dag": "dag"}
-_DOUBLE = re.compile(r"\{\{-?\s*(\w+)[^{}]*\}\}")
-_SINGLE = re.compile(r"(?<!\{)\{( ?)(\w+)((?:[.\[(]|\s*\|)[^{};\n]{0,80}?)?\1\}")
-_JINJA = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
+_USE_RAW = "If the braces are not meant for Airflow, wrap them in {% raw %}...{% endraw %}."
+# The objects of the context whose attributes are known, by each name that a template has for them.
+_KNOWN_OBJECTS = {"ti": "ti", "task_instance": "ti", "dag_run": "dag_run", "dag": "dag"}
+# How many parts of a read, as in `var.value.key`, the outline can judge. For any other name it is one.
+_JUDGED_PARTS = {"params": 2, "var": 3, "conn": 2}
+_INTERVAL_KEYS = ("data_interval_end", "data_interval_start")
+
+_DOUBLE_BRACES = re.compile(r"\{\{-?\s*(?P<name>\w+)[^{}]*\}\}")
+_SINGLE_BRACES = re.compile(
+    r"(?<!\{)\{(?P<space> ?)(?P<name>\w+)((?:[.\[(]|\s*\|)[^{};\n]{0,80}?)?(?P=space)\}"
+)
+_JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
+# A quoted name, or the name of a function, in an error's text.
+_NAME_IN_ERROR = re.compile(r"'(\w+)'|(\w+)\(\)")
+# The arguments in which braces are only shown, or are rendered elsewhere.
 _NOT_FOR_RENDERING = re.compile(
     r"doc(_\w+)?|default_args|params|map_index_template|.*display_name|_.*|kwargs_to_upstream"
 )
 _LONGEST_QUOTE = 80
-_INTERVAL = {"data_interval_start", "data_interval_end"}
+_DEEPEST_ARGUMENT = 6
 
 
-class _Fault(NamedTuple):
-    # What follows the names of the field and the task.
+@dataclass(frozen=True)
+class _TemplateFault:
+    """What is wrong with a template, whichever task it is of."""
+
+    # The words that follow the names of the field and the task.
     problem: str
     fix: str
-    is_warning: bool = False
+    warning: bool = False
+    # Its line in a template file or in a function. Without one, the finding stands at the task.
     places: Places = ()
-    # The name or the file that is missing, which a placeholder may have spelt or kept out.
+    # The name or the file that is not there. A placeholder may have spelt it, or kept it out.
     absent: str = ""
-    # The wrong word, if `absent` does not hold it.
+    # The word that the finding is known by, if that is not `absent`.
     word: str = ""
+    # Jinja's or Python's own error, which may quote a placeholder.
+    error: str = ""
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
     return file.check_each(_check)
 
 
-def _check(file: ParsedFile, dag: Any, task: Any) -> Iterator[Finding]:
-    for field, fault in _faults(file, dag, task):
-        if not file.is_placeholder(fault.absent):
-            place = file.place(task or dag, fault.places)
-            message = f"{field} of {wording.subject_of(dag, task)} {fault.problem}"
-            finding = Finding(
-                place,
-                message,
-                fault.fix,
-                fault.is_warning,
-                cause=f"{place} {fault.problem}",
-                subject=wording.names_of(dag, task, field, fault.word or fault.absent),
-            )
-            yield file.unless_guessed(finding, "members") if fault.absent else finding
+def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Finding]:
+    for field, fault in _faults_by_field(file, dag, task):
+        place = file.place(task or dag, fault.places)
+        yield Finding(
+            place,
+            f"{field} of {wording.subject_of(dag, task)} {fault.problem}",
+            fault.fix,
+            warning=fault.warning,
+            cause=f"{place} {fault.problem}",
+            subject=wording.names_of(dag, task, field, fault.word or fault.absent),
+            rests_on=Basis(about=(fault.absent, fault.error), absence=bool(fault.absent)),
+        )
 
 
-def _faults(file: ParsedFile, dag: Any, task: Any) -> Iterator[tuple[str, _Fault]]:
-    """Each with the path of its field. Those that need the task's code come last, since reading that may fail."""
-    templates, judged = file.shared(TaskTemplates), file.shared(_judged)
-    fields = templates.fields(task) if task else None
-    for walked in filter(None, (fields, *(own for _, own in templates.notifiers(dag, task)))):
-        for field, cls in walked.absent:
-            fix = "Store the argument under the name that template_fields lists."
-            yield field, _Fault(f"is in template_fields, but {cls} has no such attribute", fix)
-    seen = []
-    for field, template in templates.of(dag, task):
-        if template not in judged:
-            judged[template] = list(_judge(file, dag, template, templates.reader(dag).environment))
-        faults = judged[template]
-        if not any(not fault.is_warning for fault in faults):
-            faults = [*faults, *file.shared(_Renderer).faults(dag, task, template)]
-        yield from ((field, fault) for fault in faults)
-        seen.append((field, template))
+def _faults_by_field(
+    file: ParsedFile, dag: Dag, task: Operator | None
+) -> Iterator[tuple[str, _TemplateFault]]:
+    """Each fault with the path of its field. Those that need the task's code come last, since reading that may fail."""
+    task_templates = file.shared(TaskTemplates)
+    fields = None
+    if task:
+        fields = task_templates.fields(task)
     if fields:
-        yield from _left_over(file, dag, task, fields, seen)
-        yield from _empty_interval(file, dag, task, seen)
+        yield from _absent_fields(fields)
+    for notifier in task_templates.notifiers(dag, task):
+        yield from _absent_fields(notifier.fields)
+    templates = []
+    for entry in task_templates.of(dag, task):
+        templates.append(entry)
+        for fault in file.shared(_TemplateJudge).faults(dag, task, entry.template):
+            yield entry.field, fault
+    if task and fields:
+        yield from _halved_braces(file, templates)
+        body = file.shared(TaskCode).of(task)
+        if not body.renders:
+            yield from _unrendered_arguments(dag, task, fields, templates, body)
+            yield from _unrendered_in_code(task, body)
+        yield from _empty_interval(file, dag, templates, body)
 
 
-def _judged(file: ParsedFile) -> dict[Template, list[_Fault]]:
-    """Many tasks share a text."""
-    return {}
+def _absent_fields(fields: Fields) -> Iterator[tuple[str, _TemplateFault]]:
+    for absent in fields.absent:
+        problem = f"is in template_fields, but {absent.class_name} has no such attribute"
+        fix = "Store the argument under the name that template_fields lists."
+        yield absent.field, _TemplateFault(problem, fix)
 
 
-class _Renderer:
-    """Renders templates for each Dag's next run. Use it through `file.shared`."""
+class _TemplateJudge:
+    """Finds the faults of each template once, since many tasks share a text. Use it through `file.shared`."""
 
     def __init__(self, file: ParsedFile) -> None:
         self._file = file
+        self._in_outline: dict[Template, list[_TemplateFault]] = {}
+        # By the template, and by the id of the task if the result may differ between tasks.
+        self._in_rendering: dict[tuple[Template, str | None], list[_TemplateFault]] = {}
         self._environments: dict[str, SampleEnvironment] = {}
-        self._faults: dict[tuple[Template, object], list[_Fault]] = {}
 
-    def faults(self, dag: Any, task: Any, template: Template) -> list[_Fault]:
-        paths = [read.path for read in template.outline.reads]
-        # The static check has all there is to say of plain names, params and keys.
-        is_plain = all(len(path) <= {"params": 2, "var": 3, "conn": 2}.get(path[0], 1) for path in paths)
-        if template.is_imported or (is_plain and not template.outline.computes):
-            return []
-        read = {path[0] for path in paths}
-        key = template, task.task_id if task and read & {"task", "params"} else None
-        if key not in self._faults:
-            self._faults[key] = list(self._render(dag, task, template, read))
-        return self._faults[key]
+    def faults(self, dag: Dag, task: Operator | None, template: Template) -> list[_TemplateFault]:
+        if template not in self._in_outline:
+            self._in_outline[template] = list(_faults_in_outline(self._file, dag, template))
+        faults = self._in_outline[template]
+        if all(fault.warning for fault in faults) and _is_worth_rendering(template):
+            return faults + self._faults_in_rendering(dag, task, template)
+        return faults
 
-    def _render(self, dag: Any, task: Any, template: Template, read: set[str]) -> Iterator[_Fault]:
-        file = self._file
+    def _faults_in_rendering(
+        self, dag: Dag, task: Operator | None, template: Template
+    ) -> list[_TemplateFault]:
+        used = {read.name for read in template.outline.reads}
+        task_id = None
+        if task and ("task" in used or "params" in used):
+            task_id = task.task_id
+        if (template, task_id) not in self._in_rendering:
+            faults = self._render(dag, task, template, with_params="params" in used)
+            self._in_rendering[template, task_id] = list(faults)
+        return self._in_rendering[template, task_id]
+
+    def _render(
+        self, dag: Dag, task: Operator | None, template: Template, *, with_params: bool
+    ) -> Iterator[_TemplateFault]:
+        values = self._file.shared(sample_runs)[dag.dag_id].values(task, with_params=with_params)
+        readable = template.readable.keys
+        if readable is not None:
+            values = {name: value for name, value in values.items() if name in readable}
+        error = self._environment(dag).error_of(template.text, values)
+        if error:
+            # The next run is another one tomorrow.
+            self._file.is_dated = True
+            yield from _render_error(template, error, values)
+
+    def _environment(self, dag: Dag) -> SampleEnvironment:
         if dag.dag_id not in self._environments:
-            own = file.shared(TaskTemplates).reader(dag).environment
-            self._environments[dag.dag_id] = SampleEnvironment(own, file.user_code)
-        values = file.shared(sample_runs)[dag.dag_id].values(task, with_params="params" in read)
-        if template.names.keys is not None:
-            # A notifier's fields and a task's arguments take the place of the context's own.
-            values = {name: value for name, value in values.items() if name in template.names.keys}
-        if not (found := self._environments[dag.dag_id].error_of(template.text, values)):
-            return
-        file.is_dated = True
-        error, text = found.error, str(found.error).partition("\n")[0]
-        word = next(reversed(re.findall(r"'(\w+)'|(\w+)\(\)", text)), ("", ""))
-        is_guarded = any(at.doubt == jinja.GUARDED and word[0] in at.path for at in template.outline.reads)
-        near = wording.suggestion(word[0], _members_near(word[0], template, values)) if word[0] else ""
-        if not is_guarded and not file.is_placeholder(text):
-            yield _Fault(
-                f"cannot be rendered: {type(error).__name__}: {text}",
-                f"{near}The task fails with this error before it starts.",
-                template.is_conditional or not found.is_sure,
-                template.at(found.line),
-                word="".join(word),
-            )
+            own = self._file.shared(TaskTemplates).environment(dag)
+            self._environments[dag.dag_id] = SampleEnvironment(own, self._file.user_code)
+        return self._environments[dag.dag_id]
 
 
-def _members_near(name: str, template: Template, values: dict[str, Any]) -> list[str]:
-    """The attributes of the context's object that `name` is read from."""
-    owners = [values.get(read.path[0]) for read in template.outline.reads if read.path[1:2] == (name,)]
-    return [
-        member for owner in owners[:1] for member in dir(getattr(owner, "real", owner)) if member[0] != "_"
-    ]
+# What a template's outline shows.
 
 
-def _judge(file: ParsedFile, dag: Any, template: Template, environment: Any) -> Iterator[_Fault]:
+def _faults_in_outline(file: ParsedFile, dag: Dag, template: Template) -> Iterator[_TemplateFault]:
+    environment = file.shared(TaskTemplates).environment(dag)
     if template.is_missing:
-        yield _missing_file(file, template, environment.loader.searchpath)
-    elif (error := template.syntax_error) and not file.is_placeholder(error.message):
-        yield _Fault(f"is not valid Jinja: {error.message}", _RAW, places=template.at(error.lineno))
-    outline = template.outline
-    for node, _ in outline.helpers:
-        kind = type(node).__name__.lower()
-        known = environment.filters if kind == "filter" else environment.tests
-        # `"name" is filter` asks before it is used.
-        if node.name not in known and not any(helper.node.name == kind for helper in outline.helpers):
-            fix = wording.suggestion(node.name, known) + "Add it to the Dag's user_defined_filters." * (
-                kind == "filter"
-            )
-            yield _Fault(
-                f"uses the unknown {kind} {node.name!r}",
-                fix,
-                places=template.at(node.lineno),
-                absent=node.name,
-            )
-    for read in outline.reads:
-        if read.path[0] not in outline.assigned and (
-            fault := _judge_read(read, template, dag, environment, file.shared(sample_runs)[dag.dag_id])
-        ):
-            yield fault._replace(places=template.at(read.line))
+        yield _missing_file(file, template, environment)
+    elif template.syntax_error:
+        message = str(template.syntax_error.message)
+        places = template.at(template.syntax_error.lineno)
+        yield _TemplateFault(f"is not valid Jinja: {message}", _USE_RAW, places=places, error=message)
+    yield from _unknown_helpers(template, environment)
+    for read in template.outline.reads:
+        if _must_exist(read, template, environment):
+            fault = _fault_of_read(file, dag, template, read)
+            if fault:
+                yield replace(fault, places=template.at(read.line))
 
 
-def _missing_file(file: ParsedFile, template: Template, folders: list[str]) -> _Fault:
-    name = template.text.splitlines()[-1].split()[-1] if template.text.strip() else template.text
+def _missing_file(file: ParsedFile, template: Template, environment: jinja2.Environment) -> _TemplateFault:
+    name = template.text
+    if name.strip():
+        name = name.split()[-1]
     if name != template.text:
         problem = f"ends in {name!r}, so all of it is taken for the name of a template file"
-        return _Fault(problem, "End the text with a space.", places=template.included_at)
+        return _TemplateFault(problem, "End the text with a space.", places=template.included_at)
+    assert isinstance(environment.loader, jinja2.FileSystemLoader)
+    folders = environment.loader.searchpath
     # A folder that is absent, or outside the project, may hold other files where the task runs.
-    homes = tuple(os.path.join(home, "") for home in (os.getcwd(), os.path.dirname(file.job.root)))
-    is_sure = all(
-        os.path.isdir(at) and os.path.join(os.path.abspath(at), "").startswith(homes) for at in folders
-    )
-    return _Fault(
+    is_sure = all(_is_in_project(folder, file) for folder in folders) and not template.is_conditional
+    return _TemplateFault(
         f"needs the template file {name!r}, which was not found",
         "Put it beside the Dag file or on its template_searchpath. If it is no template, add a space after it.",
-        template.is_conditional or not is_sure,
-        template.included_at,
+        warning=not is_sure,
+        places=template.included_at,
         absent=f"{name} in {folders}",
         word=name,
     )
 
 
-def _judge_read(
-    read: jinja.Read, template: Template, dag: Any, environment: Any, run: SampleRun
-) -> _Fault | None:
-    (name, *rest), names = read.path, template.names
-    checked = len(read.path) - read.has_default
-    is_conditional = template.is_conditional or read.doubt != jinja.SURE
+def _is_in_project(folder: str, file: ParsedFile) -> bool:
+    path = Path(os.path.abspath(folder))
+    homes = (os.getcwd(), os.path.dirname(file.job.root))
+    return os.path.isdir(folder) and any(map(path.is_relative_to, homes))
+
+
+def _unknown_helpers(template: Template, environment: jinja2.Environment) -> Iterator[_TemplateFault]:
+    helpers = [use.node for use in template.outline.helpers]
+    used = {helper.name for helper in helpers}
+    for helper in helpers:
+        if isinstance(helper, jinja2.nodes.Filter):
+            kind = "filter"
+            known = environment.filters.keys()
+            advice = "Add it to the Dag's user_defined_filters."
+        else:
+            kind = "test"
+            known = environment.tests.keys()
+            advice = ""
+        # A template with `"name" is filter` asks before it uses one.
+        if helper.name not in known and kind not in used:
+            yield _TemplateFault(
+                f"uses the unknown {kind} {helper.name!r}",
+                wording.suggestion(helper.name, known) + advice,
+                places=template.at(helper.lineno),
+                absent=helper.name,
+            )
+
+
+def _must_exist(read: jinja.Read, template: Template, environment: jinja2.Environment) -> bool:
+    """Whether the read is of the context, and fails the task if its name is not there."""
+    keys = template.readable.keys
+    if keys is None or read.name in template.outline.assigned:
+        return False
+    if read.name in environment.globals and read.name not in keys:
+        return False
     is_strict = issubclass(environment.undefined, jinja2.StrictUndefined)
-    if names.keys is None or read.doubt == jinja.GUARDED or not checked or not is_strict:
-        return None
-    if name in environment.globals and name not in names.keys:
-        return None
-    undated = timetables.undated_runs(dag)
-    if undated and checked > 1 and read.path[:2] == ("dag_run", "logical_date") and rest[1:]:
-        return _undated("dag_run.logical_date", undated, is_conditional)
-    if undated and name in context.DATE_KEYS:
-        return _undated(name, undated, is_conditional)
-    if name not in names.keys:
-        problem = f"reads {name!r}, {context.absence(name).value}"
-        if context.absence(name) is Absence.REMOVED:
-            return _Fault(problem, upgrade_advice.replacement(name), word=name)
-        near = wording.suggestion(name, names.keys | environment.globals.keys())
-        return _Fault(problem, f"{near}Declare it in params or user_defined_macros. {_RAW}", absent=name)
-    if checked < 2:
-        return None
-    member = rest[0]
-    if (
-        name == "params"
-        and names.params is not None
-        and member not in names.params
-        and not hasattr({}, member)
-    ):
-        fix = (
-            wording.suggestion(member, names.params) + "Declare it in params, or give it a `| default(...)`."
-        )
-        # Whoever starts a run by hand can supply it in the conf.
-        is_sure = timetables.runs_unasked(dag) and not is_conditional
-        return _Fault(f"reads the param {member!r}, which is not declared", fix, not is_sure, absent=member)
-    if read.path[:2] == ("dag_run", "conf") and checked > 2 and not hasattr({}, rest[1]):
-        problem = f"reads dag_run.conf[{rest[1]!r}], but the runs that Airflow starts have no conf"
-        fix = "Use dag_run.conf.get(...), or declare a param with a default."
-        return _Fault(problem, fix, True) if timetables.runs_unasked(dag) else None
-    if name == "var" and member not in ("value", "json") and not hasattr({}, member):
-        return _Fault(
-            f"reads var.{member}, which does not exist", f"Write var.value.{member} or var.json.{member}."
-        )
-    if name == "macros" and member not in context.macro_names():
-        # A plugin that only production has could add it.
-        near = wording.suggestion(member, context.macro_names())
-        return _Fault(
-            f"reads macros.{member}, which neither Airflow nor a plugin defines",
-            near,
-            not near,
-            absent=member,
-        )
-    if name in _OWNERS and (members := run.members_lacking(_OWNERS[name], member)):
-        problem, fix = upgrade_advice.lack(member, run.class_name(_OWNERS[name]), members)
-        return _Fault(f"reads {name}.{member}, {problem}", fix, absent=member)
+    return is_strict and read.reach is not Reach.GUARDED and bool(read.required_path)
+
+
+def _fault_of_read(file: ParsedFile, dag: Dag, template: Template, read: jinja.Read) -> _TemplateFault | None:
+    is_conditional = template.is_conditional or read.reach is not Reach.SURE
+    fault = _date_of_undated_run(dag, read, is_conditional=is_conditional)
+    if fault:
+        return fault
+    keys = template.readable.keys or frozenset()
+    if read.name not in keys:
+        environment = file.shared(TaskTemplates).environment(dag)
+        return _unknown_name(read.name, keys.union(environment.globals))
+    match read.required_path:
+        case ("params", param, *_):
+            return _undeclared_param(dag, template, param, is_conditional=is_conditional)
+        case ("dag_run", "conf", key, *_):
+            return _conf_of_scheduled_run(dag, key)
+        case ("var", member, *_):
+            return _unknown_member_of_var(member)
+        case ("macros", macro, *_):
+            return _unknown_macro(macro)
+        case (name, attribute, *_) if name in _KNOWN_OBJECTS:
+            return _unknown_attribute(file, dag, name, attribute)
     return None
 
 
-def _undated(name: str, runs: str, is_conditional: bool) -> _Fault:
-    reason = (
-        "but the runs that assets start have no logical date" if runs == "some" else Absence.UNDATED.value
-    )
-    return _Fault(
-        f"reads {name!r}, {reason}",
-        upgrade_advice.replacement(name, Absence.UNDATED),
-        runs == "some" or is_conditional,
+def _date_of_undated_run(dag: Dag, read: jinja.Read, *, is_conditional: bool) -> _TemplateFault | None:
+    if read.name in context.DATE_KEYS:
+        name = read.name
+    # The run's own attribute is None, so only a read of something within it fails.
+    elif read.path[:2] == ("dag_run", "logical_date") and len(read.path) > 2:
+        name = "dag_run.logical_date"
+    else:
+        return None
+    undated_runs = timetables.undated_runs(dag)
+    fix = upgrade_advice.for_context_key(name, Absence.UNDATED)
+    if undated_runs == "all":
+        return _TemplateFault(f"reads {name!r}, {Absence.UNDATED.value}", fix, warning=is_conditional)
+    if undated_runs == "some":
+        problem = f"reads {name!r}, but the runs that assets start have no logical date"
+        return _TemplateFault(problem, fix, warning=True)
+    return None
+
+
+def _unknown_name(name: str, known: frozenset[str]) -> _TemplateFault:
+    absence = context.absence(name)
+    problem = f"reads {name!r}, {absence.value}"
+    if absence is Absence.REMOVED:
+        return _TemplateFault(problem, upgrade_advice.for_context_key(name), word=name)
+    fix = wording.suggestion(name, known) + f"Declare it in params or user_defined_macros. {_USE_RAW}"
+    return _TemplateFault(problem, fix, absent=name)
+
+
+def _undeclared_param(
+    dag: Dag, template: Template, name: str, *, is_conditional: bool
+) -> _TemplateFault | None:
+    declared = template.readable.params
+    if declared is None or name in declared or _is_method_of_dict(name):
+        return None
+    # Whoever starts a run by hand can supply it in the conf.
+    is_sure = timetables.runs_unasked(dag) and not is_conditional
+    return _TemplateFault(
+        f"reads the param {name!r}, which is not declared",
+        wording.suggestion(name, declared) + "Declare it in params, or give it a `| default(...)`.",
+        warning=not is_sure,
+        absent=name,
     )
 
 
-def _left_over(
-    file: ParsedFile, dag: Any, task: Any, fields: Fields, templates: list[tuple[str, Template]]
-) -> Iterator[tuple[str, _Fault]]:
-    """Templates that render without an error, and leave their braces in the result."""
+def _conf_of_scheduled_run(dag: Dag, key: str) -> _TemplateFault | None:
+    if _is_method_of_dict(key) or not timetables.runs_unasked(dag):
+        return None
+    return _TemplateFault(
+        f"reads dag_run.conf[{key!r}], but the runs that Airflow starts have no conf",
+        "Use dag_run.conf.get(...), or declare a param with a default.",
+        warning=True,
+    )
+
+
+def _unknown_member_of_var(name: str) -> _TemplateFault | None:
+    if name in ("value", "json") or _is_method_of_dict(name):
+        return None
+    return _TemplateFault(
+        f"reads var.{name}, which does not exist", f"Write var.value.{name} or var.json.{name}."
+    )
+
+
+def _unknown_macro(name: str) -> _TemplateFault | None:
+    if name in context.macro_names():
+        return None
+    suggestion = wording.suggestion(name, context.macro_names())
+    return _TemplateFault(
+        f"reads macros.{name}, which neither Airflow nor a plugin defines",
+        suggestion,
+        # Unless it is a typing error, a plugin that only production has may add it.
+        warning=not suggestion,
+        absent=name,
+    )
+
+
+def _unknown_attribute(file: ParsedFile, dag: Dag, name: str, attribute: str) -> _TemplateFault | None:
+    run = file.shared(sample_runs)[dag.dag_id]
+    key = _KNOWN_OBJECTS[name]
+    if not run.lacks(key, attribute):
+        return None
+    advice = upgrade_advice.for_attribute(run.real_object(key), attribute)
+    return _TemplateFault(f"reads {name}.{attribute}, {advice.problem}", advice.fix, absent=attribute)
+
+
+def _is_method_of_dict(name: str) -> bool:
+    return hasattr({}, name)
+
+
+# What rendering shows.
+
+
+def _is_worth_rendering(template: Template) -> bool:
+    """Whether rendering could show more than the outline has, which has judged plain names, params and keys."""
+    if template.is_imported:
+        return False
+    if template.outline.computes:
+        return True
+    return any(len(read.path) > _JUDGED_PARTS.get(read.name, 1) for read in template.outline.reads)
+
+
+def _render_error(
+    template: Template, found: RenderError, values: dict[str, object]
+) -> Iterator[_TemplateFault]:
+    text = str(found.error).partition("\n")[0]
+    found_names = _NAME_IN_ERROR.findall(text) or [("", "")]
+    quoted, function = found_names[-1]
+    # The template asks whether that name is there, so a real run may take another way.
+    for read in template.outline.reads:
+        if read.reach is Reach.GUARDED and quoted in read.path:
+            return
+    fix = "The task fails with this error before it starts."
+    if quoted:
+        fix = wording.suggestion(quoted, _attributes_beside(quoted, template, values)) + fix
+    yield _TemplateFault(
+        f"cannot be rendered: {type(found.error).__name__}: {text}",
+        fix,
+        warning=template.is_conditional or not found.is_sure,
+        places=template.at(found.line),
+        word=quoted or function,
+        error=text,
+    )
+
+
+def _attributes_beside(attribute: str, template: Template, values: dict[str, object]) -> list[str]:
+    """The public attributes of the context's object from which the template first reads this one."""
+    for read in template.outline.reads:
+        if read.path[1:2] == (attribute,):
+            owner = values.get(read.name)
+            if isinstance(owner, Opaque):
+                owner = owner.real
+            return [name for name in dir(owner) if not name.startswith("_")]
+    return []
+
+
+# Templates that render without an error, and give what was not meant.
+
+
+def _halved_braces(file: ParsedFile, templates: list[FieldTemplate]) -> Iterator[tuple[str, _TemplateFault]]:
+    """Finds `{ ds }` where `{{ ds }}` went through an f-string or `.format()`."""
+    fix = "An f-string or .format() halves braces. Double them again, or use a plain string."
     for field, template in templates:
-        for text in () if template.at(1) or template.syntax_error else _eaten(template.text, file):
-            fix = "An f-string or .format() halves braces. Double them again, or use a plain string."
-            yield field, _Fault(f"holds {text!r}, which is not a template", fix, True)
-    body = file.shared(TaskCode).of(task)
-    if body.renders:
+        is_from_file = template.path or template.included_at
+        if is_from_file or template.syntax_error:
+            continue
+        outside_tags = _JINJA_TAG.sub("", template.text)
+        for match in _SINGLE_BRACES.finditer(outside_tags):
+            if context.is_key_on_any_version(match["name"]) and _was_template(match, file.source_text):
+                yield field, _TemplateFault(f"holds {match[0]!r}, which is not a template", fix, warning=True)
+
+
+def _was_template(match: re.Match[str], source: str) -> bool:
+    """Whether single braces were written as a template. `{ds}` may well be meant for `str.format`."""
+    text = match[0]
+    is_doubled_in_source = "{" + text + "}" in source
+    is_single_in_source = re.search(rf"(?<!\{{){re.escape(text)}", source) is not None
+    has_spaces = bool(match["space"])
+    signs = [is_doubled_in_source, not is_single_in_source, has_spaces]
+    return signs.count(True) >= 2
+
+
+def _unrendered_arguments(
+    dag: Dag, task: Operator, fields: Fields, templates: list[FieldTemplate], body: Body
+) -> Iterator[tuple[str, _TemplateFault]]:
+    """Finds templates in what is no templated field, and in params and macros, whose values are not rendered again."""
+    reads = []
+    for entry in templates:
+        reads += entry.template.outline.reads
+    candidates = list(fields.passed_over)
+    candidates += _texts_outside_fields(task, fields)
+    candidates += _texts_of_params(dag, task, reads, body)
+    candidates += _texts_of_macros(dag, reads)
+    for field, text in candidates:
+        quote = _airflow_template_in(text)
+        if quote and not _renders_for_itself(operators.class_of(task)):
+            yield field, _never_rendered(quote)
+
+
+def _texts_outside_fields(task: Operator, fields: Fields) -> Iterator[FieldText]:
+    given = dict(operators.given(task))
+    if not operators.expands_callable(task):
+        for arguments in operators.expansions(task) or ():
+            given.update(arguments)
+    for name, value in given.items():
+        if type(value) not in (str, list, tuple, dict) or name in task.template_fields:
+            continue
+        for text in _texts_with_braces(value):
+            if not _NOT_FOR_RENDERING.fullmatch(name) and not _is_copied_to_field(text, task, fields):
+                yield FieldText(name, text)
+
+
+def _is_copied_to_field(text: str, task: Operator, fields: Fields) -> bool:
+    """Whether the constructor put the text in a templated field. One of the user's may have built more around it."""
+    if operators.overrides(operators.class_of(task), "__init__"):
+        return any(text in rendered.text for rendered in fields.texts)
+    return any(text == rendered.text for rendered in fields.texts)
+
+
+def _texts_of_params(dag: Dag, task: Operator, reads: list[jinja.Read], body: Body) -> Iterator[FieldText]:
+    """The texts with braces in the params that the task's templates or code read."""
+    if "params" in task.template_fields:
         return
-    reads = [read.path for _, template in templates for read in template.outline.reads]
-    candidates = [*fields.passed_over, *_outside_fields(task, fields)]
-    params = {path[1] for path in reads if path[0] == "params" and path[1:]} | body.params_read
-    for name in sorted(params) if "params" not in task.template_fields else ():
-        owner = next(
-            (declared for declared in (task.params, dag.params) if declared and name in declared), None
-        )
-        if owner is not None and hasattr(owner, "get_param"):
-            candidates += _texts(f"params[{name!r}]", owner.get_param(name).value)
+    used = set(body.params_read)
+    for read in reads:
+        if read.name == "params" and len(read.path) > 1:
+            used.add(read.path[1])
+    for name in sorted(used):
+        for text in _texts_with_braces(_default_of_param(dag, task, name)):
+            yield FieldText(f"params[{name!r}]", text)
+
+
+def _default_of_param(dag: Dag, task: Operator, name: str) -> object:
+    for declared in (task.params, dag.params):
+        if declared and name in declared:
+            if not hasattr(declared, "get_param"):
+                return None
+            return declared.get_param(name).value
+    return None
+
+
+def _texts_of_macros(dag: Dag, reads: list[jinja.Read]) -> Iterator[FieldText]:
+    """The texts with braces in the Dag's own macros that the task's templates read."""
     macros = dag.user_defined_macros or {}
-    for name in sorted({path[0] for path in reads if path[0] in macros} - context.keys()):
-        candidates += _texts(f"user_defined_macros[{name!r}]", macros.get(name))
-    found = [(field, quote) for field, whole in candidates if (quote := _airflow_template_in(whole))]
-    if found and not _renders_for_itself(operators.class_of(task)):
-        yield from ((field, _unrendered(text)) for field, text in found)
-    # Airflow renders what a task returns for `expand_kwargs`.
-    is_expanded = any(operators.expansions(child) is None for child in task.downstream_list)
-    if not operators.is_a(task, "_BashDecoratedOperator") and not is_expanded:
-        # The first mention of each is enough.
-        mentions = {
-            (braces.site.function, quote): braces.site.places
-            for braces in reversed(body.all(Braces))
-            if braces.site.argument != "operator" and braces.site.is_reached
-            if (quote := _airflow_template_in(braces.text))
-        }
-        yield from (
-            (f"the body of {name}()", _unrendered(text, places)) for (name, text), places in mentions.items()
-        )
+    # The context's own keys come before the macros.
+    used = {read.name for read in reads if read.name in macros} - context.keys()
+    for name in sorted(used):
+        for text in _texts_with_braces(macros[name]):
+            yield FieldText(f"user_defined_macros[{name!r}]", text)
 
 
-def _empty_interval(
-    file: ParsedFile, dag: Any, task: Any, templates: list[tuple[str, Template]]
-) -> Iterator[tuple[str, _Fault]]:
-    fields = {read.path[0]: field for field, template in templates for read in template.outline.reads}
-    if not {*fields, *file.shared(TaskCode).of(task).keys_read} >= _INTERVAL:
+def _texts_with_braces(value: object, depth: int = 0) -> Iterator[str]:
+    if isinstance(value, str):
+        if "{{" in value:
+            yield value
         return
-    if (run := file.next_run(dag)) and run.data_interval.start == run.data_interval.end:
-        problem = (
-            "reads data_interval_start and data_interval_end, which this Dag's schedule makes the same moment"
-        )
-        fix = "Use CronDataIntervalTimetable or DeltaDataIntervalTimetable, or give the timetable an `interval`."
-        yield (
-            next((fields[key] for key in sorted(_INTERVAL) if key in fields), "the code"),
-            _Fault(problem, fix, True),
-        )
+    if type(value) is dict:
+        value = list(value.values())
+    if (type(value) is list or type(value) is tuple) and depth < _DEEPEST_ARGUMENT:
+        for member in value:
+            yield from _texts_with_braces(member, depth + 1)
 
 
-def _unrendered(text: str, places: Places = ()) -> _Fault:
-    fix = "Only template_fields are rendered, and only once. Move it into one, or read the context."
-    return _Fault(f"holds {text!r}, which Airflow never renders", fix, True, places)
+@functools.cache
+def _renders_for_itself(cls: type) -> bool:
+    """Whether an operator's own methods seem to render something, so that any of its arguments may be a template."""
+    if operators.overrides(cls, names.spelling("render_nested_fields")):
+        return True
+    used: set[str] = set()
+    for base in cls.__mro__:
+        if operators.overrides(base, "__module__"):
+            for member in vars(base).values():
+                if type(member) is FunctionType:
+                    used.update(getattr(member, "__wrapped__", member).__code__.co_names)
+    return any("render" in name or name in ("Template", "from_string", "jinja2") for name in used)
+
+
+def _unrendered_in_code(task: Operator, body: Body) -> Iterator[tuple[str, _TemplateFault]]:
+    """Finds templates in the strings of a task's function or callbacks."""
+    # Airflow renders the command that `@task.bash` returns, and what any task returns for `expand_kwargs`.
+    if operators.is_a(task, names.spelling("BashTask")):
+        return
+    if any(operators.expansions(child) is None for child in task.downstream_list):
+        return
+    # The first mention of each in each function is enough.
+    first_mentions = {}
+    for braces in reversed(body.all(Braces)):
+        site = braces.site
+        quote = _airflow_template_in(braces.text)
+        if quote and site.is_reached and site.argument != OPERATOR_METHOD:
+            first_mentions[site.function, quote] = site.places
+    for (function, quote), places in first_mentions.items():
+        yield f"the body of {function}()", _never_rendered(quote, places)
 
 
 def _airflow_template_in(text: str) -> str | None:
-    """The first `{{ ... }}` that is about Airflow's context, and so not meant for dbt, Go or Helm."""
-    found = (match[0] for match in _DOUBLE.finditer(text) if context.is_key_on_any_version(match[1]))
-    return next(
-        (quote for quote in found if len(quote) <= _LONGEST_QUOTE and not re.match(r"\W*var\(", quote)), None
+    """The first `{{ ... }}` that is about Airflow's context, and so is not meant for dbt, Go or Helm."""
+    for match in _DOUBLE_BRACES.finditer(text):
+        quote = match[0]
+        is_dbts_var = re.match(r"\W*var\(", quote)
+        if context.is_key_on_any_version(match["name"]) and len(quote) <= _LONGEST_QUOTE and not is_dbts_var:
+            return quote
+    return None
+
+
+def _never_rendered(quote: str, places: Places = ()) -> _TemplateFault:
+    return _TemplateFault(
+        f"holds {quote!r}, which Airflow never renders",
+        "Only template_fields are rendered, and only once. Move it into one, or read the context.",
+        warning=True,
+        places=places,
     )
 
 
-def _eaten(text: str, file: ParsedFile) -> Iterator[str]:
-    for match in _SINGLE.finditer(_JINJA.sub("", text)):
-        if context.is_key_on_any_version(match[2]):
-            # `{ds}` may well be meant for str.format, so it takes two signs of three.
-            source = file.source_text
-            was_doubled = f"{{{match[0]}}}" in source
-            is_as_written = re.search(rf"(?<!\{{){re.escape(match[0])}", source)
-            if was_doubled + bool(match[1]) + (not is_as_written) >= 2:
-                yield match[0]
-
-
-def _outside_fields(task: Any, fields: Fields) -> Iterator[tuple[str, str]]:
-    given = dict(operators.given(task))
-    if operators.is_mapped(task) and not operators.expands_callable(task):
-        given |= {
-            name: values
-            for arguments in operators.expansions(task) or ()
-            for name, values in arguments.items()
-        }
-    is_custom = operators.overrides(operators.class_of(task), "__init__")
-    for name, value in given.items():
-        if type(value) in (str, list, tuple, dict) and name not in task.template_fields:
-            for path, text in _texts(name, value):
-                # A constructor may have copied it into a templated field.
-                is_copied = any(text in whole for _, whole in fields.texts if is_custom or text == whole)
-                if not _NOT_FOR_RENDERING.fullmatch(name) and not is_copied:
-                    yield path, text
-
-
-def _texts(path: str, value: Any, depth: int = 0) -> list[tuple[str, str]]:
-    if isinstance(value, str):
-        return [(path, value)] if "{{" in value else []
-    members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
-    return [found for member in members for found in _texts(path, member, depth + 1)] if depth < 6 else []
-
-
-def _renders_for_itself(cls: type) -> bool:
-    if operators.overrides(cls, "_render_nested_template_fields"):
-        return True
-    own = [base for base in cls.__mro__ if operators.overrides(base, "__module__")]
-    methods = [member for base in own for member in vars(base).values() if type(member) is FunctionType]
-    names = (name for method in methods for name in getattr(method, "__wrapped__", method).__code__.co_names)
-    return any("render" in name or name in ("Template", "from_string", "jinja2") for name in names)
+def _empty_interval(
+    file: ParsedFile, dag: Dag, templates: list[FieldTemplate], body: Body
+) -> Iterator[tuple[str, _TemplateFault]]:
+    """Finds a task that reads both ends of a data interval which its schedule leaves empty."""
+    fields_by_key = {}
+    for field, template in templates:
+        for read in template.outline.reads:
+            fields_by_key[read.name] = field
+    if not all(key in fields_by_key or key in body.keys_read for key in _INTERVAL_KEYS):
+        return
+    run = file.next_run(dag)
+    if not run or run.data_interval.start != run.data_interval.end:
+        return
+    fault = _TemplateFault(
+        "reads data_interval_start and data_interval_end, which this Dag's schedule makes the same moment",
+        "Use CronDataIntervalTimetable or DeltaDataIntervalTimetable, or give the timetable an `interval`.",
+        warning=True,
+    )
+    field = fields_by_key.get("data_interval_end") or fields_by_key.get("data_interval_start") or "the code"
+    yield field, fault

@@ -96,6 +96,33 @@ PLACES: dict[str, dict[str, str | None]] = {
         "3.0": "airflow.providers.standard.operators.python:"
         "_BasePythonVirtualenvOperator._execute_python_callable_in_subprocess"
     },
+    "update_notifiers_context": {
+        "2.10": "airflow.notifications.basenotifier:BaseNotifier._update_context",
+        "3.0": "airflow.sdk.bases.notifier:BaseNotifier._update_context",
+    },
+    "PlainXComArg": {
+        "2.10": "airflow.models.xcom_arg:PlainXComArg",
+        "3.0": "airflow.sdk.definitions.xcom_arg:PlainXComArg",
+    },
+    "PythonTask": {
+        "2.10": "airflow.decorators.python:_PythonDecoratedOperator",
+        "3.0": "airflow.providers.standard.decorators.python:_PythonDecoratedOperator",
+    },
+    "BashTask": {
+        "2.10": "airflow.decorators.bash:_BashDecoratedOperator",
+        "3.0": "airflow.providers.standard.decorators.bash:_BashDecoratedOperator",
+    },
+    "AssetTask": {"3.0": "airflow.sdk.definitions.asset.decorators:_AssetMainOperator"},
+    "OtherPythonOperator": {
+        "2.10": "airflow.operators.python:_BasePythonVirtualenvOperator",
+        "3.0": "airflow.providers.standard.operators.python:_BasePythonVirtualenvOperator",
+    },
+    "DockerTask": {"2.10": "airflow.providers.docker.decorators.docker:_DockerDecoratedOperator"},
+    "KubernetesTask": {
+        "2.10": "airflow.providers.cncf.kubernetes.decorators.kubernetes:_KubernetesDecoratedOperator"
+    },
+    "sql_operators_hook": {"2.10": "airflow.providers.common.sql.operators.sql:BaseSQLOperator._hook"},
+    "sql_sensors_hook": {"2.10": "airflow.providers.common.sql.sensors.sql:SqlSensor._get_hook"},
     "enclosing_loop": {"3.4": "airflow.sdk.definitions._internal.loop:get_enclosing_loop"},
     # Variables and Connections.
     "normalize_conn_type": {"2.10": "airflow.models.connection:Connection._normalize_conn_type"},
@@ -348,6 +375,8 @@ PLACES: dict[str, dict[str, str | None]] = {
         "3.1": "airflow._shared.secrets_masker:_secrets_masker",
     },
     "sdk_secrets_masker": {"3.1": "airflow.sdk._shared.secrets_masker:_secrets_masker"},
+    "shared_logging": {"3.1": "airflow._shared.logging"},
+    "sdk_shared_logging": {"3.1": "airflow.sdk._shared.logging"},
     "logger_levels": {"3.1": "airflow._shared.logging.structlog:PER_LOGGER_LEVELS"},
     "sdk_logger_levels": {"3.1": "airflow.sdk._shared.logging.structlog:PER_LOGGER_LEVELS"},
 }

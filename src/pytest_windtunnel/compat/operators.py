@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
 from pytest_windtunnel.compat import names
@@ -64,6 +64,11 @@ def definer(cls: type, name: str) -> type | None:
         if name in vars(base):
             return base
     return None
+
+
+def constructors(cls: type) -> list[Callable[..., object]]:
+    """The `__init__` of the class and of each of its bases that has one, short of `object`."""
+    return [vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)]
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_windtunnel.checks.catalog import BUILT_IN, INTEGRITY, ROUNDTRIP, Check
-from pytest_windtunnel.checks.param_cases import MalformedCases, read_cases
+from pytest_windtunnel.checks.dag_params import MalformedCases, read_cases
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.items import scope
 from pytest_windtunnel.items.verdict import FindingsItem
@@ -164,7 +164,7 @@ class DagFileItem(FindingsItem):
             self._to_run.append(BUILT_IN[ROUNDTRIP])
             self.checks[ROUNDTRIP] = True
         else:
-            self._to_run.append(Check(self.name, "param_cases"))
+            self._to_run.append(Check(self.name, module="dag_params"))
 
     def runtest(self) -> None:
         __tracebackhide__ = True

@@ -12,10 +12,11 @@ from typing import Any
 
 import pytest
 
+from pytest_windtunnel.analysis.dag_files import makes_dag
 from pytest_windtunnel.checks.catalog import CATALOG, INTEGRITY, Check, choose_checks
-from pytest_windtunnel.checks.house_rules import house_rules
 from pytest_windtunnel.errors import SmokeColocationWarning, WindtunnelError
 from pytest_windtunnel.items import scope
+from pytest_windtunnel.items.house_rules import house_rules
 from pytest_windtunnel.items.verdict import FindingsItem
 from pytest_windtunnel.parsing.corpus import NoDagsError, provider_of
 from pytest_windtunnel.parsing.records import DagCorpus, Finding
@@ -24,7 +25,6 @@ from pytest_windtunnel.sandbox.database import stored_pools
 
 NODE_ID = "::smoke"
 _NO_DAGS = "there are no Dags to check"
-_MAKES_DAG = re.compile(rb"\bDAG\(|@dag\b")
 _HOLDS_TESTS = re.compile(rb"\bdef test|\bclass \w*Test|\b(import|from) (pytest|unittest)\b")
 # An item gets at least this many seconds beyond the time that the parse may take.
 _LEAST_SPARE_SECONDS = 30
@@ -83,7 +83,7 @@ class SmokePlugin:
         if not path.is_relative_to(self._provider.folder) or not path.is_file():
             return None
         source = path.read_bytes()
-        if _MAKES_DAG.search(source) and not _HOLDS_TESTS.search(source):
+        if makes_dag(source) and not _HOLDS_TESTS.search(source):
             return True
         return None
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import pkgutil
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from pytest_windtunnel.parsing.lookups.placeholders import PlaceholderPolicy
@@ -21,17 +20,16 @@ class FileCheck(NamedTuple):
     """A check that has work to do in a file's child. `checks/catalog.py` describes the hooks."""
 
     name: str
-    # A module, or `module:function` for a check that has only `check_file`.
-    target: str
+    # The dotted name of its module.
+    module: str
 
     def hook(self, name: str) -> Callable[..., Any] | None:
-        return _hook(self.target, name)
+        return _hook(self.module, name)
 
 
 @functools.cache
-def _hook(target: str, name: str) -> Callable[..., Any] | None:
-    found = pkgutil.resolve_name(target if ":" in target else f"{target}:")
-    return getattr(found if isinstance(found, ModuleType) else SimpleNamespace(check_file=found), name, None)
+def _hook(module: str, name: str) -> Callable[..., Any] | None:
+    return getattr(importlib.import_module(module), name, None)
 
 
 @dataclass(frozen=True)

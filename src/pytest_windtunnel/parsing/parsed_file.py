@@ -118,7 +118,7 @@ class ParsedFile:
                 if check_file := check.hook("check_file"):
                     # One by one, so that a crash keeps the findings that came before it.
                     findings.extend(replace(finding, check=check.name) for finding in check_file(self))
-        return FileRecord(
+        record = FileRecord(
             path=self.path,
             seconds=self.seconds,
             timeout=self.timeout,
@@ -130,6 +130,7 @@ class ParsedFile:
             unsure=tuple(sorted(self._unsure)),
             sources=self.sources,
         )
+        return placeholders.excuse_record(record, gave_placeholders=self.job.placeholders.tries > 0)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -176,22 +177,13 @@ class ParsedFile:
         return Location(origin.path, origin.line, Location(*places[0]) if places else origin.via)
 
     def is_placeholder(self, value: object) -> bool:
-        """Whether it was made from a placeholder, so that the running check cannot judge it."""
+        """Whether it was made from a placeholder, so that the running check must pass it over.
+
+        This is for what a check leaves out before it has a finding. A finding says what it rests on instead.
+        """
         is_made_up = self.job.placeholders.tries > 0 and holds_placeholder(value)
         self._unsure.update([self._check] if is_made_up else [])
         return is_made_up
-
-    def unless_guessed(self, finding: Finding, *guesses: str) -> Finding:
-        is_on_placeholders = self.job.placeholders.tries > 0
-        return (
-            placeholders.unless_guessed(finding, self.lookups.seen, *guesses)
-            if is_on_placeholders
-            else finding
-        )
-
-    @cached_property
-    def lacks_values(self) -> bool:
-        return placeholders.lacks_values(self.lookups.seen)
 
     @cached_property
     def trees(self) -> dict[str, ast.Module]:

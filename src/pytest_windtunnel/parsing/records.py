@@ -53,7 +53,33 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Basis:
+    """What a finding rests on that a placeholder may have made up. `lookups/placeholders.py` decides what follows.
+
+    A finding that is `about` a placeholder is dropped. Each of the other fields can put it in doubt, and a failure
+    that is in doubt becomes a warning. A finding with no basis, such as one about the source text, always stands.
+    """
+
+    # The values that it judges.
+    about: object = ()
+    # Other values that it depends on. It is in doubt if a placeholder made one.
+    inputs: object = ()
+    # Which Dags and tasks the file built. It is in doubt if a placeholder chose a branch, as are the next two.
+    structure: bool = False
+    # A number, a date or a flag. It is in doubt if a placeholder was taken for one, which leaves no mark.
+    plain_value: bool = False
+    # That a key, an argument or a param is not there. It is in doubt if the file used a placeholder's members.
+    absence: bool = False
+    # Any field of the file's Dags and tasks, for a rule that does not say which it read.
+    any_field: bool = False
+    # That the file built all that it would in production. It is in doubt if any lookup found no value.
+    complete_parse: bool = False
+
+
+@dataclass(frozen=True)
 class Finding:
+    """One thing that a check has to say: where it is, what is wrong, and what to do."""
+
     location: Location
     # One line. It holds no line number or timing, so that it stays the same while the fault does.
     message: str
@@ -81,6 +107,8 @@ class Finding:
     origins: tuple[Location, ...] = ()
     # A Mermaid flowchart, for the Markdown report.
     graph: str = ""
+    # What a placeholder may have caused. It is weighed, and taken off, before the finding is stored or shown.
+    rests_on: Basis | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # A house rule may well pass the Dag, the task or a path.
@@ -92,7 +120,9 @@ class Finding:
                 "Finding takes a place, such as dag.location or task.location, and then a message"
             )
         object.__setattr__(self, "location", place)
-        names = [self.subject] if isinstance(self.subject, str) else self.subject
+        names = self.subject
+        if isinstance(names, str):
+            names = (names,)
         object.__setattr__(self, "subject", tuple(str(name) for name in names if name not in (None, "")))
 
 

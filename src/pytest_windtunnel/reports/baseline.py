@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 import pytest
 
 from pytest_windtunnel.checks.catalog import is_habit
-from pytest_windtunnel.checks.dag_serialization_snapshot import without_accidents
+from pytest_windtunnel.checks.shared.stable_form import without_accidents
 from pytest_windtunnel.parsing.records import Finding
 from pytest_windtunnel.reports import terminal
 from pytest_windtunnel.settings import Settings

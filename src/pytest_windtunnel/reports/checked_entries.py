@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from pytest_windtunnel.analysis.dag_files import is_whole_folder
 from pytest_windtunnel.checks.catalog import BUILT_IN, CROSS_DAG, INTEGRITY, is_by_helper
-from pytest_windtunnel.checks.dag_serialization_snapshot import is_whole_folder
 from pytest_windtunnel.parsing.lookups import placeholders
 from pytest_windtunnel.parsing.records import DagCorpus, FileRecord
 from pytest_windtunnel.reports.baseline import Entry, word
@@ -115,7 +115,7 @@ class _RunReach:
 
 def _is_unsure(check: str, record: FileRecord) -> bool:
     """Whether the check may have more to say of this file where its Variables have values, or if it had not crashed."""
-    if check in record.unsure or "branch" in placeholders.guesses(record.lookups):
+    if check in record.unsure or placeholders.chose_a_branch(record):
         return True
     judges_records = check not in BUILT_IN or BUILT_IN[check].in_folder or BUILT_IN[check].serializes
     return judges_records and check != INTEGRITY and placeholders.fields_rest_on_placeholders(record)

@@ -13,6 +13,7 @@ from typing import Any
 
 import pytest
 
+from pytest_windtunnel.analysis.dag_files import makes_dag
 from pytest_windtunnel.parsing.user_code import read_source
 from pytest_windtunnel.sandbox.seeds import Seeds, read_seeds
 from pytest_windtunnel.settings import OPTIONS, Settings
@@ -23,7 +24,6 @@ _LARGEST_FILE = 1 << 20
 _NOT_THE_PROJECTS = re.compile(r"\..*|__pycache__|node_modules|site-packages|logs|build|dist")
 _MARKS_OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _OF_TESTS = re.compile(r"tests?|test_.*|conftest\.py")
-_MAKES_DAG = re.compile(rb"\bDAG\(|@dag\b|\bDbtDag\(|\bload_yaml_dags\(")
 _MEANT_FOR_TESTS = re.compile(r"dev|test|local|\bci\b")
 _FORMAT = r".*\.(json|ya?ml|env)(\..*)?"
 # By setting: the names of the files that are tried for it.
@@ -162,7 +162,7 @@ def _likeliest_dag_folder(files: list[Path], root: Path) -> Path | None:
 def _seems_a_dag_file(path: Path, root: Path) -> bool:
     if path.suffix != ".py" or any(_OF_TESTS.fullmatch(part) for part in path.relative_to(root).parts):
         return False
-    return bool(_MAKES_DAG.search(read_source(str(path))))
+    return makes_dag(read_source(str(path)))
 
 
 def _read_export(option: str, path: Path) -> Seeds | None:

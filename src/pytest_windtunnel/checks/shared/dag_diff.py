@@ -1,4 +1,4 @@
-"""How two serialized forms of a Dag differ. The snapshot check and the version check both ask."""
+"""How two serialized forms of a Dag differ: in their tasks, their dependencies and their fields."""
 
 from __future__ import annotations
 
@@ -8,122 +8,183 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from typing import Any, NamedTuple
 
+from pytest_windtunnel.checks.shared.stable_form import untagged
+
+_EDGES_FIELD = "downstream_task_ids"
+# Airflow stores these as a number of seconds, with no tag of their type.
+_DATE_FIELDS = ("start_date", "end_date")
+_DURATION_FIELDS = ("retry_delay", "max_retry_delay", "execution_timeout", "dagrun_timeout")
+# Python has no date for a much greater number.
+_MOST_SECONDS = 1e10
 _LONGEST_VALUE = 60
 _TASKS_NAMED = 3
-_EDGES = "downstream_task_ids"
-_DATES = ("start_date", "end_date")
-_DURATIONS = ("retry_delay", "max_retry_delay", "execution_timeout", "dagrun_timeout")
+
+
+class Edge(NamedTuple):
+    """A dependency between two tasks."""
+
+    upstream: str
+    downstream: str
 
 
 class Change(NamedTuple):
+    """One field that differs."""
+
     # Empty for a field of the Dag itself.
     task_id: str
+    # The field's name, and the keys within it.
     path: tuple[str, ...]
     # None where Airflow left the default out.
-    before: Any
-    after: Any
+    before: object
+    after: object
+
+    @property
+    def is_of_edges(self) -> bool:
+        return self.path == (_EDGES_FIELD,)
 
 
 @dataclass
 class DagDiff:
+    """All that differs between two forms of a Dag."""
+
     added_tasks: list[str]
     removed_tasks: list[str]
-    added_edges: list[tuple[str, str]]
-    removed_edges: list[tuple[str, str]]
+    added_edges: list[Edge]
+    removed_edges: list[Edge]
     # The Dag's own fields first, and then those of the tasks that both sides have.
     changes: list[Change]
 
     @property
     def changed_tasks(self) -> set[str]:
-        """Those with a change to any field but their dependencies."""
-        return {change.task_id for change in self.changes if change.task_id and change.path != (_EDGES,)}
+        """The tasks with a change to any field but their dependencies."""
+        return {change.task_id for change in self.changes if change.task_id and not change.is_of_edges}
 
     def in_words(self) -> list[str]:
+        """One line for each difference. A change that several tasks share is one line."""
         lines = [f"task {name!r} added" for name in self.added_tasks]
         lines += [f"task {name!r} removed" for name in self.removed_tasks]
-        lines += sorted(f"dependency {first} >> {second} added" for first, second in self.added_edges)
-        lines += sorted(f"dependency {first} >> {second} removed" for first, second in self.removed_edges)
-        alike: dict[str, list[str]] = {}
+        lines += sorted(f"dependency {edge.upstream} >> {edge.downstream} added" for edge in self.added_edges)
+        lines += sorted(
+            f"dependency {edge.upstream} >> {edge.downstream} removed" for edge in self.removed_edges
+        )
+        tasks_by_change: dict[str, list[str]] = {}
         for change in self.changes:
             words = f"{'.'.join(change.path)} {_shown(change.before)} to {_shown(change.after)}"
             if not change.task_id:
                 lines.append(f"Dag: {words}")
-            elif change.path != (_EDGES,):
-                alike.setdefault(words, []).append(change.task_id)
-        return lines + [f"{_naming(names)}: {words}" for words, names in alike.items()]
+            elif not change.is_of_edges:
+                tasks_by_change.setdefault(words, []).append(change.task_id)
+        for words, task_ids in tasks_by_change.items():
+            lines.append(f"{_tasks_in_words(task_ids)}: {words}")
+        return lines
 
 
 def diff(before: Mapping[str, Any], after: Mapping[str, Any]) -> DagDiff:
-    old, new = _tasks(before), _tasks(after)
-    old_edges, new_edges = edges(before), edges(after)
-    # Task groups repeat the list of tasks.
-    told = {"tasks", "task_group", "_task_group"} if old.keys() != new.keys() else {"tasks"}
-    changes = list(_changes("", _without(before, told), _without(after, told)))
-    for name in sorted(old.keys() & new.keys()):
-        changes += _changes(name, old[name], new[name])
+    """How the serialized Dag `after` differs from `before`."""
+    old_tasks = _tasks_by_id(before)
+    new_tasks = _tasks_by_id(after)
+    left_out = {"tasks"}
+    if old_tasks.keys() != new_tasks.keys():
+        # The groups would only repeat which tasks came and went.
+        left_out |= {"task_group", "_task_group"}
+    changes = list(_changes("", (), _without(before, left_out), _without(after, left_out)))
+    for task_id in sorted(old_tasks.keys() & new_tasks.keys()):
+        changes += _changes(task_id, (), old_tasks[task_id], new_tasks[task_id])
+    old_edges = edges(before)
+    new_edges = edges(after)
     return DagDiff(
-        sorted(new.keys() - old.keys()),
-        sorted(old.keys() - new.keys()),
-        sorted(new_edges - old_edges),
-        sorted(old_edges - new_edges),
-        changes,
+        added_tasks=sorted(new_tasks.keys() - old_tasks.keys()),
+        removed_tasks=sorted(old_tasks.keys() - new_tasks.keys()),
+        added_edges=sorted(new_edges - old_edges),
+        removed_edges=sorted(old_edges - new_edges),
+        changes=changes,
     )
 
 
-def _tasks(dag: Any) -> dict[str, Any]:
-    return {
-        str(task["task_id"]): task for task in (wrapped.get("__var", wrapped) for wrapped in dag["tasks"])
-    }
+def edges(dag: Mapping[str, Any]) -> set[Edge]:
+    """Every dependency of a serialized Dag."""
+    found = set()
+    for task_id, task in _tasks_by_id(dag).items():
+        for downstream in task.get(_EDGES_FIELD, ()):
+            found.add(Edge(task_id, str(downstream)))
+    return found
 
 
-def edges(dag: Mapping[str, Any]) -> set[tuple[str, str]]:
-    return {(name, str(after)) for name, task in _tasks(dag).items() for after in task.get(_EDGES, ())}
+def _tasks_by_id(dag: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {str(task["task_id"]): task for task in map(untagged, dag["tasks"])}
 
 
-def _without(fields: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+def _without(fields: Mapping[str, object], names: set[str]) -> dict[str, object]:
     return {name: value for name, value in fields.items() if name not in names}
 
 
-def _changes(task_id: str, before: Any, after: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
-    name = path[-1] if path else ""
-    before, after = _plain(before, name), _plain(after, name)
-    if isinstance(before, dict) or isinstance(after, dict):
-        sides: list[Any] = [{} if side is None else side for side in (before, after)]
-        if all(isinstance(side, dict) for side in sides):
-            for key in sorted({*sides[0], *sides[1]}):
-                inner = path if key == "partial_kwargs" else (*path, key.lstrip("_"))
-                yield from _changes(task_id, sides[0].get(key), sides[1].get(key), inner)
-            return
-    if before != after:
+def _changes(task_id: str, path: tuple[str, ...], before: object, after: object) -> Iterator[Change]:
+    """The changes within the field at `path`. Dicts are compared key by key, and anything else as a whole."""
+    if path:
+        before = _decoded(path[-1], before)
+        after = _decoded(path[-1], after)
+    if isinstance(before, dict | None) and isinstance(after, dict | None):
+        old = before or {}
+        new = after or {}
+        for key in sorted(old.keys() | new.keys()):
+            yield from _changes(task_id, _path_to(key, path), old.get(key), new.get(key))
+    elif before != after:
         yield Change(task_id, path, before, after)
 
 
-def _plain(value: Any, name: str) -> Any:
-    """Without Airflow's type tags. Dates and durations are stored as seconds."""
-    kind = "datetime" if name in _DATES else "timedelta" if name in _DURATIONS else ""
+def _path_to(key: str, path: tuple[str, ...]) -> tuple[str, ...]:
+    """The path of a key as the user wrote it: a mapped task's arguments are its own, and none starts with `_`."""
+    if key == "partial_kwargs":
+        return path
+    return (*path, key.lstrip("_"))
+
+
+def _decoded(field: str, value: object) -> object:
+    """A stored value without the tag of its type, with seconds as a date or a duration and params as a dict."""
+    kind = _untagged_type_of(field)
     if isinstance(value, dict) and value.keys() == {"__type", "__var"}:
-        kind, value = str(value["__type"]), value["__var"]
+        kind = str(value["__type"])
+        value = value["__var"]
         if "." in kind and isinstance(value, dict):
             return {"class": kind.rpartition(".")[2], **value}
-    if kind in ("datetime", "timedelta") and isinstance(value, int | float) and abs(value) < 1e10:
-        return datetime.fromtimestamp(value, timezone.utc) if kind == "datetime" else timedelta(seconds=value)
-    if name == "params" and isinstance(value, list) and all(_is_pair(pair) for pair in value):
+    if isinstance(value, int | float) and abs(value) < _MOST_SECONDS:
+        if kind == "datetime":
+            return datetime.fromtimestamp(value, timezone.utc)
+        if kind == "timedelta":
+            return timedelta(seconds=value)
+    if field == "params" and isinstance(value, list) and all(map(_is_named_pair, value)):
         return dict(value)
     return value
 
 
-def _is_pair(value: Any) -> bool:
+def _untagged_type_of(field: str) -> str:
+    if field in _DATE_FIELDS:
+        return "datetime"
+    if field in _DURATION_FIELDS:
+        return "timedelta"
+    return ""
+
+
+def _is_named_pair(value: object) -> bool:
     return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
+    # Airflow leaves out whatever has its default value.
     if value is None:
-        # Airflow leaves out whatever has its default value.
         return "default"
-    text = str(value) if isinstance(value, datetime | timedelta) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
+    if isinstance(value, datetime | timedelta):
+        return str(value)
+    text = json.dumps(value, ensure_ascii=False)
+    if len(text) > _LONGEST_VALUE:
+        return f"{text[:_LONGEST_VALUE]}…"
+    return text
 
 
-def _naming(tasks: list[str]) -> str:
-    more = f" and {len(tasks) - _TASKS_NAMED:,} more" if len(tasks) > _TASKS_NAMED else ""
-    return f"task{'s' * (len(tasks) > 1)} {', '.join(map(repr, tasks[:_TASKS_NAMED]))}{more}"
+def _tasks_in_words(task_ids: list[str]) -> str:
+    named = ", ".join(map(repr, task_ids[:_TASKS_NAMED]))
+    if len(task_ids) == 1:
+        return f"task {named}"
+    if len(task_ids) <= _TASKS_NAMED:
+        return f"tasks {named}"
+    return f"tasks {named} and {len(task_ids) - _TASKS_NAMED:,} more"

@@ -11,6 +11,7 @@ from pytest_windtunnel.parsing.records import Failure, FileRecord
 from pytest_windtunnel.settings import Settings
 
 TOO_SLOW = "Move slow work into a task. Production parses the file again every few seconds."
+# By the failure's kind.
 _FIXES = {
     "timeout": TOO_SLOW,
     "crash": "Move the native code that crashes into a task, or pin a build of it that works.",
@@ -37,7 +38,7 @@ _CREDENTIALS = re.compile(
     r"|(?i:(unable to locate|could not (automatically )?(find|determine)|no|missing) (\w+ )?credentials"
     r"|credentials (were )?not found)"
 )
-# As a library or a program that the file runs passes it on, under an exception of its own.
+# The words of a failed connection, which a library or a program may pass on under an exception of its own.
 _NO_ROUTE = re.compile(
     r"failure in name resolution|Name or service not known|nodename nor servname|Connection refused"
     r"|Network is unreachable|Could not (resolve host|connect to the endpoint)"
@@ -48,38 +49,51 @@ _KEYS_NAMED = 8
 
 
 def fix_for(failure: Failure, record: FileRecord, settings: Settings) -> str:
+    """The fix for one of the record's failures."""
     if failure.missing_module and not holds_placeholder(failure.missing_module):
-        return _missing_module(failure.missing_module, settings)
+        return _for_missing_module(failure.missing_module, settings)
+    gap = _for_gap_of_environment(failure)
+    if gap:
+        return gap
+    keys = listed(keys_to_seed(record, failure))
+    if not keys:
+        return _for_error(failure)
+    seed = f"seed {keys} in an export file or the environment"
+    if record.placeholders:
+        return (
+            f"It ran on placeholders, and may need a real value: {seed}. If it connects at import, {_PATCH}."
+        )
+    return f"{_for_error(failure)} It may only lack a real value: {seed}."
+
+
+def listed(keys: Sequence[str]) -> str:
+    """The first few of the keys, and the number of the others."""
+    named = ", ".join(keys[:_KEYS_NAMED])
+    if len(keys) > _KEYS_NAMED:
+        return f"{named} and {len(keys) - _KEYS_NAMED:,} more"
+    return named
+
+
+def _for_gap_of_environment(failure: Failure) -> str | None:
+    """The fix, if the test environment lacks something that no Variable or Connection could make up for."""
     if _SYSTEM_LIBRARY.search(failure.message):
         return _gap("a system library", "Install it here as production's image does")
     if _PROVIDER.search(failure.message):
         return _gap("a provider or one of its extras", "Install it here as production has it")
     if _CREDENTIALS.search(failure.message):
         return _gap("credentials", f"Make the client inside a task, {_PATCH}")
-    if name := _environment_variable(failure):
+    name = _missing_environment_variable(failure)
+    if name:
         return _gap(f"the environment variable {name}", "Set it for the run or in conftest.py")
-    keys = listed(keys_to_seed(record, failure))
-    if keys and record.placeholders:
-        return (
-            f"It ran on placeholders, and may need a real value: seed {keys} in an export file or "
-            f"the environment. If it connects at import, {_PATCH}."
-        )
+    return None
+
+
+def _for_error(failure: Failure) -> str:
     if UNREACHABLE.search(failure.kind) or _NO_ROUTE.search(failure.message):
-        fix = _gap("a service that the import connects to", f"Connect inside a task, {_PATCH}")
-    elif "cannot import name" in failure.message:
-        fix = "Import the name from where the installed version keeps it."
-    else:
-        fix = _FIXES.get(failure.kind, _USUAL_FIX)
-    return (
-        f"{fix} It may only lack a real value: seed {keys} in an export file or the environment."
-        if keys
-        else fix
-    )
-
-
-def listed(keys: Sequence[str]) -> str:
-    more = f" and {len(keys) - _KEYS_NAMED:,} more" if len(keys) > _KEYS_NAMED else ""
-    return ", ".join(keys[:_KEYS_NAMED]) + more
+        return _gap("a service that the import connects to", f"Connect inside a task, {_PATCH}")
+    if "cannot import name" in failure.message:
+        return "Import the name from where the installed version keeps it."
+    return _FIXES.get(failure.kind, _USUAL_FIX)
 
 
 def _gap(what: str, remedy: str) -> str:
@@ -89,16 +103,18 @@ def _gap(what: str, remedy: str) -> str:
     )
 
 
-def _environment_variable(failure: Failure) -> str | None:
-    key = re.fullmatch(r"KeyError: '(\w+)'", failure.message)
-    return key[1] if key and failure.frames and "environ[" in failure.frames[-1].source else None
+def _missing_environment_variable(failure: Failure) -> str | None:
+    match = re.fullmatch(r"KeyError: '(?P<name>\w+)'", failure.message)
+    if match and failure.frames and "environ[" in failure.frames[-1].source:
+        return match["name"]
+    return None
 
 
-def _missing_module(module: str, settings: Settings) -> str:
-    top = module.partition(".")[0]
-    if top == "airflow" and not module.startswith("airflow.providers."):
+def _for_missing_module(module: str, settings: Settings) -> str:
+    package = module.partition(".")[0]
+    if package == "airflow" and not module.startswith("airflow.providers."):
         return f"This version of Airflow has no {module!r}. Import the name from where it now keeps it."
-    if top != "airflow" and any((settings.root / name).exists() for name in (top, f"{top}.py")):
+    if package != "airflow" and any((settings.root / name).exists() for name in (package, f"{package}.py")):
         return (
             "Airflow puts only the Dag, plugins and config folders on sys.path. "
             "If production adds the project's root, say so with `pythonpath = .` in pytest's configuration."

@@ -6,8 +6,9 @@ import ast
 import functools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_windtunnel.checks.shared import wording
 from pytest_windtunnel.compat.context import Absence
@@ -15,7 +16,7 @@ from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.parsing.processes.tries import MISFIT
 from pytest_windtunnel.parsing.user_code import parse_source, read_source
 
-# Keys of the context, and attributes of its objects.
+# What takes the place of a key of the context, or of an attribute of one of its objects.
 _IN_THE_CONTEXT = {
     "execution_date": "logical_date",
     "next_execution_date": "data_interval_end",
@@ -33,8 +34,7 @@ _IN_THE_CONTEXT = {
     "get_task_instance": "ti.get_task_states(...)",
     "schedule_interval": "dag.schedule",
 }
-# Empty for one that is just dropped.
-_ARGUMENTS = {
+_RENAMED_ARGUMENTS = {
     "schedule_interval": "schedule",
     "timetable": "schedule",
     "concurrency": "max_active_tasks",
@@ -45,9 +45,10 @@ _ARGUMENTS = {
     "use_dill": 'serializer="dill"',
     "use_task_execution_date": "use_task_logical_date",
     "use_task_execution_day": "use_task_logical_date",
-    **dict.fromkeys(("default_view", "orientation", "full_filepath", "provide_context"), ""),
 }
-_SQL = (
+_DROPPED_ARGUMENTS = ("default_view", "orientation", "full_filepath", "provide_context")
+# Each had an operator of its own.
+_DATABASES = (
     "Postgres",
     "MySql",
     "MsSql",
@@ -69,7 +70,7 @@ _RENAMED = {
     "DatasetOrTimeSchedule": "AssetOrTimeSchedule",
     "SimpleHttpOperator": "HttpOperator",
     "BigQueryExecuteQueryOperator": "BigQueryInsertJobOperator",
-    **{f"{database}Operator": "SQLExecuteQueryOperator" for database in _SQL},
+    **{f"{database}Operator": "SQLExecuteQueryOperator" for database in _DATABASES},
 }
 # The method of `ti` that answers what a query of the database did.
 _QUERIES = {
@@ -84,91 +85,127 @@ _GONE = {
     "days_ago": "In place of days_ago, give a fixed date such as `pendulum.datetime(2025, 1, 1)`.",
     "apply_defaults": "Drop apply_defaults, which every operator has by itself.",
 }
+_MISSING_MODULE = re.compile(r"No module named '(?P<module>airflow\.[\w.]+)'")
+_MISSING_NAME = re.compile(
+    r"cannot import name '(?P<imported>\w+)' from 'airflow|'airflow[\w.]*' has no attribute '(?P<read>\w+)'"
+)
+# In Python's "unexpected keyword argument 'x'", or in the dict that an operator's error shows.
+_REFUSED_KEYWORD = re.compile(r"(?:argument |[{,] ?)'(\w+)'")
+_NOT_PUBLIC = re.compile(r"\._|example_dags|\.compat\.|migrations")
 
 
-def replacement(name: str, absence: Absence = Absence.REMOVED) -> str:
-    """What to write for a name that the context lacks."""
+class Complaint(NamedTuple):
+    """The end of a message, and the fix that goes with it."""
+
+    problem: str
+    fix: str
+
+
+def for_context_key(key: str, absence: Absence = Absence.REMOVED) -> str:
+    """The fix for a key that the context lacks."""
     if absence is Absence.UNDATED:
         return "Use `dag_run.run_after`, which every run has."
-    if name in _IN_THE_CONTEXT:
-        return f"Use `{_IN_THE_CONTEXT[name]}`."
+    if key in _IN_THE_CONTEXT:
+        return f"Use `{_IN_THE_CONTEXT[key]}`."
+    # The keys that are left are about the previous run.
     return "Subtract the schedule's period from `logical_date`, or use `prev_data_interval_start_success`."
 
 
-def lack(name: str, class_name: str, members: list[str]) -> tuple[str, str]:
-    """For an attribute that an object of the context does not have: the end of the message, and the fix."""
+def for_attribute(owner: object, name: str) -> Complaint:
+    """What to say of an attribute that an object of the context does not have."""
     if name in _IN_THE_CONTEXT and AIRFLOW >= (3, 0):
-        return "which Airflow 3 removed", replacement(name)
-    fix = wording.suggestion(name, (member for member in members if not member.startswith("_")))
-    return f"which {class_name} does not have", fix or "Read it from another object of the context."
+        return Complaint("which Airflow 3 removed", for_context_key(name))
+    public = [member for member in dir(owner) if not member.startswith("_")]
+    fix = wording.suggestion(name, public) or "Read it from another object of the context."
+    return Complaint(f"which {type(owner).__name__} does not have", fix)
 
 
-def for_query(name: str, instance: type) -> str:
-    """`instance` is the class of the context's `ti`."""
-    if hasattr(instance, method := _QUERIES.get(name, "")):
+def for_query(name: str, ti_class: type) -> str:
+    """The fix for a task's query of the metadata database. `ti_class` is the class of the context's `ti`."""
+    method = _QUERIES.get(name)
+    if method and hasattr(ti_class, method):
         return f"Use `ti.{method}(...)`, or the REST API."
     return "Use the methods of `ti`, such as get_dr_count and get_task_states, or the REST API."
 
 
 def for_error(message: str, path: str) -> str:
-    """The fix for an exception that a line of the file at `path` raised, or nothing."""
+    """The fix for an exception that the file at `path` raised. It is empty unless the cause is an old spelling."""
     if AIRFLOW < (3, 0):
         return ""
-    if module := re.search(r"No module named '(airflow\.[\w.]+)'", message):
-        return " ".join(filter(None, map(for_name, _imported_from(module[1], path))))
-    if name := re.search(
-        r"cannot import name '(\w+)' from 'airflow|'airflow[\w.]*' has no attribute '(\w+)'", message
-    ):
-        return for_name(name[1] or name[2])
+    match = _MISSING_MODULE.search(message)
+    if match:
+        return _sentences(map(for_name, _names_imported_from(match["module"], path)))
+    match = _MISSING_NAME.search(message)
+    if match:
+        return for_name(match["imported"] or match["read"])
     if MISFIT.search(message):
-        keywords = dict.fromkeys(re.findall(r"(?:argument |[{,] ?)'(\w+)'", message))
-        return " ".join(filter(None, map(for_argument, keywords)))
+        keywords = dict.fromkeys(_REFUSED_KEYWORD.findall(message))
+        return _sentences(map(_for_keyword, keywords))
     return ""
 
 
-def for_argument(keyword: str) -> str:
-    if AIRFLOW < (3, 0) or (new := _ARGUMENTS.get(keyword)) is None:
-        return ""
-    return (
-        f"Write `{new}` in place of `{keyword}`."
-        if new
-        else f"Drop `{keyword}`, which Airflow 3 has no use for."
-    )
-
-
 def for_name(name: str) -> str:
-    """For a class or a function that was imported from a place where Airflow no longer has it."""
+    """The fix for a class or a function that Airflow no longer has where it was imported from. It may be empty."""
     if AIRFLOW < (3, 0):
         return ""
     if name in _GONE:
         return _GONE[name]
-    new = _RENAMED.get(name, name)
-    advice = f"`from {module} import {new}`" if (module := _module_of(new)) else ""
-    if new != name:
-        return f"In place of {name}, use {advice or f'{new} from its provider'}."
-    return advice and f"Write {advice}."
+    new_name = _RENAMED.get(name, name)
+    module = _module_of(new_name)
+    statement = f"`from {module} import {new_name}`"
+    if name in _RENAMED and module:
+        return f"In place of {name}, use {statement}."
+    if name in _RENAMED:
+        return f"In place of {name}, use {new_name} from its provider."
+    if module:
+        return f"Write {statement}."
+    return ""
 
 
-def _imported_from(module: str, path: str) -> Iterator[str]:
+def _for_keyword(keyword: str) -> str:
+    if keyword in _RENAMED_ARGUMENTS:
+        return f"Write `{_RENAMED_ARGUMENTS[keyword]}` in place of `{keyword}`."
+    if keyword in _DROPPED_ARGUMENTS:
+        return f"Drop `{keyword}`, which Airflow 3 has no use for."
+    return ""
+
+
+def _sentences(fixes: Iterable[str]) -> str:
+    return " ".join(fix for fix in fixes if fix)
+
+
+def _names_imported_from(module: str, path: str) -> Iterator[str]:
+    """The names that the file imports from the module, or from one within it."""
     for node in ast.walk(parse_source(read_source(path))):
         if isinstance(node, ast.ImportFrom) and f"{node.module}.".startswith(f"{module}."):
-            yield from (alias.name for alias in node.names)
+            for alias in node.names:
+                yield alias.name
 
 
 @functools.cache
 def _module_of(name: str) -> str | None:
-    """The task SDK if it offers the name, or else the one module of Airflow and its providers that defines it."""
-    roots = [
-        Path(folder, "airflow") for folder in dict.fromkeys(sys.path) if Path(folder, "airflow").is_dir()
-    ]
-    if any(f'"{name}",'.encode() in read_source(str(root / "sdk" / "__init__.py")) for root in roots):
-        return "airflow.sdk"
+    """The task SDK if it offers the name, or else the one public module of Airflow or a provider that defines it."""
+    folders = [Path(entry, "airflow") for entry in dict.fromkeys(sys.path)]
+    for folder in folders:
+        sdk = folder / "sdk" / "__init__.py"
+        if sdk.is_file() and f'"{name}",'.encode() in read_source(str(sdk)):
+            return "airflow.sdk"
+    modules: set[str] = set()
+    for folder in folders:
+        modules.update(_modules_defining(name, folder))
+    public = [module for module in modules if not _NOT_PUBLIC.search(module)]
+    if len(public) == 1:
+        return public[0]
+    return None
+
+
+def _modules_defining(name: str, package: Path) -> Iterator[str]:
+    if not package.is_dir():
+        return
     definition = re.compile(rb"(?m)^(class|def) %s\b" % re.escape(name).encode())
-    found = {
-        ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
-        for root in roots
-        for path in root.rglob("*.py")
-        if name.encode() in (source := read_source(str(path))) and definition.search(source)
-    }
-    public = [module for module in found if not re.search(r"\._|example_dags|\.compat\.|migrations", module)]
-    return public[0] if len(public) == 1 else None
+    for path in package.rglob("*.py"):
+        source = read_source(str(path))
+        # The plain search is much quicker, and rules out nearly every file.
+        if name.encode() in source and definition.search(source):
+            parts = path.relative_to(package.parent).with_suffix("").parts
+            yield ".".join(parts).removesuffix(".__init__")

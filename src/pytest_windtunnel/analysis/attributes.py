@@ -1,0 +1,100 @@
+"""The attributes of live objects and of classes in source, read so that no property or `__getattr__` runs."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import inspect
+from contextlib import suppress
+from types import FunctionType, MemberDescriptorType
+from typing import Any
+
+from pytest_windtunnel.analysis.syntax import is_name
+from pytest_windtunnel.analysis.values import Bound, Class, Function, Made, Named, Vague, is_class
+
+_ABSENT = object()
+
+
+def live_attribute(owner: Any, name: str) -> object:
+    """An attribute of a real object or class, or `Vague.ANYTHING` if only running code could tell."""
+    if issubclass(type(owner), enum.Enum) and name == "value":
+        return owner._value_
+    if is_class(owner):
+        return _attribute_of_class(owner, name)
+    return _attribute_of_instance(owner, name)
+
+
+def _attribute_of_class(cls: type, name: str) -> object:
+    found = inspect.getattr_static(cls, name, Vague.ANYTHING)
+    if type(found) is staticmethod:
+        return found.__func__
+    if type(found) is classmethod:
+        return Bound(found.__func__, cls)
+    if type(found) is not FunctionType and _is_descriptor(found):
+        return Vague.ANYTHING
+    return found
+
+
+def _attribute_of_instance(owner: object, name: str) -> object:
+    found = inspect.getattr_static(owner, name, Vague.ANYTHING)
+    if type(found) is MemberDescriptorType:
+        # A slot, which raises if it is empty.
+        with suppress(AttributeError):
+            return found.__get__(owner)
+    if type(found) is staticmethod:
+        return found.__func__
+    if type(found) is classmethod:
+        return Bound(found.__func__, type(owner))
+    is_from_class = found is inspect.getattr_static(type(owner), name, _ABSENT)
+    if is_from_class and type(found) is FunctionType:
+        return Bound(found, owner)
+    if is_from_class and _is_descriptor(found):
+        return Vague.ANYTHING
+    return found
+
+
+def _is_descriptor(thing: object) -> bool:
+    return hasattr(type(thing), "__get__")
+
+
+def class_member(cls: object, name: str, instance: Made | None) -> object:
+    """A member of a class that is live, in source or only named. With `instance`, it is read through that."""
+    if type(cls) is Named:
+        return Named(f"{cls.name}.{name}")
+    if type(cls) is Class:
+        return _member_in_source(cls, name, instance)
+    if not is_class(cls):
+        return Vague.ANYTHING
+    found = inspect.getattr_static(cls, name, Vague.ANYTHING)
+    if type(found) is FunctionType and instance:
+        return Bound(found, instance)
+    if type(found) in (FunctionType, staticmethod, classmethod):
+        return _attribute_of_class(cls, name)
+    # A subclass or the constructor may have replaced any other attribute.
+    return Vague.ANYTHING
+
+
+def _member_in_source(cls: Class, name: str, instance: Made | None) -> object:
+    for node in cls.node.body:
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            return _method_in_source(cls, node, instance)
+    for base in cls.bases:
+        inherited = class_member(base, name, instance)
+        if inherited is not Vague.ANYTHING:
+            return inherited
+    return Vague.ANYTHING
+
+
+def _method_in_source(cls: Class, node: ast.FunctionDef, instance: Made | None) -> object:
+    function = Function(node, cls.scope)
+    if _has_decorator(node, "classmethod"):
+        return Bound(function, cls)
+    if _has_decorator(node, "property"):
+        return Vague.ANYTHING
+    if instance is None or _has_decorator(node, "staticmethod"):
+        return function
+    return Bound(function, instance)
+
+
+def _has_decorator(node: ast.FunctionDef, name: str) -> bool:
+    return any(is_name(decorator, name) for decorator in node.decorator_list)

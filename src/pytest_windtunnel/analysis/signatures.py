@@ -1,0 +1,207 @@
+"""Whether the arguments of a call fit the signature of its callee."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from inspect import Parameter, Signature
+from types import BuiltinFunctionType, FunctionType
+
+from pytest_windtunnel.analysis.libraries import Libraries
+from pytest_windtunnel.analysis.values import (
+    UNKNOWN,
+    Arguments,
+    Function,
+    FunctionNode,
+    Named,
+    is_class,
+)
+from pytest_windtunnel.compat import operators, patching
+from pytest_windtunnel.parsing.parsed_file import ParsedFile
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """A call that Python will refuse."""
+
+    # The name of the function or the class.
+    callee: str
+    problem: str
+    # The keyword or the parameter that the problem is about, or else the name of the function.
+    word: str
+    # The callee's parameters, or None if it has no signature.
+    parameters: tuple[str, ...] | None
+    # False behind a library's decorator, which may take some arguments for itself.
+    is_sure: bool = True
+
+
+def bind_error(signature: Signature, positional: int, keywords: Iterable[str]) -> str | None:
+    """Python's complaint about a call with so many positional arguments and these keywords, if it has one."""
+    try:
+        signature.bind(*[None] * positional, **dict.fromkeys(keywords))
+    except TypeError as error:
+        # Newer Pythons are more specific, and the message is a finding's identity.
+        return str(error).replace("keyword-only ", "")
+    return None
+
+
+def takes_any_keyword(signature: Signature) -> bool:
+    return any(parameter.kind is Parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+
+
+def find_misfit(file: ParsedFile, callee: object, arguments: Arguments) -> Misfit | None:
+    """What is wrong with the arguments of a call. None if they fit, or if that cannot be told."""
+    if type(callee) is Named:
+        callee = _load_if_suspect(file.shared(Libraries), callee.name, arguments)
+    if type(callee) is Function:
+        if callee.decorators:
+            return None
+        return _misfit_of_signature(callee.name, _signature_in_source(callee.node), arguments)
+    if is_class(callee):
+        return _misfit_of_class(file, callee, arguments)
+    return _misfit_of_live_function(file, callee, arguments)
+
+
+def _load_if_suspect(libraries: Libraries, dotted: str, arguments: Arguments) -> object:
+    """A library's live callee, if its source suggests that the call is wrong. Otherwise it is not worth importing."""
+    if dotted.partition(".")[0] in sys.stdlib_module_names:
+        return libraries.load(dotted)
+    node = libraries.definition(dotted)
+    if isinstance(node, ast.ClassDef):
+        node = _constructor_in(node)
+        arguments = arguments.after(UNKNOWN)
+    if isinstance(node, ast.FunctionDef) and _problem(_signature_in_source(node), arguments):
+        return libraries.load(dotted)
+    return None
+
+
+def _constructor_in(cls: ast.ClassDef) -> ast.FunctionDef | None:
+    for node in cls.body:
+        if isinstance(node, ast.FunctionDef) and node.name == "__init__":
+            return node
+    return None
+
+
+def _misfit_of_class(file: ParsedFile, cls: type, arguments: Arguments) -> Misfit | None:
+    constructor = inspect.getattr_static(cls, "__init__")
+    has_usual_metaclass = operators.definer(type(cls), "__call__") is type
+    if has_usual_metaclass and type(constructor) is FunctionType:
+        # The walk enters the constructor of the user's own class, and that call is judged.
+        if constructor.__code__.co_filename in file.user_code:
+            return None
+        return _misfit_of_live_function(file, constructor, arguments.after(UNKNOWN))
+    if cls.__module__ == "datetime":
+        return _misfit_of_date_class(cls, arguments)
+    return None
+
+
+def _misfit_of_date_class(cls: type, arguments: Arguments) -> Misfit | None:
+    """`timedelta` and its like have no signature, but making one does no harm."""
+    keywords = arguments.named.items
+    if not keywords or not arguments.is_exact:
+        return None
+    try:
+        cls(*[1] * len(arguments.positional), **dict.fromkeys(keywords, 1))
+    except (TypeError, ValueError) as error:
+        for keyword in keywords:
+            if f"'{keyword}'" in str(error) and "keyword" in str(error):
+                return Misfit(cls.__name__, f"it takes no {keyword!r}", keyword, parameters=None)
+    return None
+
+
+def _misfit_of_live_function(file: ParsedFile, callee: object, arguments: Arguments) -> Misfit | None:
+    function = _without_our_patches(callee)
+    if type(function) is BuiltinFunctionType:
+        return _misfit_of_signature(function.__name__, _builtin_signature(function), arguments)
+    if type(function) is not FunctionType or "__signature__" in vars(function):
+        return None
+    # The user's own decorator is judged as it stands, and the walk follows it into its function.
+    is_in_librarys_decorator = (
+        hasattr(function, "__wrapped__") and function.__code__.co_filename not in file.user_code
+    )
+    try:
+        signature = inspect.signature(function, follow_wrapped=is_in_librarys_decorator)
+    except (TypeError, ValueError):
+        return None
+    if is_in_librarys_decorator:
+        # It may add arguments.
+        arguments = replace(arguments, is_open=True)
+    misfit = _misfit_of_signature(function.__name__, signature, arguments)
+    if misfit is None:
+        return None
+    return replace(misfit, callee=_name_in_code(function), is_sure=not is_in_librarys_decorator)
+
+
+def _name_in_code(function: FunctionType) -> str:
+    """The name by which code calls a function, which for a constructor is that of its class."""
+    if function.__name__ == "__init__":
+        return function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
+    return function.__name__
+
+
+def _without_our_patches(callee: object) -> object:
+    while type(callee).__module__ == patching.__name__ or getattr(callee, "__globals__", None) is vars(
+        patching
+    ):
+        callee = callee.__wrapped__  # type: ignore[attr-defined]
+    return callee
+
+
+def _misfit_of_signature(name: str, signature: Signature | None, arguments: Arguments) -> Misfit | None:
+    if signature is None:
+        return None
+    problem = _problem(signature, arguments)
+    if not problem:
+        return None
+    word = name
+    if problem.endswith("'"):
+        word = problem.rpartition(" ")[2].strip("'")
+    return Misfit(name, problem, word, tuple(signature.parameters))
+
+
+def _problem(signature: Signature, arguments: Arguments) -> str | None:
+    # Where the context is passed on with `**`, the walk itself judges the call.
+    if arguments.named.role:
+        return None
+    keywords = [key for key in arguments.named.items if isinstance(key, str)]
+    # A wrong keyword also leaves its parameter without an argument, and says more than that.
+    if not takes_any_keyword(signature):
+        for keyword in keywords:
+            if keyword not in signature.parameters:
+                return f"got an unexpected keyword argument {keyword!r}"
+    if not arguments.is_exact:
+        return None
+    return bind_error(signature, len(arguments.positional), keywords)
+
+
+@functools.cache
+def _builtin_signature(function: BuiltinFunctionType) -> Signature | None:
+    """The signature of a built-in. Each takes a millisecond, so the fork server's sample Dag calls the commonest."""
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        return None
+
+
+def _signature_in_source(node: FunctionNode) -> Signature:
+    """The signature of a function that was never run. Each default is given as None."""
+    spec = node.args
+    parameters = [Parameter(arg.arg, Parameter.POSITIONAL_ONLY) for arg in spec.posonlyargs]
+    parameters += [Parameter(arg.arg, Parameter.POSITIONAL_OR_KEYWORD) for arg in spec.args]
+    # The defaults belong to the last of these.
+    for index in range(len(parameters) - len(spec.defaults), len(parameters)):
+        parameters[index] = parameters[index].replace(default=None)
+    if spec.vararg:
+        parameters.append(Parameter(spec.vararg.arg, Parameter.VAR_POSITIONAL))
+    for arg, default in zip(spec.kwonlyargs, spec.kw_defaults, strict=True):
+        if default:
+            parameters.append(Parameter(arg.arg, Parameter.KEYWORD_ONLY, default=None))
+        else:
+            parameters.append(Parameter(arg.arg, Parameter.KEYWORD_ONLY))
+    if spec.kwarg:
+        parameters.append(Parameter(spec.kwarg.arg, Parameter.VAR_KEYWORD))
+    return Signature(parameters)

@@ -1,0 +1,587 @@
+"""The walk of one function of a task, which notes what the function does with its context and with Airflow."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import re
+from dataclasses import dataclass, replace
+from types import FunctionType, ModuleType
+
+from pytest_windtunnel.analysis.interpreter import Interpreter
+from pytest_windtunnel.analysis.program import Program, imported_module
+from pytest_windtunnel.analysis.syntax import global_names, names_bound_by
+from pytest_windtunnel.analysis.task_events import (
+    AbsentKey,
+    AbsentKeyword,
+    AbsentParam,
+    AttributeRead,
+    Body,
+    Braces,
+    Call,
+    IdleOperator,
+    Import,
+    Pull,
+    Runtime,
+    Site,
+    Unbound,
+    UndefinedName,
+)
+from pytest_windtunnel.analysis.values import (
+    MUTED,
+    NONE,
+    RETURNS_OWNER,
+    UNKNOWN,
+    Arguments,
+    Bound,
+    Doubt,
+    Function,
+    FunctionNode,
+    KnownDict,
+    KnownList,
+    Made,
+    Method,
+    Named,
+    Places,
+    Role,
+    Scope,
+    Vague,
+    Value,
+    flattened,
+    is_class,
+    is_scalar,
+    only,
+    texts,
+)
+from pytest_windtunnel.compat import context, library, operators, timetables
+from pytest_windtunnel.compat.context import RETURN_KEY, Absence
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
+
+_XCOM_METHODS = ("xcom_pull", "xcom_push")
+# The methods of an operator, or of a function under `@task`, that do not run it.
+_SETTING_UP = ("partial", "override", "set_upstream", "set_downstream")
+_EXPANDING = ("expand", "expand_kwargs")
+# A dict that has these keys is the whole context, and not a part that was picked for a function.
+_KEYS_OF_WHOLE_CONTEXT = {"macros", "conn", "outlets"}
+_FORMAT_FIELD = re.compile(r"\{\{|\{([A-Za-z_]\w*)")
+# The name of an attribute or a function that may render a template.
+_RENDERS = re.compile(r"(?i).*(render|template(?!s_dict)).*|from_string|format|replace|sub")
+_DEEPEST_ARGUMENT = 4
+
+
+@dataclass
+class Invocation:
+    """What Airflow calls a function with, and the body that gathers what the function does."""
+
+    body: Body
+    dag: Dag
+    # None for a callback, which may serve many tasks.
+    task: Operator | None
+    context: KnownDict
+    trusts_conditions: bool = True
+
+
+@dataclass(eq=False)
+class _NoneForKey:
+    """The None that the code gets in place of a key that the context lacks. Only a use of it is an event."""
+
+    key: str
+
+
+class TaskWalker(Interpreter):
+    """Walks one function of a task or a callback, and adds its events to the invocation's body.
+
+    Start it with `call`. Then `finish` adds what can be told only at the end.
+    """
+
+    def __init__(self, program: Program, invocation: Invocation, start: Site) -> None:
+        super().__init__(program)
+        self.trusts_conditions = invocation.trusts_conditions
+        self._body = invocation.body
+        self._dag = invocation.dag
+        self._task = invocation.task
+        self._context = invocation.context
+        self._start = start
+        self._note = invocation.body.events.append
+        # The operators that were built, and that nothing has touched yet.
+        self._idle: dict[object, IdleOperator] = {}
+        self._may_run_any_operator = False
+        # For each helper's `**kwargs`, the keys that are still unread.
+        self._unread_keywords: dict[KnownDict, set[str]] = {}
+        self._escaped_functions: set[Function] = set()
+        # The containers whose members are escaping just now. One may hold itself.
+        self._escaping_containers: set[KnownList | KnownDict] = set()
+        self._is_call_indirect = False
+
+    def finish(self) -> None:
+        if not self._may_run_any_operator:
+            self._body.events += self._idle.values()
+        # If no call was followed, the function was a library's.
+        if not self.is_complete or not self.calls:
+            self._body.pushes.is_open = True
+
+    @property
+    def _site(self) -> Site:
+        places: Places = ()
+        # Airflow's own call stands on no line.
+        if self.line:
+            places = self.places
+        return Site(self._start.function, self._start.argument, places, self.doubt)
+
+    def _is_task(self, thing: object) -> bool:
+        return thing is self._task and thing is not None
+
+    # Text, names and imports.
+
+    def value(self, node: ast.expr) -> Value:
+        value = super().value(node)
+        text = value[0]
+        if type(text) is str and "{{" in text:
+            self._note(Braces(self._site, text))
+        return value
+
+    def undefined(self, name: str) -> None:
+        if name.startswith("__") or self._may_be_global(name) or self._is_local(name):
+            return
+        known = set(vars(builtins))
+        scope: Scope | None = self.scope
+        while scope:
+            if scope.stars:
+                return
+            known.update(scope.names, scope.live)
+            scope = scope.parent
+        self._note(UndefinedName(self._site, name, sorted(known)))
+
+    def _may_be_global(self, name: str) -> bool:
+        names = global_names(self.program.tree(self.scope.path))
+        return names is None or name in names
+
+    def _is_local(self, name: str) -> bool:
+        """Whether a running function binds the name anywhere, whichever branch the walk took."""
+        for function in self.running:
+            if any(name in names_bound_by(node) for node in ast.walk(function)):
+                return True
+        return False
+
+    def run_Import(self, node: ast.Import | ast.ImportFrom) -> bool:
+        for alias in node.names:
+            if isinstance(node, ast.ImportFrom):
+                self._note(Import(self._site, imported_module(node, self.scope), alias.name))
+            else:
+                self._note(Import(self._site, alias.name))
+        return super().run_Import(node)
+
+    run_ImportFrom = run_Import
+
+    # The None that stands for an absent key.
+
+    def truth(self, value: Value) -> bool | None:
+        return super().truth(_with_plain_none(value))
+
+    def compare(self, kind: ast.cmpop, left: Value, right: Value) -> Value:
+        return super().compare(kind, _with_plain_none(left), right)
+
+    def use(self, value: Value, *, needed: bool) -> None:
+        thing = only(value)
+        if type(thing) is _NoneForKey:
+            self._note(AbsentKey(self._site, thing.key, raises=needed))
+
+    # Keys of the context, of the params and of a helper's `**kwargs`.
+
+    def item(self, owner: object, key: Value) -> Value:
+        name = only(key)
+        if type(owner) is KnownDict and type(name) is str:
+            self._read_keyword(owner, name, raises=True)
+            if owner.role is Role.CONTEXT:
+                self._read_context_key(owner, name)
+            elif owner.role is Role.PARAMS:
+                self._read_param(owner, name)
+        return super().item(owner, key)
+
+    def _read_keyword(self, kwargs: KnownDict, key: str, *, raises: bool) -> None:
+        unread = self._unread_keywords.get(kwargs)
+        if unread is None:
+            return
+        unread.discard(key)
+        if _lacks(kwargs, key):
+            self._note(AbsentKeyword(self._site, key, raises, unread))
+
+    def _read_context_key(self, given: KnownDict, key: str) -> None:
+        self._body.keys_read.add(key)
+        if not _lacks(given, key):
+            return
+        # A callback gets the context after the task, which may have added any name of its own.
+        if self._task or context.absence(key) is not Absence.UNKNOWN:
+            self._note(AbsentKey(self._site, key, raises=True))
+
+    def _read_param(self, params: KnownDict, name: str) -> None:
+        self._body.params_read.add(name)
+        if _lacks(params, name):
+            declared = sorted(map(str, params.items))
+            self._note(AbsentParam(self._site, name, declared))
+
+    def _get_or_pop(self, owner: KnownDict, method: Method, arguments: Arguments) -> Value:
+        key = only(arguments.first)
+        has_default = len(arguments.positional) > 1
+        if type(key) is str:
+            self._read_keyword(owner, key, raises=method.name == "pop" and not has_default)
+        if owner.role is Role.PARAMS:
+            if type(key) is str:
+                self._body.params_read.add(key)
+            # A run's conf may give any param.
+            return UNKNOWN
+        if owner.role is Role.CONTEXT and type(key) is str:
+            self._body.keys_read.add(key)
+            if _lacks(owner, key) and not has_default:
+                if method.name == "pop":
+                    return self.item(owner, (key,))
+                return self._get_absent_key(key)
+        return super().call(method, arguments)
+
+    def _get_absent_key(self, key: str) -> Value:
+        """The result of `context.get(key)` for a key that is not there."""
+        if context.absence(key) is not Absence.UNKNOWN:
+            return (_NoneForKey(key),)
+        if self._task:
+            return NONE
+        return UNKNOWN
+
+    # Attributes.
+
+    def attribute(self, owner: object, name: str) -> Value:
+        if name.islower() and _RENDERS.fullmatch(name):
+            self._body.renders = True
+        if type(owner) is _NoneForKey:
+            self.use((owner,), needed=True)
+            return UNKNOWN
+        if self._has_known_attributes(owner) and not self.has_set(owner, name):
+            self._note(AttributeRead(self._site, owner, name))
+        if name in _XCOM_METHODS and (owner is Runtime.TI or self._is_task(owner)):
+            return (Method(owner, name),)
+        if name == "xcom_push":
+            self._body.pushes.is_open = True
+        if type(owner) is Runtime:
+            return self._runtime_attribute(owner, name)
+        return self._setup_method(owner, name) or self._other_attribute(owner, name)
+
+    def _has_known_attributes(self, owner: object) -> bool:
+        kind = type(owner)
+        return kind in (Runtime, Named, Scope) or issubclass(kind, (ModuleType, type)) or owner is self._dag
+
+    def _runtime_attribute(self, owner: Runtime, name: str) -> Value:
+        if owner is Runtime.RUN and name in context.DATE_KEYS and timetables.undated_runs(self._dag) == "all":
+            return (_NoneForKey(name),)
+        if name == "dag_id":
+            return (self._dag.dag_id,)
+        if name == "task_id" and self._task:
+            return (self._task.task_id,)
+        return UNKNOWN
+
+    def _is_idle(self, thing: object) -> bool:
+        return type(thing) is Made and thing in self._idle
+
+    def _setup_method(self, owner: object, name: str) -> Value | None:
+        """The attribute, if it is a method that only sets an operator up and so leaves it idle."""
+        if name not in _SETTING_UP and name not in _EXPANDING:
+            return None
+        if self._is_idle(owner):
+            return (Method(owner, RETURNS_OWNER),)
+        if library.is_task_function(owner):
+            # Expanding a function under `@task` is as good as calling it.
+            if name in _EXPANDING:
+                return (owner,)
+            return (Method(owner, RETURNS_OWNER),)
+        if name == "partial" and _operator_name(owner):
+            return (owner,)
+        return None
+
+    def _other_attribute(self, owner: object, name: str) -> Value:
+        if self._is_idle(owner) and name != "task_id":
+            del self._idle[owner]
+        # The walk may have lost track of which operator this is.
+        if type(owner) is Vague and name in ("execute", "poke"):
+            self._may_run_any_operator = True
+        # Code that reaches for the task's arguments may change them.
+        if name in ("op_args", "op_kwargs"):
+            self._context.is_open = True
+        value = super().attribute(owner, name)
+        task = self._task
+        if task and owner is task and name in task.template_fields and not self.has_set(task, name):
+            return rendered(only(value), task)
+        return value
+
+    # Calls.
+
+    def eval_Call(self, node: ast.Call) -> Value:
+        was_indirect = self._is_call_indirect
+        self._is_call_indirect = self.doubt.conditional and self._may_be_chosen_to_fit(node)
+        result = super().eval_Call(node)
+        self._is_call_indirect = was_indirect
+        return result
+
+    def _may_be_chosen_to_fit(self, call: ast.Call) -> bool:
+        """Whether the call spreads its arguments, or its callee is in a variable or in a closure."""
+        if any(type(argument) is ast.Starred for argument in call.args):
+            return True
+        if any(keyword.arg is None for keyword in call.keywords):
+            return True
+        if type(call.func) is not ast.Name:
+            return False
+        name = call.func.id
+        closure = self.scope.parent
+        if closure and closure.parent and name in closure.live:
+            return True
+        variable = self.scope.names.get(name)
+        return variable is not None and type(variable[0]) is not Named
+
+    def call(self, callee: object, arguments: Arguments) -> Value:
+        if type(callee) is Method:
+            return self._call_method(callee, arguments)
+        if type(callee) is not Vague:
+            self._note(Call(self._site, callee, arguments, self._is_call_indirect))
+        if callee is isinstance:
+            return self._call_isinstance(arguments)
+        name = library.name_of(callee)
+        if name == "get_current_context":
+            return (self._context,)
+        if name in ("chain", "chain_linear", "cross_downstream"):
+            # They only order their operators, which so stay idle.
+            return NONE
+        # A Dag that is built here may be run here, with all its operators.
+        if operators.is_dag_class(callee) or library.dag_function(callee):
+            self._may_run_any_operator = True
+        return self._build_operator(callee, arguments) or super().call(callee, arguments)
+
+    def _call_isinstance(self, arguments: Arguments) -> Value:
+        thing = only(arguments.first)
+        if type(thing) is Runtime:
+            # Code for both Airflow 2 and 3 tells them apart in this way.
+            classes = flattened(arguments.get(1, "", UNKNOWN))
+            if all(map(is_class, classes)):
+                bases = context.object_class(thing.value).__mro__
+                return (any(cls in bases for cls in classes),)
+            self.doubt = self.doubt.plus(MUTED)
+        return super().call(isinstance, arguments)
+
+    def _build_operator(self, callee: object, arguments: Arguments) -> Value | None:
+        """The result of a call that builds an operator, which is idle until the code touches it."""
+        operator = _operator_name(callee)
+        if operator:
+            made = Made(callee, arguments)
+            self._idle[made] = IdleOperator(self._site, operator, is_function=False)
+            self._body.renders = True
+            return (made,)
+        function = _task_function_name(callee)
+        if function:
+            # The call gives only a reference to the output, so nothing can touch this operator.
+            self._idle[object()] = IdleOperator(self._site, function, is_function=True)
+            return UNKNOWN
+        return None
+
+    def _call_method(self, method: Method, arguments: Arguments) -> Value:
+        owner = method.owner
+        if method.name in _XCOM_METHODS:
+            self._call_xcom_method(method, arguments)
+            return UNKNOWN
+        if type(owner) is KnownDict and method.name in ("get", "pop"):
+            return self._get_or_pop(owner, method, arguments)
+        # `text.format(**context)` reads each key that the text names.
+        if type(owner) is str and method.name == "format" and arguments.named.role:
+            for key in _FORMAT_FIELD.findall(owner):
+                if key:
+                    self.item(arguments.named, (key,))
+        return super().call(method, arguments)
+
+    def _call_xcom_method(self, method: Method, arguments: Arguments) -> None:
+        if method.owner is Runtime.TI:
+            real = context.instance_method(method.name)
+            self._note(Call(self._site, real, arguments.after((Runtime.TI,))))
+        else:
+            # An operator's own methods take the context first.
+            arguments = replace(arguments, positional=arguments.positional[1:])
+        if method.name == "xcom_push":
+            self._push(arguments)
+        else:
+            self._pull(arguments)
+
+    def _push(self, arguments: Arguments) -> None:
+        keys = texts(arguments.get(0, "key", UNKNOWN))
+        self._body.pushes.keys.update(keys)
+        if not keys:
+            self._body.pushes.is_open = True
+
+    def _pull(self, arguments: Arguments) -> None:
+        dag_id = only(arguments.get(1, "dag_id", NONE))
+        if dag_id is not None and type(dag_id) is not str:
+            return
+        key = only(arguments.get(2, "key", (RETURN_KEY,)))
+        if type(key) is not str:
+            key = None
+        keywords = arguments.named.items
+        prior_dates = only(arguments.get(3, "include_prior_dates", (False,)))
+        is_of_other_runs = prior_dates is not False or "run_id" in keywords
+        has_default = "default" in keywords
+        for source in _sources_of_pull(arguments.get(0, "task_ids", NONE)):
+            self._note(Pull(self._site, source, dag_id, key, is_of_other_runs, has_default))
+
+    def pass_out(self, callee: object, arguments: Arguments) -> Value:
+        if self._may_render(callee, arguments):
+            self._body.renders = True
+        if callee is not isinstance:
+            for value in (*arguments.positional, *arguments.named.items.values()):
+                self.use(value, needed=False)
+        # Printing or logging a thing neither changes nor runs it.
+        if callee is print or (type(callee) is FunctionType and callee.__module__ in ("logging", "pprint")):
+            return NONE
+        return super().pass_out(callee, arguments)
+
+    def _may_render(self, callee: object, arguments: Arguments) -> bool:
+        # Whatever gets the context can render, as a notifier does.
+        if callee is not print and any(value[0] is self._context for value in arguments.positional):
+            return True
+        if type(callee) is FunctionType or is_class(callee):
+            return bool(_RENDERS.fullmatch(callee.__name__))
+        return False
+
+    # The parameters of the user's functions.
+
+    def enter(self, function: Function, arguments: Arguments, live: FunctionType | None) -> Value:
+        named = arguments.named
+        gets_whole_context = named.role is Role.CONTEXT and named.items.keys() >= _KEYS_OF_WHOLE_CONTEXT
+        if gets_whole_context and not function.node.args.kwarg:
+            self._note_unbound(f"the whole context is passed on to {function.name}(), which has no **kwargs")
+        return super().enter(function, arguments, live)
+
+    def bind_parameters(
+        self, node: FunctionNode, given: Arguments, live: FunctionType | None
+    ) -> dict[str, Value]:
+        bound = super().bind_parameters(node, given, live)
+        is_helper = bool(self.callers)
+        if is_helper and node.args.kwarg and not given.named.role:
+            kwargs = only(bound[node.args.kwarg.arg])
+            assert type(kwargs) is KnownDict
+            self._unread_keywords[kwargs] = set(kwargs.items)
+        return bound
+
+    def omitted(self, name: str, default: Value | None, given: Arguments, live: FunctionType | None) -> Value:
+        if given.named.role is not Role.CONTEXT:
+            return default or UNKNOWN
+        absence = context.absence(name)
+        if default is None:
+            problem = f"missing a required argument: {name!r}"
+            if live:
+                problem = f"{live.__name__}() is {problem}"
+            self._note_unbound(problem, name, absence)
+            return UNKNOWN
+        # A parameter such as `execution_date=None` was written for the context to fill.
+        if default[0] is None and absence is not Absence.UNKNOWN:
+            if name in self._context.items:
+                return NONE
+            return (_NoneForKey(name),)
+        return default
+
+    def _note_unbound(self, problem: str, key: str = "", absence: Absence = Absence.UNKNOWN) -> None:
+        # A wrapper often looks at its function, and then chooses how to call it.
+        if not self.doubt.conditional:
+            self._note(Unbound(self._site, problem, key, absence))
+
+    # Values that go where they cannot be followed.
+
+    def escape(self, value: Value) -> None:
+        for thing in value:
+            if thing is Runtime.TI or self._is_task(thing):
+                self._body.pushes.is_open = True
+            elif type(thing) is Made:
+                self._idle.pop(thing, None)
+            elif type(thing) is Function:
+                self._escape_function(thing)
+            elif type(thing) is KnownList or type(thing) is KnownDict:
+                self._escape_container(thing)
+            elif type(thing) is Bound or type(thing) is Method:
+                self.is_complete = False
+                self.escape((thing.owner,))
+            elif type(thing) is FunctionType and thing.__code__.co_filename in self.program.user_code:
+                self.is_complete = False
+
+    def _escape_function(self, function: Function) -> None:
+        """Walks a function that was handed on, since it may be called and then run an operator or push a value."""
+        if function in self._escaped_functions:
+            return
+        self._escaped_functions.add(function)
+        with self.doubting(Doubt(handed_on=True)):
+            self.enter(function, Arguments(is_open=True), None)
+
+    def _escape_container(self, container: KnownList | KnownDict) -> None:
+        if container in self._escaping_containers:
+            return
+        self._escaping_containers.add(container)
+        if isinstance(container, KnownList):
+            values = container.items
+        else:
+            values = list(container.items.values())
+            if container.role or container in self._unread_keywords:
+                container.is_open = True
+        for value in values:
+            self.escape(value)
+        # It may be filled anew, and then escape again.
+        self._escaping_containers.discard(container)
+
+
+def rendered(value: object, task: Operator, depth: int = 0) -> Value:
+    """What is known of a task's templated argument once Airflow has rendered it."""
+    if type(value) is str:
+        if "{" in value or value.endswith(tuple(task.template_ext)):
+            return UNKNOWN
+        return (value,)
+    if is_scalar(value) or type(value) is FunctionType:
+        return (value,)
+    if depth >= _DEEPEST_ARGUMENT:
+        return UNKNOWN
+    if type(value) is list or type(value) is tuple:
+        return (KnownList([rendered(member, task, depth + 1) for member in value]),)
+    if type(value) is dict:
+        return (KnownDict({key: rendered(member, task, depth + 1) for key, member in value.items()}),)
+    return UNKNOWN
+
+
+def _lacks(known: KnownDict, key: str) -> bool:
+    return key not in known.items and not known.is_open
+
+
+def _with_plain_none(value: Value) -> Value:
+    choices = []
+    for choice in value:
+        if type(choice) is _NoneForKey:
+            choice = None
+        choices.append(choice)
+    return tuple(choices)
+
+
+def _sources_of_pull(task_ids: Value) -> list[str | None]:
+    """The known ids among a pull's `task_ids`, or one None if it is given none."""
+    if only(task_ids) is None:
+        return [None]
+    return [name for name in flattened(task_ids) if type(name) is str and name]
+
+
+def _operator_name(thing: object) -> str | None:
+    """The name of an operator's class. None for anything else."""
+    if type(thing) is Named:
+        if thing.name.startswith("airflow.") and thing.name.endswith(("Operator", "Sensor")):
+            return thing.name.rpartition(".")[2]
+    elif is_class(thing) and operators.is_operator_class(thing):
+        return thing.__name__
+    return None
+
+
+def _task_function_name(thing: object) -> str | None:
+    """The name of a function under `@task`. None for anything else."""
+    if library.is_task_function(thing):
+        return getattr(thing.function, "__name__", "task")  # type: ignore[attr-defined]
+    if type(thing) is Function:
+        for decorator in thing.decorators:
+            if type(decorator) is Made:
+                decorator = decorator.maker
+            if library.is_task_decorator(decorator):
+                return thing.name
+    return None
