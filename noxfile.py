@@ -37,7 +37,7 @@ IMAGE_EXTRAS = (
 )
 # The tests whose outcome installed providers can change.
 WITH_PROVIDERS = [
-    "tests/checks/test_pod_templates.py",
+    "tests/analysis/test_template_fields.py",
     "tests/promises/test_cache_hits_in_ci.py",
     "tests/running/guard",
     "tests/promises/test_inertness.py",

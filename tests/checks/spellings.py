@@ -56,6 +56,9 @@ def each(spellings):
 class Verdicts:
     def __init__(self, project, item, *tables, files=None, options=(), env=None):
         self._spellings = {name: one for table in tables for name, one in table.items() if one.applies}
+        assert len(self._spellings) == sum(one.applies for table in tables for one in table.values()), (
+            "a name twice"
+        )
         project.write({f"dags/{name}.py": one.file(name).encode() for name, one in self._spellings.items()})
         project.write(files or {})
         items = (f"::smoke::{name}" for name in ("test_dag_bag_integrity", item))

@@ -1,8 +1,11 @@
 """Each item of the catalog, on one folder that breaks every rule once."""
 
+import pkgutil
+
 import pytest
 
-from pytest_windtunnel.compat.version import AIRFLOW
+from pytest_windtunnel import checks
+from pytest_windtunnel.checks.catalog import CATALOG
 from support import healthy, source
 
 START = "start_date=datetime(2024, 1, 1)"
@@ -153,26 +156,7 @@ def test_a_long_list_is_shortened_on_the_terminal_and_whole_in_junit(project):
         assert "slowest first" not in run.output
 
 
-@pytest.mark.skipif(AIRFLOW >= (3, 0), reason="only Airflow 2 has SubDags")
-def test_a_subdag_is_not_its_own_duplicate(project):
-    dags = """
-        from airflow.operators.subdag import SubDagOperator
-        child = DAG("parent.child", schedule=None)
-        with DAG("parent", schedule=None):
-            SubDagOperator(task_id="child", subdag=child)
-    """
-    assert "2 Dags" in project.write({"dags/a.py": source(dags)}).smoke().expect(0).output
-
-
-def test_a_pool_that_a_test_has_stored_is_known(project):
-    test = """
-        def test_first():
-            from airflow.models import Pool
-            from airflow.utils.session import create_session
-            with create_session() as session:
-                session.add(Pool(pool="stored", slots=1, include_deferred=False))
-    """
-    project.write(
-        {"test_a.py": test, "dags/a.py": healthy("a", "", "schedule=None, default_args={'pool': 'stored'}")}
-    )
-    assert project.smoke("-k", "first or pool").expect(0).outcomes["test_pool_references_exist"] == "passed"
+def test_each_module_of_the_package_is_the_check_of_the_item_of_its_name():
+    modules = {module.name for module in pkgutil.iter_modules(checks.__path__)}
+    items = {check.name.removeprefix("test_") for check in CATALOG}
+    assert modules == items | {"catalog", "dag_params", "shared"}

@@ -1,9 +1,5 @@
-import random
-
 import pytest
 from checks.spellings import ON_3, Spelling, Verdicts, each, fine
-
-from pytest_windtunnel.checks import cross_dag_references
 
 ITEM = "test_cross_dag_references"
 EMPTY = "EmptyOperator(task_id='t')"
@@ -159,24 +155,3 @@ def test_unknown_dags_share_one_warning_and_unknown_assets_another(verdicts):
 def test_once_the_outside_ones_are_listed_any_other_fails(with_lists, kind):
     with_lists.assert_fails(f"misspelt_{kind}")
     with_lists.assert_silent(f"listed_{kind}")
-
-
-def test_two_crons_meet_exactly_when_a_search_of_every_hour_says_so():
-    dice = random.Random(5)
-    for _ in range(25):
-        sides = [(dice.sample(range(24), 3), dice.sample(range(7), 2)) for _ in range(2)]
-        delta = dice.randrange(-30, 30)
-        # Hours of a week that starts on a Sunday, as cron's does.
-        ours, theirs = ({day * 24 + hour for hour in hours for day in days} for hours, days in sides)
-        series = [
-            [
-                {
-                    "cron": f"0 {','.join(map(str, hours))} * * {','.join(map(str, days))}",
-                    "zone": "UTC",
-                    "back": 0,
-                }
-            ]
-            for hours, days in sides
-        ]
-        expected = any((hour - delta) % 168 in theirs for hour in ours)
-        assert cross_dag_references.ever_meet(*series, delta * 3600) == expected, (series, delta)

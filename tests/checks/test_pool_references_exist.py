@@ -1,6 +1,8 @@
 import pytest
 from checks.spellings import Spelling, Verdicts, each, fine
 
+from support import healthy
+
 FAILING = {
     "slots_from_default_args": Spelling(
         "needs 5 slots, but the pool 'warehouse' has 4",
@@ -44,3 +46,17 @@ def test_a_task_that_can_never_get_its_slots_fails(verdicts, name):
 @each(SILENT)
 def test_a_task_that_fits_passes(verdicts, name):
     verdicts.assert_silent(name)
+
+
+def test_a_pool_that_a_test_has_stored_is_known(project):
+    test = """
+        def test_first():
+            from airflow.models import Pool
+            from airflow.utils.session import create_session
+            with create_session() as session:
+                session.add(Pool(pool="stored", slots=1, include_deferred=False))
+    """
+    project.write(
+        {"test_a.py": test, "dags/a.py": healthy("a", "", "schedule=None, default_args={'pool': 'stored'}")}
+    )
+    assert project.smoke("-k", "first or pool").expect(0).outcomes["test_pool_references_exist"] == "passed"

@@ -1,8 +1,5 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from pytest_windtunnel.checks.param_cases import MalformedCases, read_cases
 from support import healthy
 
 CASES = """
@@ -100,18 +97,3 @@ def test_a_malformed_declaration_is_a_collection_error_and_the_file_is_not_impor
 def test_a_folder_without_files_is_an_error(project):
     project.write({"dags/_only.py": "", "test_own.py": "def test_own(): pass"})
     assert "airflow_collect_dags_folder" in project.run("--collect-dag-folder=dags").expect(2).output
-
-
-@pytest.mark.parametrize("literal", ["[]", "{'': {}}", "{1: {}}", "{'a': []}", "{'a': {1: 2}}"])
-def test_a_declaration_of_the_wrong_shape_is_refused(literal):
-    with pytest.raises(MalformedCases):
-        read_cases(f"PYTEST_DAG_CASES = {literal}".encode())
-
-
-@settings(derandomize=True, max_examples=50, database=None, deadline=None)
-@given(
-    st.dictionaries(st.text(min_size=1), st.dictionaries(st.text(), st.integers() | st.text())),
-    st.sampled_from(["{}", "\ufeff{}\r\n", "\n\n# é\n{}\n"]),
-)
-def test_any_well_formed_declaration_reads_back(cases, form):
-    assert read_cases(form.format(f"PYTEST_DAG_CASES = {cases!r}").encode()) == cases

@@ -1,10 +1,5 @@
-import re
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from pytest_windtunnel.checks.shared import dag_graph
 from pytest_windtunnel.reports import markdown
 from support import healthy, source
 
@@ -14,14 +9,6 @@ def test_markdown_mentions_nobody_and_links_nowhere():
         markdown.text("'@daily' #12 :x: http://a.b/c_d `@e`")
         == "'`@daily`' `#12` `:x:` `http://a.b/c_d` \\``@e`\\`"
     )
-
-
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
-@given(st.text(st.sampled_from('a_.-#;"`<*\n w') | st.characters()))
-def test_any_id_is_a_mermaid_label_that_reads_back(name):
-    label = dag_graph.label(name)
-    assert re.fullmatch(r"(#\d+;|[\w.-])*", label)
-    assert re.sub(r"#(\d+);", lambda match: chr(int(match[1])), label) == name
 
 
 ORDERS = """

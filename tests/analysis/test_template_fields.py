@@ -1,9 +1,7 @@
-"""KubernetesPodOperator has rendering methods of its own."""
+"""The fields of KubernetesPodOperator, which has rendering methods of its own."""
 
 import pytest
 from checks.spellings import Spelling, Verdicts, each, fine
-
-pytest.importorskip("kubernetes")
 
 POD = """
     from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator as Pod
@@ -41,6 +39,7 @@ SILENT = {
 
 @pytest.fixture(scope="module")
 def verdicts(new_project):
+    pytest.importorskip("kubernetes")
     return Verdicts(new_project(), "test_templates_render", FAILING, SILENT)
 
 

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from pytest_windtunnel.compat.version import AIRFLOW
+from pytest_windtunnel.parsing.lookups.placeholders import excuse_findings, excuse_record
+from pytest_windtunnel.parsing.records import Basis, FileRecord, Finding, Location, SecretsLookup
 from support import healthy, source
 
 HOOK = "airflow.sdk.bases.hook" if AIRFLOW >= (3, 1) else "airflow.hooks.base"
@@ -230,3 +232,74 @@ def test_a_key_that_shared_its_try_is_not_said_to_be_needed(project):
     before = "Variable.get('must'); 1 / all([Variable.get('a', ''), Variable.get('b', '')])"
     project.write({"dags/a.py": healthy("a", f"{before}\nVariable.get('alone', '')[0]"), "test_it.py": test})
     assert project.run("--dag-folder=dags", "test_it.py").outcomes == {"test_lookups": "passed"}
+
+
+MADE_UP = "s3://placeholder__bucket__/x"
+
+
+def weighed(basis, outcome="placeholder", guesses=()):
+    """The record of a file with one lookup, after its one finding has been weighed."""
+    lookup = SecretsLookup("variable", "bucket", None, None, outcome=outcome, guesses=guesses)
+    finding = Finding(Location("a.py"), "is wrong", "Mend it.", check="test_x", rests_on=basis)
+    record = FileRecord("a.py", lookups=(lookup,), findings=(finding,))
+    return excuse_record(record, gave_placeholders=outcome == "placeholder")
+
+
+def test_a_finding_about_a_placeholder_is_dropped_and_leaves_its_check_unsure():
+    record = weighed(Basis(about=["real", MADE_UP]))
+    assert record.findings == ()
+    assert record.unsure == ("test_x",)
+
+
+@pytest.mark.parametrize(
+    ("basis", "guess"),
+    [
+        (Basis(inputs=MADE_UP), ""),
+        (Basis(structure=True), "branch"),
+        (Basis(plain_value=True), "value"),
+        (Basis(plain_value=True), "branch"),
+        (Basis(absence=True), "members"),
+        (Basis(absence=True), "branch"),
+        (Basis(any_field=True), "value"),
+    ],
+)
+def test_a_finding_that_rests_on_a_guess_warns_and_names_the_key_to_seed(basis, guess):
+    (finding,) = weighed(basis, guesses=(guess,)).findings
+    assert finding.warning
+    assert "Seed Variable 'bucket'" in finding.fix
+    assert finding.rests_on is None
+
+
+@pytest.mark.parametrize(
+    ("basis", "guess"),
+    [
+        (None, "branch"),
+        (Basis(about="real"), "branch"),
+        (Basis(structure=True), "value"),
+        (Basis(plain_value=True), "members"),
+        (Basis(absence=True), "value"),
+        (Basis(any_field=True), "members"),
+    ],
+)
+def test_a_placeholder_excuses_nothing_that_it_did_not_cause(basis, guess):
+    record = weighed(basis, guesses=(guess,))
+    assert [(finding.warning, finding.fix) for finding in record.findings] == [(False, "Mend it.")]
+    assert record.unsure == ()
+
+
+@pytest.mark.parametrize(("outcome", "warns"), [("found", False), ("missing", True), ("placeholder", True)])
+def test_a_finding_that_needs_a_complete_parse_warns_if_any_value_was_lacking(outcome, warns):
+    (finding,) = weighed(Basis(complete_parse=True), outcome).findings
+    assert (finding.warning, finding.fix) == (warns, "Mend it.")
+
+
+def test_a_finding_of_the_folder_is_weighed_against_the_file_that_it_stands_in():
+    lookup = SecretsLookup("variable", "stage", None, None, outcome="placeholder", guesses=("branch",))
+    records = [
+        FileRecord("/a.py", lookups=(lookup,)),
+        FileRecord("/b.py"),
+        FileRecord("/c.zip", lookups=(lookup,)),
+    ]
+    paths = ["/a.py", "/b.py", "/c.zip/member.py"]
+    findings = [Finding(Location(path), "is wrong", rests_on=Basis(structure=True)) for path in paths]
+    assert [finding.warning for finding in excuse_findings(findings, records)] == [True, False, True]

@@ -1,0 +1,23 @@
+from pytest_windtunnel.checks.shared import dag_diff
+
+
+def dag(*tasks, **fields):
+    return {"tasks": [{"__var": task} for task in tasks], **fields}
+
+
+def test_a_difference_is_told_in_words_and_a_shared_change_once():
+    before = dag({"task_id": "a", "downstream_task_ids": ["b"]}, {"task_id": "b"}, {"task_id": "old"})
+    after = dag(
+        {"task_id": "a", "retry_delay": 60.0},
+        {"task_id": "b", "partial_kwargs": {"retry_delay": {"__type": "timedelta", "__var": 60.0}}},
+        {"task_id": "new", "downstream_task_ids": ["a"]},
+        catchup=True,
+    )
+    assert dag_diff.diff(before, after).in_words() == [
+        "task 'new' added",
+        "task 'old' removed",
+        "dependency new >> a added",
+        "dependency a >> b removed",
+        "Dag: catchup default to true",
+        "tasks 'a', 'b': retry_delay default to 0:01:00",
+    ]
