@@ -45,9 +45,9 @@ WITH_PROVIDERS = [
 # The tests that reach the most of `compat` for their time.
 SUBSET = [
     "tests/compat",
-    "tests/parsing/test_parity.py",
-    "tests/parsing/test_isolation.py",
-    "tests/parsing/test_dag_corpus.py",
+    "tests/promises/test_parity.py",
+    "tests/promises/test_as_production_reads_the_folder.py",
+    "tests/parsing/test_corpus.py",
     "tests/checks/test_catalog.py",
     "tests/checks/test_dag_serialization_roundtrip.py",
     "tests/checks/test_templates_render.py",

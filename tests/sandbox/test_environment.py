@@ -26,3 +26,10 @@ def test_a_dag_runs_under_a_uid_that_has_no_name(project):
         [*AS_NOBODY, *project.command()], cwd=project.path, env=env, capture_output=True, text=True
     )
     assert "1 passed" in done.stdout, done.stdout
+
+
+def test_a_malformed_airflow_cfg_is_named_with_its_line_but_not_quoted(project):
+    project.write({"airflow.cfg": "[core]\nhunter2hunter2\n", "dags/a.py": ""})
+    output = project.smoke().expect(4).output
+    assert "airflow.cfg:2" in output
+    assert "hunter2" not in output

@@ -55,6 +55,14 @@ class Dag(Protocol):
         """A new Jinja environment, with the Dag's search path, macros and filters."""
 
 
+class DagBag(Protocol):
+    """The Dags of a folder, and the errors of its files."""
+
+    dags: dict[str, Dag]
+    # By the path of the file.
+    import_errors: dict[str, str]
+
+
 class Operator(Protocol):
     """A task of a Dag, mapped or not. `compat.operators` reads the arguments that it was given."""
 

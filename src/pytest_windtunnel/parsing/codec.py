@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_Decoder = Callable[[Any], Any]
+# Makes a field's value from its JSON value.
+_Decoder = Callable[[Any], object]
 
 
 def dumps(record: object) -> str:
@@ -37,6 +38,7 @@ def loads(kind: type[T], text: str | bytes) -> T:
 
 
 def decode(kind: type[T], data: dict[str, Any]) -> T:
+    """A record of the dataclass `kind`. It raises ValueError if the data has other fields."""
     if data.keys() != kind.__dataclass_fields__.keys():  # type: ignore[attr-defined]
         raise ValueError(f"not a {kind.__name__}")
     # A frozen dataclass's own __init__ is three times slower, and a large folder has 100,000 records.
@@ -51,18 +53,24 @@ def decode(kind: type[T], data: dict[str, Any]) -> T:
 
 @functools.cache
 def _field_decoders(kind: type) -> list[tuple[str, _Decoder]]:
-    decoders = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
-    return [(name, decoder) for name, decoder in decoders.items() if decoder]
+    """The name and the decoder of each field that needs one."""
+    decoders = []
+    for name, hint in typing.get_type_hints(kind).items():
+        decoder = _decoder(hint)
+        if decoder:
+            decoders.append((name, decoder))
+    return decoders
 
 
-def _decoder(hint: Any) -> _Decoder | None:
-    """None where JSON's own value is the right one."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+def _decoder(hint: object) -> _Decoder | None:
+    """The decoder for an annotation, or None where JSON's own value is the right one."""
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
+        # Every union in a record is `X | None`.
         return _decoder(arguments[0])
-    if origin in (tuple, frozenset):
-        member = _decoder(arguments[0])
-        return (lambda items: origin(map(member, items))) if member else origin
+    if origin is tuple or origin is frozenset:
+        return _collection_decoder(origin, _decoder(arguments[0]))
     if hint is timedelta:
         return lambda parts: timedelta(*parts)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
@@ -70,11 +78,18 @@ def _decoder(hint: Any) -> _Decoder | None:
     return None
 
 
+def _collection_decoder(collection: _Decoder, member: _Decoder | None) -> _Decoder:
+    if member is None:
+        return collection
+    return lambda items: collection(map(member, items))
+
+
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """A reader, or a crash, sees all of the file or none."""
+    """Writes a file so that a reader, or a crash, sees all of it or none."""
     draft = path.with_name(f".{os.getpid()}-{os.urandom(4).hex()}.tmp")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        with open(descriptor, "wb") as file:
             file.write(content)
         draft.replace(path)
     finally:

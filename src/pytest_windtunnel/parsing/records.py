@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from types import MappingProxyType
@@ -25,10 +25,15 @@ class Location:
 
 @dataclass(frozen=True)
 class Frame:
+    """One step of a traceback, in the user's code."""
+
     path: str
     line: int
     function: str
     source: str = ""
+
+    def __str__(self) -> str:
+        return f'  File "{self.path}", line {self.line}, in {self.function}\n    {self.source}'
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,15 @@ class Failure:
     # Another run on the same files may not fail, as after a full disk or a missing system library.
     may_be_the_machines: bool = False
 
+    @property
+    def is_fatal(self) -> bool:
+        """Whether the import never came back: it ran out of time, crashed or ended its process."""
+        return self.kind in ("timeout", "crash", "exit")
+
     def __str__(self) -> str:
-        stack = "".join(
-            f'  File "{f.path}", line {f.line}, in {f.function}\n    {f.source}\n' for f in self.frames
-        )
-        return (f"Traceback (most recent call last):\n{stack}" if stack else "") + self.message
+        if not self.frames:
+            return self.message
+        return "\n".join(["Traceback (most recent call last):", *map(str, self.frames), self.message])
 
 
 @dataclass(frozen=True)
@@ -128,6 +137,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class CorpusTask:
+    """The plain facts of one task."""
+
     task_id: str
     owner: str
     pool: str
@@ -149,6 +160,8 @@ class CorpusTask:
 
 @dataclass(frozen=True)
 class CorpusDag:
+    """The plain facts of one Dag."""
+
     dag_id: str
     tags: frozenset[str]
     tasks: tuple[CorpusTask, ...]
@@ -167,6 +180,8 @@ class CorpusDag:
 
 @dataclass(frozen=True)
 class CorpusDagFileStat:
+    """How long one file took to parse, and what it held."""
+
     file: str
     duration: timedelta
     dag_num: int
@@ -175,6 +190,8 @@ class CorpusDagFileStat:
 
 @dataclass(frozen=True)
 class SecretsLookup:
+    """One Variable or Connection that a file asked for as it was imported."""
+
     kind: str
     key: str
     # The innermost frame inside the Dag folder.
@@ -208,6 +225,8 @@ class Miss:
 
 @dataclass(frozen=True)
 class FileRecord:
+    """All that is known of one Dag file after its parse."""
+
     path: str
     seconds: float = 0.0
     timeout: float = 0.0
@@ -239,6 +258,12 @@ class FileRecord:
         """Whether production may find Dags in the file that this record lacks."""
         return self.is_left_out or bool(self.failures)
 
+    def without_inputs(self) -> FileRecord:
+        """The record without what only the cache needs."""
+        if self.inputs is None and not self.read_at:
+            return self
+        return replace(self, inputs=None, read_at={})
+
     def is_slow(self, share: float) -> bool:
         """Whether it took more than that share of its timeout."""
         return 0 < self.timeout * share < self.seconds
@@ -256,6 +281,8 @@ def placeholder_lookups(lookups: tuple[SecretsLookup, ...]) -> list[SecretsLooku
 
 @dataclass(frozen=True)
 class Listing:
+    """The files of a Dag folder, as Airflow finds them."""
+
     files: tuple[str, ...] = ()
     # Not ignored, but passed over by safe mode.
     skipped: tuple[str, ...] = ()
@@ -296,6 +323,8 @@ class ParsedFolder:
 
 @dataclass(frozen=True)
 class DagCorpus:
+    """The plain facts of a whole Dag folder."""
+
     dags: Mapping[str, CorpusDag]
     import_errors: Mapping[str, str]
     dagbag_stats: tuple[CorpusDagFileStat, ...]
@@ -311,12 +340,12 @@ class DagCorpus:
 def dags_under(corpus: DagCorpus, dag_folder: str | Path, subdir: str | Path) -> Mapping[str, CorpusDag]:
     """A read-only view of the Dags whose files lie at or below `dag_folder/subdir`."""
     base = Path(dag_folder, subdir)
-    real = base.resolve()
-
-    def inside(fileloc: str) -> bool:
-        # The plain path counts too, since a link in the folder may lead out of it.
-        return Path(fileloc).resolve().is_relative_to(real) or Path(fileloc).is_relative_to(
-            os.path.abspath(base)
-        )
-
-    return MappingProxyType({dag_id: dag for dag_id, dag in corpus.dags.items() if inside(dag.fileloc)})
+    spelled = os.path.abspath(base)
+    resolved = base.resolve()
+    found = {}
+    for dag_id, dag in corpus.dags.items():
+        file = Path(dag.fileloc)
+        # The path as it is spelled counts too, since a link in the folder may lead out of it.
+        if file.is_relative_to(spelled) or file.resolve().is_relative_to(resolved):
+            found[dag_id] = dag
+    return MappingProxyType(found)

@@ -37,7 +37,7 @@ def _use_of_network(file: ParsedFile) -> Miss | None:
 def _failure_of_machine(file: ParsedFile) -> Miss | None:
     for failure in file.all_failures():
         place = failure.location.via or failure.location
-        if failure.kind == "timeout":
+        if failure.is_fatal:
             return Miss("crashed or timed out", location=place)
         if failure.may_be_the_machines:
             return Miss("failed in a way that the machine may have caused", location=place)

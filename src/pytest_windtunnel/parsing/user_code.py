@@ -6,7 +6,6 @@ import ast
 import functools
 import linecache
 import os
-import re
 import site
 import sys
 import sysconfig
@@ -15,39 +14,54 @@ import traceback
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.machinery import EXTENSION_SUFFIXES
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
+from typing import NamedTuple
 
+from pytest_windtunnel.parsing import error_text
 from pytest_windtunnel.parsing.records import Failure, Frame, Location
 
-_LONGEST_MESSAGE = 4000
-_Place = tuple[str, int]
-# Errors about one path, which the cache has seen the file ask for.
-_ABOUT_A_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+# A failure keeps so many of the user's innermost frames.
+_MOST_FRAMES = 12
+
+
+class Place(NamedTuple):
+    """A line of a file."""
+
+    path: str
+    line: int
+
+    @classmethod
+    def of(cls, frame: FrameType) -> Place:
+        return cls(frame.f_code.co_filename, frame.f_lineno)
 
 
 class UserCode:
     """Everything but the standard library and installed packages. An editable install is the user's."""
 
     def __init__(self, folders: Iterable[str]) -> None:
-        paths = sysconfig.get_paths()
-        libraries = {paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")}
-        libraries |= {*site.getsitepackages(), site.getusersitepackages()}
-        libraries |= {path for path in sys.path if path.endswith(("site-packages", "dist-packages"))}
-        libraries.add(os.path.dirname(os.path.dirname(__file__)))
+        """`folders` are the user's wherever they lie."""
+        # For each folder, whether what lies in it is the user's.
+        self._owners = dict.fromkeys(map(_as_prefix, _library_folders()), False)
+        self._owners |= dict.fromkeys(map(_as_prefix, folders), True)
         # The longest prefix decides: a virtualenv may lie in the project, and Dags in a package.
-        owners = {os.path.join(path, ""): False for path in libraries}
-        owners |= {os.path.join(path, ""): True for path in folders}
-        self._owners = sorted(owners.items(), key=lambda pair: -len(pair[0]))
+        self._prefixes = sorted(self._owners, key=len, reverse=True)
         self._known: dict[str, bool] = {}
 
     def __contains__(self, path: str) -> bool:
         if path not in self._known:
-            owner = next((mine for prefix, mine in self._owners if f"{path}/".startswith(prefix)), None)
-            self._known[path] = os.path.isabs(path) if owner is None else owner
+            self._known[path] = self._is_the_users(path)
         return self._known[path]
+
+    def _is_the_users(self, path: str) -> bool:
+        as_folder = f"{path}/"
+        for prefix in self._prefixes:
+            if as_folder.startswith(prefix):
+                return self._owners[prefix]
+        # Code that comes from no file has a name such as "<string>".
+        return os.path.isabs(path)
 
     def modules(self, names: Iterable[str]) -> dict[str, str]:
         """The files of those loaded modules that are the user's, by module name."""
@@ -58,15 +72,23 @@ class UserCode:
 def read_source(path: str) -> bytes:
     """A file, or a member of a zip. One that cannot be read is empty: its import reports the cause."""
     try:
-        if archive := not os.path.exists(path) and next(filter(Path.is_file, Path(path).parents), None):
+        archive = _archive_around(path)
+        if archive:
             return zipfile.Path(archive, os.path.relpath(path, archive)).read_bytes()
         return Path(path).read_bytes()
     except (OSError, KeyError, zipfile.BadZipFile):
         return b""
 
 
+def _archive_around(path: str) -> Path | None:
+    """The file that a path leads into, as `dags.zip/orders.py` does."""
+    if os.path.exists(path):
+        return None
+    return next(filter(Path.is_file, Path(path).parents), None)
+
+
 def parse_source(source: bytes | str) -> ast.Module:
-    """Source that does not compile gives an empty module: its import reports the cause."""
+    """The syntax tree. Source that does not compile gives an empty one, since its import reports the cause."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -80,7 +102,7 @@ shared_tree = functools.lru_cache(maxsize=512)(parse_source)
 
 
 def forget_module(name: str) -> ModuleType:
-    """The next import of it runs it again."""
+    """Removes a module from the import system, so that the next import runs it again."""
     module = sys.modules.pop(name)
     parent, _, child = name.rpartition(".")
     if getattr(sys.modules.get(parent), "__dict__", {}).get(child) is module:
@@ -89,13 +111,30 @@ def forget_module(name: str) -> ModuleType:
 
 
 def modules_after(newest: str) -> list[str]:
-    """Those that finished loading after `newest`, in that order."""
+    """The modules that finished loading after `newest`, in that order."""
     # Copying sys.modules beforehand would touch, and so copy, a thousand of the fork server's pages.
-    return [*takewhile(newest.__ne__, reversed(sys.modules))][::-1]
+    later = list(takewhile(lambda name: name != newest, reversed(sys.modules)))
+    later.reverse()
+    return later
+
+
+def _library_folders() -> set[str]:
+    """The folders of the standard library, of installed packages and of this package."""
+    paths = sysconfig.get_paths()
+    folders = {paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")}
+    folders.update(site.getsitepackages())
+    folders.add(site.getusersitepackages())
+    folders.update(path for path in sys.path if path.endswith(("site-packages", "dist-packages")))
+    folders.add(os.path.dirname(os.path.dirname(__file__)))
+    return folders
+
+
+def _as_prefix(folder: str) -> str:
+    return os.path.join(folder, "")
 
 
 class Locator:
-    """Places things relative to the Dag file that is being parsed."""
+    """Finds the line of the Dag file that is being parsed to which a call, an object or an error belongs."""
 
     def __init__(self, path: str, user_code: UserCode) -> None:
         self.path = path
@@ -103,6 +142,7 @@ class Locator:
         self._members = path + os.sep
 
     def in_file(self, path: str) -> bool:
+        """Whether the path is the Dag file, or a member of it if that is a zip."""
         return path == self.path or path.startswith(self._members)
 
     def stack(self) -> list[FrameType]:
@@ -116,20 +156,19 @@ class Locator:
         return frames
 
     def here(self, *, outermost: bool = False) -> Location:
-        return self.locate([(f.f_code.co_filename, f.f_lineno) for f in self.stack()], outermost=outermost)
+        """The line that is running now."""
+        return self.locate([Place.of(frame) for frame in self.stack()], outermost=outermost)
 
     def maker_of(self, made: object) -> Location:
         """The line that is making `made`, outside its own constructors."""
-        places, frame = [], sys._getframe().f_back
-        while frame:
-            code = frame.f_code
-            if code.co_filename in self.user_code and not (
-                code.co_name == "__init__" and frame.f_locals.get("self") is made
-            ):
-                places.append((code.co_filename, frame.f_lineno))
-                if self.in_file(code.co_filename):
-                    return self.locate(places)
-            frame = frame.f_back
+        places = []
+        for frame in _walk(sys._getframe(1)):
+            path = frame.f_code.co_filename
+            if path not in self.user_code or _is_constructing(frame, made):
+                continue
+            places.append(Place.of(frame))
+            if self.in_file(path):
+                return self.locate(places)
         return Location(self.path)
 
     def function(self, code: CodeType) -> Location:
@@ -137,94 +176,79 @@ class Locator:
         defined = Location(code.co_filename, code.co_firstlineno)
         if self.in_file(code.co_filename):
             return defined
-        here = self.here()
-        return Location(here.path, here.line, defined if code.co_filename in self.user_code else here.via)
+        if code.co_filename in self.user_code:
+            return replace(self.here(), via=defined)
+        return self.here()
 
-    def locate(self, places: Sequence[_Place], *, outermost: bool = False) -> Location:
-        """From (file, line) pairs, innermost first. `outermost` looks past the file's own helper functions."""
-        mine = [place for place in places if place[0] in self.user_code]
-        index = next((index for index, place in enumerate(places) if self.in_file(place[0])), None)
-        if index is None:
-            return Location(self.path, None, Location(*mine[0]) if mine else None)
-        while outermost and index + 1 < len(places) and self.in_file(places[index + 1][0]):
-            index += 1
-        return Location(*places[index], None if not mine or mine[0] == places[index] else Location(*mine[0]))
+    def locate(self, stack: Sequence[tuple[str, int]], *, outermost: bool = False) -> Location:
+        """The Dag file's line in a stack, innermost first, and the line of a helper that it leads to.
+
+        `outermost` looks past the functions of the Dag file itself, to the line that called them.
+        """
+        in_file = self._line_in_file(stack, outermost)
+        innermost = next((Place(path, line) for path, line in stack if path in self.user_code), None)
+        via = None
+        if innermost and innermost != in_file:
+            via = Location(innermost.path, innermost.line)
+        if not in_file:
+            return Location(self.path, None, via)
+        return Location(in_file.path, in_file.line, via)
+
+    def _line_in_file(self, stack: Sequence[tuple[str, int]], outermost: bool) -> Place | None:
+        found = None
+        for path, line in stack:
+            if self.in_file(path):
+                found = Place(path, line)
+                if not outermost:
+                    break
+            elif found:
+                break
+        return found
 
     def failure(self, error: BaseException, at: Location | None = None, dag_id: str | None = None) -> Failure:
-        """`at` is the place to give when no frame lies in the Dag file."""
-        chain = list(_chain(error))
-        frames = self._frames(error) or next(filter(None, map(self._frames, chain)), [])
-        location = self.locate([(frame.path, frame.line) for frame in reversed(frames)])
+        """The record of an error. `at` is the place to give when no frame lies in the Dag file."""
+        chain = error_text.chain_of(error)
+        cause = chain[-1]
+        frames = self._first_frames(chain)
+        location = self.locate([Place(frame.path, frame.line) for frame in reversed(frames)])
         if at and location.line is None:
             location = Location(at.path, at.line, location.via or at.via)
-        message = _describe(error)
-        cause = chain[-1]
-        if cause is not error and str(cause) not in message:
-            # On the first line, which is all that a summary shows.
-            first, newline, rest = message.partition("\n")
-            message = f"{first} (caused by {_describe(cause)}){newline}{rest}"
-        # A library that looks for an optional module on its way to another error misses nothing.
-        missing = cause if isinstance(error, ImportError) or self._frames(cause) else error
-        missing = error if isinstance(error, ModuleNotFoundError) and error.name else missing
+        missing = error_text.missing_module(error, cause, is_cause_the_users=bool(self._frames(cause)))
         return Failure(
             location=location,
             kind=type(error).__name__,
-            message=message,
-            frames=tuple(frames[-12:]),
+            message=error_text.message_with_cause(error, cause),
+            frames=tuple(frames[-_MOST_FRAMES:]),
             dag_id=dag_id,
-            missing_module=missing.name if isinstance(missing, ModuleNotFoundError) else None,
-            may_be_the_machines=any(map(_may_be_the_machines, chain)),
+            missing_module=missing,
+            may_be_the_machines=any(map(error_text.may_be_the_machines, chain)),
         )
 
+    def _first_frames(self, chain: Iterable[BaseException]) -> list[Frame]:
+        """The user's frames of the first error that has any."""
+        for error in chain:
+            frames = self._frames(error)
+            if frames:
+                return frames
+        return []
+
     def _frames(self, error: BaseException) -> list[Frame]:
-        frames = [
-            Frame(path, line, frame.f_code.co_name, linecache.getline(path, line, frame.f_globals).strip())
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if (path := frame.f_code.co_filename) in self.user_code
-        ]
+        frames = []
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            path = frame.f_code.co_filename
+            if path in self.user_code:
+                source = linecache.getline(path, line, frame.f_globals)
+                frames.append(Frame(path, line, frame.f_code.co_name, source.strip()))
         if isinstance(error, SyntaxError) and error.filename and error.filename in self.user_code:
             frames.append(Frame(error.filename, error.lineno or 1, "<module>", (error.text or "").strip()))
         return frames
+
+
+def _is_constructing(frame: FrameType, made: object) -> bool:
+    return frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is made
 
 
 def _walk(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(10):
-        if error:
-            yield error
-            error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-
-
-def _may_be_the_machines(error: BaseException) -> bool:
-    """Whether the error may come from the machine's state: its memory, disk, limits or system libraries."""
-    if isinstance(error, _ABOUT_A_PATH) and error.filename:
-        return False
-    if isinstance(error, OSError):
-        # Libraries derive errors of their own from it, such as Jinja's for a missing template.
-        return error.errno is not None or type(error) is OSError
-    if isinstance(error, ImportError):
-        return (error.path or "").endswith(tuple(EXTENSION_SUFFIXES))
-    return isinstance(error, MemoryError | SystemError) or "can't start new thread" in repr(error.args[:1])
-
-
-def _describe(error: BaseException) -> str:
-    if isinstance(error, SyntaxError):
-        text = f"{type(error).__name__}: {error.msg}"
-    elif type(error).__module__.startswith("jsonschema"):
-        # Its full text quotes the whole schema and the whole Dag.
-        where = ".".join(map(str, getattr(error, "absolute_path", ())))
-        text = f"{type(error).__name__}: {where}: {getattr(error, 'message', '')}"
-    elif len(error.args) > 1 and type(error.args[1]).__module__.startswith("attr"):
-        # attrs adds the whole definition of the field.
-        text = f"{type(error).__name__}: {error.args[0]}"
-    else:
-        qualified = "".join(traceback.format_exception_only(type(error), error)).strip()
-        text = type(error).__name__ + qualified.partition(type(error).__name__)[2]
-    text = re.sub(r" at 0x[0-9a-f]{6,}", "", text)
-    # Cut between words, since half of a secret would no longer be recognised and masked.
-    return text if len(text) <= _LONGEST_MESSAGE else text[:_LONGEST_MESSAGE].rsplit(None, 1)[0] + " [cut]"

@@ -19,6 +19,8 @@ from pytest_windtunnel.sandbox import secret_lookups
 from pytest_windtunnel.settings import Settings
 
 if TYPE_CHECKING:
+    import sqlite3
+
     from pytest_windtunnel.sandbox.home import Sandbox
 
 _SET_POOL = (
@@ -28,13 +30,22 @@ _SET_POOL = (
 
 
 class Backend(Protocol):
-    def create(self) -> None: ...
-    def snapshot(self) -> Any: ...
-    def restore(self, snapshot: Any) -> None: ...
-    def close(self) -> None: ...
+    """A database of this process's own, on SQLite or Postgres."""
+
+    def create(self) -> None:
+        """Makes it, with Airflow's tables."""
+
+    def snapshot(self) -> Any:
+        """Its rows, in a form that only `restore` reads."""
+
+    def restore(self, snapshot: Any) -> None:
+        """Puts every table back as it was."""
+
+    def close(self) -> None:
+        """Ends its use, and drops it if it is on a server."""
 
 
-class _State:
+class _Progress:
     """How far one sandbox's database has been made."""
 
     def __init__(self) -> None:
@@ -45,7 +56,7 @@ class _State:
         self.failure: str | None = None
 
 
-_states: WeakKeyDictionary[Sandbox, _State] = WeakKeyDictionary()
+_progress: WeakKeyDictionary[Sandbox, _Progress] = WeakKeyDictionary()
 
 
 def database_url(settings: Settings, home: Path) -> str:
@@ -57,23 +68,23 @@ def database_url(settings: Settings, home: Path) -> str:
 
 
 def on_airflow_import(sandbox: Sandbox) -> None:
-    """Serve tests that use Airflow with none of our fixtures, and the export files' secrets."""
+    """Has the database made at the first connection, and has lookups logged and answered from the export files."""
     from sqlalchemy.engine import make_url
 
-    state = _states.setdefault(sandbox, _State())
+    progress = _progress.setdefault(sandbox, _Progress())
     name = str(make_url(sandbox.database_url).database)
 
     def before_connecting(database: str) -> None:
         # psycopg 3 is given the name within a string of settings.
-        if name in database and os.getpid() == state.pid:
+        if name in database and os.getpid() == progress.pid:
             ensure_database(sandbox)
 
-    seeds, lookups = sandbox.seeds, sandbox.lookups
+    seeds = sandbox.seeds
+    lookups = sandbox.lookups
     sandbox.until_closed(_listening(before_connecting, lookups.statements.add))
     load_encryption_key()
-    sandbox.until_closed(
-        secret_lookups.answering_from(seeds.variables, seeds.connections, lambda: _exists(sandbox))
-    )
+    answering = secret_lookups.answering_from(seeds.variables, seeds.connections, lambda: _exists(sandbox))
+    sandbox.until_closed(answering)
     sandbox.until_closed(secret_lookups.noting_lookups(lookups.note))
 
 
@@ -83,15 +94,13 @@ def session() -> Any:
 
 
 def close_sessions() -> None:
-    """Airflow's only: the test may have sessions on databases of its own."""
+    """Closes the sessions on Airflow's database. A test may have others, on databases of its own."""
     from sqlalchemy.orm.session import _sessions
 
     for open_session in list(_sessions.values()):
+        engine = names.settings.engine
         # An engine from before the sandbox opened is another object, with the same pool.
-        if (
-            names.settings.engine is not None
-            and getattr(open_session.bind, "pool", None) is names.settings.engine.pool
-        ):
+        if engine is not None and getattr(open_session.bind, "pool", None) is engine.pool:
             open_session.close()
 
 
@@ -104,81 +113,91 @@ def _listening(before: Callable[[str], None], on_statement: Callable[[str], None
     from sqlalchemy import event
     from sqlalchemy.engine import Engine
 
-    def connecting(dialect: Any, record: Any, args: list[Any], params: dict[str, Any]) -> None:
+    def connecting(dialect: object, record: object, args: list[object], params: dict[str, object]) -> None:
         __tracebackhide__ = True
-        before(str(params.get("dbname") or params.get("database") or (args[0] if args else "")))
+        first_argument = next(iter(args), "")
+        before(str(params.get("dbname") or params.get("database") or first_argument))
 
-    def skip_disk_syncs(connection: Any, record: Any) -> None:
+    def skip_disk_syncs(connection: sqlite3.Connection, record: object) -> None:
         connection.execute("PRAGMA synchronous=OFF")  # The file is thrown away.
 
-    def executing(connection: Any, cursor: Any, statement: str, *rest: Any) -> None:
+    def executing(connection: object, cursor: object, statement: str, *rest: object) -> None:
         on_statement(statement)
 
-    listeners: list[tuple[Any, str, Any]] = [(Engine, "do_connect", connecting)]
-    if names.settings.engine is not None:
-        listeners.append((names.settings.engine, "before_cursor_execute", executing))
-        if names.settings.engine.name == "sqlite":
-            listeners.append((names.settings.engine, "connect", skip_disk_syncs))
     with ExitStack() as stack:
-        for listener in listeners:
-            event.listen(*listener)
-            stack.callback(event.remove, *listener)
+
+        def listen(target: object, name: str, listener: Callable[..., None]) -> None:
+            event.listen(target, name, listener)
+            stack.callback(event.remove, target, name, listener)
+
+        listen(Engine, "do_connect", connecting)
+        engine = names.settings.engine
+        if engine is not None:
+            listen(engine, "before_cursor_execute", executing)
+            if engine.name == "sqlite":
+                listen(engine, "connect", skip_disk_syncs)
         yield
 
 
 def _exists(sandbox: Sandbox) -> bool:
-    state = _states.get(sandbox)
-    return state is not None and state.backend is not None and state.pid == os.getpid()
+    progress = _progress.get(sandbox)
+    return progress is not None and progress.backend is not None and progress.pid == os.getpid()
 
 
 def ensure_database(sandbox: Sandbox) -> None:
     __tracebackhide__ = True
-    state = _states.setdefault(sandbox, _State())
-    with state.lock:
-        if not state.begun:  # Our own connections come back here while it is being made.
-            state.begun = True
+    progress = _progress.setdefault(sandbox, _Progress())
+    with progress.lock:
+        if not progress.begun:  # Our own connections come back here while it is being made.
+            progress.begun = True
             try:
-                state.backend = _create(sandbox)
+                progress.backend = _create(sandbox)
             except WindtunnelError as error:
-                state.failure = str(error)
+                progress.failure = str(error)
             except BaseException:
-                state.begun = False
+                progress.begun = False
                 raise
-    if state.failure:
+    if progress.failure:
         # With no traceback, since the frames of a connection show its password.
-        pytest.fail(state.failure, pytrace=False)
+        pytest.fail(progress.failure, pytrace=False)
 
 
 def _create(sandbox: Sandbox) -> Backend:
-    backend: Backend
-    if sandbox.settings.db_url:
-        from pytest_windtunnel.sandbox.postgres import Postgres
-
-        backend = Postgres(sandbox.settings.db_url, sandbox.database_url, sandbox.home)
-    else:
-        from pytest_windtunnel.sandbox.sqlite import Sqlite
-
-        backend = Sqlite(
-            sandbox.home / "airflow.db", sandbox.run_root, kept=sandbox.settings.retention != "none"
-        )
+    backend = _backend_for(sandbox)
     sandbox.on_close(backend.close)
     backend.create()
-    if pools := {**sandbox.seeds.pools, **sandbox.settings.pools}:
+    pools = {**sandbox.seeds.pools, **sandbox.settings.pools}
+    if pools:
         _execute(sandbox, _SET_POOL, [{"name": name, "slots": slots} for name, slots in pools.items()])
     return backend
 
 
+def _backend_for(sandbox: Sandbox) -> Backend:
+    settings = sandbox.settings
+    if settings.db_url:
+        from pytest_windtunnel.sandbox.postgres import Postgres
+
+        return Postgres(settings.db_url, sandbox.database_url, sandbox.home)
+    from pytest_windtunnel.sandbox.sqlite import Sqlite
+
+    return Sqlite(sandbox.home / "airflow.db", sandbox.run_root, kept=settings.retention != "none")
+
+
 def _execute(sandbox: Sandbox, statement: str, values: Any = None) -> list[Any]:
-    """On a connection of our own, which leaves the test's session alone."""
+    """Runs SQL on a connection of our own, which leaves the test's session alone. Returns any rows."""
     from sqlalchemy import create_engine, pool, text
 
     with create_engine(sandbox.database_url, poolclass=pool.NullPool).begin() as connection:
         result = connection.execute(text(statement), values or {})
-        return result.all() if result.returns_rows else []
+        if result.returns_rows:
+            return result.all()
+    return []
 
 
 def stored_pools(sandbox: Sandbox) -> dict[str, int]:
-    return dict(_execute(sandbox, "SELECT pool, slots FROM slot_pool")) if _exists(sandbox) else {}
+    if not _exists(sandbox):
+        return {}
+    return dict(_execute(sandbox, "SELECT pool, slots FROM slot_pool"))
 
 
 @contextmanager
@@ -186,7 +205,7 @@ def undone_afterwards(sandbox: Sandbox) -> Iterator[None]:
     """Put every table back as it was, whoever wrote to it meanwhile: fixture, test or task."""
     __tracebackhide__ = True
     ensure_database(sandbox)
-    backend = _states[sandbox].backend
+    backend = _progress[sandbox].backend
     assert backend is not None
     snapshot = backend.snapshot()
     try:

@@ -35,10 +35,16 @@ def is_run_directory(name: str) -> bool:
 
 
 def _file_system(path: Path) -> str:
+    """The type of the innermost mount that holds the path."""
     import psutil
 
-    mounts = [m for m in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(m.mountpoint)]
-    return max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    resolved = path.resolve()
+    mounts = [
+        mount for mount in psutil.disk_partitions(all=True) if resolved.is_relative_to(mount.mountpoint)
+    ]
+    if not mounts:
+        return ""
+    return max(mounts, key=lambda mount: len(mount.mountpoint)).fstype
 
 
 def remove(directory: Path) -> None:
@@ -46,10 +52,10 @@ def remove(directory: Path) -> None:
 
 
 def keep(directory: Path, count: int) -> None:
-    """Only marked directories are ever pruned, so a run still in progress is safe."""
+    """Marks the directory as kept, and removes all but the newest `count` that are. A run in progress has no mark."""
     (directory / _KEPT).touch()
-    marks = [
-        mark for mark in directory.parent.glob(f"{PREFIX}*/{_KEPT}") if mark.stat().st_uid == os.getuid()
-    ]
-    for mark in sorted(marks, key=lambda mark: mark.stat().st_mtime_ns, reverse=True)[count:]:
+    marks = directory.parent.glob(f"{PREFIX}*/{_KEPT}")
+    own_marks = [mark for mark in marks if mark.stat().st_uid == os.getuid()]
+    own_marks.sort(key=lambda mark: mark.stat().st_mtime_ns, reverse=True)
+    for mark in own_marks[count:]:
         remove(mark.parent)

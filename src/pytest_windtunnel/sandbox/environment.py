@@ -53,6 +53,7 @@ _GUARDED = (
 )
 # Ignored when they come from the team's environment or file, but `airflow_config` may set them.
 _OUTBOUND = ("*.statsd_*", "*.otel_*", "sentry.*", "lineage.backend", "smtp.*", "email.email_backend")
+# The options of Airflow for which this plugin has a key of its own.
 _OWN_KEYS = {
     ("core", "dags_folder"): "airflow_dags_folder",
     ("core", "plugins_folder"): "airflow_plugins_folder",
@@ -60,6 +61,8 @@ _OWN_KEYS = {
     ("secrets", "backend"): "airflow_secrets_backend",
     ("secrets", "backend_kwargs"): "airflow_secrets_backend_kwargs",
     ("database", "sql_alchemy_conn"): "airflow_db_url",
+    ("core", "executor"): "airflow_executor",
+    ("core", "dagbag_import_timeout"): "airflow_dag_parse_timeout",
 }
 _LOCAL_BUNDLE = "airflow.dag_processing.bundles.local.LocalDagBundle"
 # New on every run, and of no consequence to a verdict.
@@ -86,33 +89,45 @@ def is_guarded(section: str, key: str) -> bool:
 
 def reaches_outside(variable: str) -> bool:
     """Whether an inherited environment variable must be hidden from Airflow."""
+    if not variable.startswith("AIRFLOW__"):
+        return False
     section, _, key = variable.removeprefix("AIRFLOW__").rpartition("__")
-    return variable.startswith("AIRFLOW__") and is_guarded(section, key)
+    return is_guarded(section, key)
 
 
 def chosen_options(settings: Settings) -> dict[str, str]:
     """The environment variables for what the pytest options ask of Airflow."""
-    named = {
-        ("core", "executor"): ("airflow_executor", settings.executor),
-        ("core", "xcom_backend"): ("airflow_xcom_backend", settings.xcom_backend),
-        ("secrets", "backend"): ("airflow_secrets_backend", settings.secrets_backend),
-        ("secrets", "backend_kwargs"): ("airflow_secrets_backend_kwargs", settings.secrets_backend_kwargs),
-        ("core", "dagbag_import_timeout"): (
-            "airflow_dag_parse_timeout",
-            str(settings.parse_timeout) if "parse_timeout" in settings.given else None,
-        ),
-    }
+    by_own_keys = _set_by_own_keys(settings)
     for option in settings.airflow_config:
+        name = ".".join(option)
         if _matches(*option, _GUARDED):
-            advice = f"use {_OWN_KEYS[option]}" if option in _OWN_KEYS else "remove the line"
-            raise pytest.UsageError(f"airflow_config: the sandbox owns {'.'.join(option)}; {advice}")
-        if option in named and named[option][1]:
-            raise pytest.UsageError(f"airflow_config: {named[option][0]} sets {'.'.join(option)} already")
-    options = {**settings.airflow_config, **{option: value for option, (_, value) in named.items() if value}}
-    return {variable_name(*option): value for option, value in options.items()}
+            raise pytest.UsageError(f"airflow_config: the sandbox owns {name}; {_advice_on(option)}")
+        if option in by_own_keys:
+            raise pytest.UsageError(f"airflow_config: {_OWN_KEYS[option]} sets {name} already")
+    options = {**settings.airflow_config, **by_own_keys}
+    return {variable_name(section, key): value for (section, key), value in options.items()}
+
+
+def _set_by_own_keys(settings: Settings) -> dict[tuple[str, str], str]:
+    values = {
+        ("core", "executor"): settings.executor,
+        ("core", "xcom_backend"): settings.xcom_backend,
+        ("secrets", "backend"): settings.secrets_backend,
+        ("secrets", "backend_kwargs"): settings.secrets_backend_kwargs,
+    }
+    if "parse_timeout" in settings.given:
+        values["core", "dagbag_import_timeout"] = str(settings.parse_timeout)
+    return {option: value for option, value in values.items() if value}
+
+
+def _advice_on(guarded: tuple[str, str]) -> str:
+    if guarded in _OWN_KEYS:
+        return f"use {_OWN_KEYS[guarded]}"
+    return "remove the line"
 
 
 def fixed_options(home: Path, dags: Path, plugins: Path, database_url: str) -> dict[str, str]:
+    """The environment variables that point Airflow at the sandbox."""
     return {
         "AIRFLOW_HOME": str(home),
         "AIRFLOW_CONFIG": str(home / "airflow.cfg"),
@@ -193,22 +208,32 @@ def _names_of(bundle: dict[str, Any]) -> set[str]:
 
 
 def random_options() -> dict[str, str]:
-    return {
-        variable_name(*option): base64.urlsafe_b64encode(os.urandom(32)).decode() for option in RANDOM_OPTIONS
-    }
+    """A new key for each option that needs one."""
+    options = {}
+    for section, key in RANDOM_OPTIONS:
+        options[variable_name(section, key)] = base64.urlsafe_b64encode(os.urandom(32)).decode()
+    return options
 
 
 def parse_config(path: Path | None) -> configparser.RawConfigParser:
     parser = configparser.RawConfigParser(default_section="", strict=False)
+    if not path:
+        return parser
     try:
-        parser.read_string(path.read_text(encoding="utf-8-sig") if path else "")
+        parser.read_string(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError) as error:
         raise pytest.UsageError(f"{path} cannot be read: {error}") from None
     except configparser.ParsingError as error:
         # The library's own message quotes the line, which may hold a password.
-        line = getattr(error, "lineno", None) or error.errors[0][0]
-        raise pytest.UsageError(f"{path}:{line}: expected `[section]` or `key = value`") from None
+        raise pytest.UsageError(f"{path}:{_line_of(error)}: expected `[section]` or `key = value`") from None
     return parser
+
+
+def _line_of(error: configparser.ParsingError) -> int:
+    if isinstance(error, configparser.MissingSectionHeaderError):
+        return error.lineno
+    line, _ = error.errors[0]
+    return line
 
 
 def without_guarded(team: configparser.RawConfigParser) -> configparser.RawConfigParser:

@@ -24,7 +24,11 @@ sys.modules[__name__] = importlib.import_module({module!r})
 
 
 class Sandbox:
-    """Opens by exporting its options, is furnished with copies of the team's folders, and undoes both on closing."""
+    """A throwaway Airflow home.
+
+    `open` fills it with copies of the team's folders, and points the environment at it. `guard` does that again
+    after a conftest may have changed the environment. `close` undoes all that was done for it.
+    """
 
     def __init__(
         self, settings: Settings, home: Path, run_root: Path, database_url: str, imported: Mapping[str, str]
@@ -38,6 +42,7 @@ class Sandbox:
         self.seeds = read_seeds(settings, self.lookups)
         self.copies = Copies(home)
         self._imported = imported
+        self._shim_folder = home / "local-settings"
         # The environment as the team and its conftests have set it.
         self._theirs = dict(os.environ)
         # The value that each variable had before we changed it; None if it had none.
@@ -54,8 +59,11 @@ class Sandbox:
 
     @property
     def _dags(self) -> Path | None:
-        # The catalog checks the folder that it is given, never whatever this machine's home holds.
-        return None if self.settings.smoke and not self.settings.dag_folder else self.layout.dags
+        """The team's folder that the home's `dags` is a copy of."""
+        if self.settings.smoke and not self.settings.dag_folder:
+            # The catalog checks the folder that it is given, never whatever this machine's home holds.
+            return None
+        return self.layout.dags
 
     def open(self) -> None:
         self.on_close(lambda: set_environment(self.replaced))
@@ -74,9 +82,9 @@ class Sandbox:
 
     def guard(self) -> None:
         """Point Airflow here. Runs again before Airflow loads, since a conftest may have pointed it away."""
-        self._theirs |= {
-            name: value for name, value in os.environ.items() if value != self._exported.get(name)
-        }
+        for name, value in os.environ.items():
+            if value != self._exported.get(name):
+                self._theirs[name] = value
         self.layout = find_layout(self.settings, {**self._theirs, **self._imported})
         self._team_config = environment.parse_config(self.layout.airflow_cfg)
         self._config = environment.without_guarded(self._team_config)
@@ -84,19 +92,26 @@ class Sandbox:
         self.export_options()
 
     def export_options(self) -> None:
-        # A test that takes Airflow's folder for the one that its own settings name may empty it.
-        dags, plugins = self._folders(copied=self.layout.displaced)
-        self._export(
-            {name: self._chosen.get(name) for name in os.environ if environment.reaches_outside(name)}
-            | self._random
-            | environment.fixed_options(self.home, dags, plugins, self.database_url)
-            | environment.user_name()
-            | environment.importer_options(
-                self._teams_option("dag_processor", "dag_bundle_config_list"),
-                self._teams_option("dag_processor", "dag_importer_configs"),
-                self.dag_folder,
-            )
-        )
+        """Hides the team's options that reach their services, and sets the sandbox's own."""
+        options: dict[str, str | None] = {}
+        for name in os.environ:
+            if environment.reaches_outside(name):
+                options[name] = self._chosen.get(name)
+        dags = self._folder_for_tests("dags", self.layout.dags)
+        plugins = self._folder_for_tests("plugins", self.layout.plugins)
+        bundles = self._teams_option("dag_processor", "dag_bundle_config_list")
+        importers = self._teams_option("dag_processor", "dag_importer_configs")
+        options.update(self._random)
+        options.update(environment.fixed_options(self.home, dags, plugins, self.database_url))
+        options.update(environment.user_name())
+        options.update(environment.importer_options(bundles, importers, self.dag_folder))
+        self._export(options)
+
+    def _folder_for_tests(self, name: str, teams: Path | None) -> Path:
+        """The team's folder, or its copy where a test may take it for the scratch folder that its settings name."""
+        if teams and name not in self.layout.displaced:
+            return teams
+        return self.home / name
 
     def _teams_option(self, section: str, key: str) -> str | None:
         """An Airflow option as the team set it, also where the sandbox hides it from Airflow."""
@@ -108,27 +123,21 @@ class Sandbox:
         )
 
     def parsing_options(self) -> dict[str, str]:
-        """What differs for a process that runs no test: it reads the team's folders, which findings name."""
-        dags, plugins = self._folders(copied=frozenset())
-        return {
-            "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
-            "AIRFLOW__CORE__PLUGINS_FOLDER": str(plugins),
+        """The variables that differ for a parse. It reads the team's own folders, so that findings name those."""
+        options = {
+            "AIRFLOW__CORE__DAGS_FOLDER": str(self.layout.dags or self.home / "dags"),
+            "AIRFLOW__CORE__PLUGINS_FOLDER": str(self.layout.plugins or self.home / "plugins"),
             # No task runs there, so its listener sends nothing. It still changes which Dags Airflow accepts.
             "AIRFLOW__OPENLINEAGE__DISABLED": self._teams_option("openlineage", "disabled") or "False",
             "OPENLINEAGE_DISABLED": self._theirs.get("OPENLINEAGE_DISABLED", "false"),
-        } | environment.bundle_options(
-            self._teams_option("dag_processor", "dag_bundle_config_list"), self.dag_folder
-        )
-
-    def _folders(self, copied: frozenset[str]) -> list[Path]:
-        found = {"dags": self.layout.dags, "plugins": self.layout.plugins}
-        return [path if path and name not in copied else self.home / name for name, path in found.items()]
+        }
+        bundles = self._teams_option("dag_processor", "dag_bundle_config_list")
+        return options | environment.bundle_options(bundles, self.dag_folder)
 
     def option(self, section: str, key: str) -> str | None:
         """What the team set an Airflow option to, for callers that must not import Airflow."""
-        return os.environ.get(environment.variable_name(section, key)) or self._config.get(
-            section, key, fallback=None
-        )
+        name = environment.variable_name(section, key)
+        return os.environ.get(name) or self._config.get(section, key, fallback=None)
 
     def project_paths(self) -> list[str]:
         """What production appends to `sys.path` before it reads the local settings."""
@@ -136,17 +145,25 @@ class Sandbox:
 
     def import_path(self, path: list[str]) -> list[str]:
         """`path` as it must be when Airflow loads."""
-        shim = [str(self.home / "local-settings")] if self.settings.local_settings else []
-        return list(dict.fromkeys([*shim, *path, *self.project_paths()]))
+        folders = [*path, *self.project_paths()]
+        if self.settings.local_settings:
+            folders.insert(0, str(self._shim_folder))
+        return list(dict.fromkeys(folders))
 
     def extend_import_path(self) -> None:
         """Let this process import what a Dag file can."""
         copy = str(self.home / "dags")
-        path = dict.fromkeys([*self.import_path(sys.path), str(self.layout.dags or copy)])
-        # Airflow 2 has appended its Dag folder, and an import should find the team's file before a copy.
-        sys.path[:] = sorted(path, key=lambda folder: folder == copy)
+        path = self.import_path(sys.path)
+        dags = str(self.layout.dags or copy)
+        if dags not in path:
+            path.append(dags)
+        if copy in path:
+            # Airflow 2 has appended its Dag folder, and an import should find the team's file before a copy.
+            path.remove(copy)
+            path.append(copy)
+        sys.path[:] = path
 
-    def _export(self, values: dict[str, str] | dict[str, str | None]) -> None:
+    def _export(self, values: Mapping[str, str | None]) -> None:
         for name, value in values.items():
             self.replaced.setdefault(name, os.environ.get(name))
             if value is not None:
@@ -154,17 +171,21 @@ class Sandbox:
         set_environment(values)
 
     def _furnish(self) -> None:
-        self.copies.make({name: getattr(self.layout, name) for name in FOLDERS} | {"dags": self._dags})
+        originals = {name: getattr(self.layout, name) for name in FOLDERS}
+        originals["dags"] = self._dags
+        self.copies.make(originals)
         # With a file in place, Airflow does not spend a second on writing its default one.
         with (self.home / "airflow.cfg").open("w") as file:
             self._config.write(file)
         if self.settings.local_settings not in (None, "airflow_local_settings"):
-            (self.home / "local-settings").mkdir(exist_ok=True)
+            # Airflow knows local settings by one name only, so a module of that name hands on the team's.
+            self._shim_folder.mkdir(exist_ok=True)
             shim = _LOCAL_SETTINGS.format(module=self.settings.local_settings)
-            (self.home / "local-settings" / "airflow_local_settings.py").write_text(shim, encoding="utf-8")
+            (self._shim_folder / "airflow_local_settings.py").write_text(shim, encoding="utf-8")
 
 
-def set_environment(values: dict[str, str] | dict[str, str | None]) -> None:
+def set_environment(values: Mapping[str, str | None]) -> None:
+    """None removes a variable."""
     for name, value in values.items():
         if value is None:
             os.environ.pop(name, None)

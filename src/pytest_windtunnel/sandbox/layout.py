@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from configparser import RawConfigParser
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from string import Template
 
@@ -16,6 +18,8 @@ from pytest_windtunnel.settings import Settings
 
 @dataclass(frozen=True)
 class Layout:
+    """Where the team's folders and settings are. None stands for one that they do not have."""
+
     dags: Path | None
     plugins: Path | None
     config: Path | None
@@ -27,52 +31,98 @@ class Layout:
 
 def bundle_root(folder: Path) -> Path:
     """The folder that production puts on `sys.path`, when `folder` may be a single file."""
-    return folder.parent if folder.is_file() else folder
+    if folder.is_file():
+        return folder.parent
+    return folder
 
 
 def find_layout(settings: Settings, environ: Mapping[str, str]) -> Layout:
-    def path(text: str | None) -> Path | None:
-        expanded = Template(text or "").safe_substitute(environ)
-        return Path(os.path.abspath(os.path.expanduser(expanded))) if text else None
-
     folder = settings.dag_folder or settings.collect_folder
-    # With a Dag folder given, a verdict must not depend on a ~/airflow that nobody named.
-    home = path(environ.get("AIRFLOW_HOME") or (None if folder else "~/airflow"))
-    project = bundle_root(folder).parent if folder else home
-    named_cfg = path(environ.get("AIRFLOW_CONFIG"))
-    if named_cfg and not named_cfg.is_file() and settings.given:
-        raise pytest.UsageError(f"AIRFLOW_CONFIG names {named_cfg}, which is not a file")
-    airflow_cfg = _first(named_cfg, *(at / "airflow.cfg" for at in (project, home) if at))
-    own_config = parse_config(_first(named_cfg, home and home / "airflow.cfg"))
+    own = _OwnAirflow(environ, has_dag_folder=bool(folder))
+    if own.named_cfg and not own.named_cfg.is_file() and settings.given:
+        raise pytest.UsageError(f"AIRFLOW_CONFIG names {own.named_cfg}, which is not a file")
 
-    def without_us(name: str) -> Path | None:
-        option = "core", f"{name}_folder"
-        named = environ.get(variable_name(*option)) or own_config.get(*option, fallback=None)
-        return path(named) or (home and home / name)
-
-    def beside(name: str) -> Path | None:
-        return project / name if project and (project / name).is_dir() else None
-
+    dags: Path | None
+    project: Path | None
     if folder:
-        dags: Path | None = bundle_root(folder)
-        plugins = _first(beside("plugins"), path(environ.get("AIRFLOW__CORE__PLUGINS_FOLDER")))
+        dags = bundle_root(folder)
+        project = dags.parent
+        plugins = _first_existing(
+            _subfolder(project, "plugins"), own.path_in("AIRFLOW__CORE__PLUGINS_FOLDER")
+        )
     else:
         # A team's own `DagBag()` test must go on seeing their Dags, or it would pass on nothing.
-        dags, plugins = _first(without_us("dags")), _first(without_us("plugins"))
-    found = {"dags": dags, "plugins": settings.plugins_folder or plugins}
+        dags = _first_existing(own.folder("dags"))
+        project = own.home
+        plugins = _first_existing(own.folder("plugins"))
+    plugins = settings.plugins_folder or plugins
+
+    found = {"dags": dags, "plugins": plugins}
     return Layout(
         dags=dags,
-        plugins=found["plugins"],
-        config=beside("config"),
-        include=beside("include"),
-        airflow_cfg=airflow_cfg,
-        displaced=frozenset(
-            name
-            for name, ours in found.items()
-            if ours and (theirs := without_us(name)) and theirs.resolve() != ours.resolve()
-        ),
+        plugins=plugins,
+        config=_subfolder(project, "config"),
+        include=_subfolder(project, "include"),
+        airflow_cfg=_first_existing(own.named_cfg, _cfg_in(project), _cfg_in(own.home)),
+        displaced=frozenset(name for name in found if _are_different(found[name], own.folder(name))),
     )
 
 
-def _first(*candidates: Path | None) -> Path | None:
-    return next((path for path in candidates if path and os.path.exists(path)), None)
+class _OwnAirflow:
+    """Where the team's Airflow would look for its parts without this plugin."""
+
+    def __init__(self, environ: Mapping[str, str], *, has_dag_folder: bool) -> None:
+        self._environ = environ
+        self.home = self.path_in("AIRFLOW_HOME")
+        # With a Dag folder given, a verdict must not depend on a ~/airflow that nobody named.
+        if not self.home and not has_dag_folder:
+            self.home = self._expanded("~/airflow")
+        self.named_cfg = self.path_in("AIRFLOW_CONFIG")
+
+    def path_in(self, variable: str) -> Path | None:
+        return self._expanded(self._environ.get(variable))
+
+    def folder(self, name: str) -> Path | None:
+        """Its "dags" or "plugins" folder."""
+        key = f"{name}_folder"
+        named = self.path_in(variable_name("core", key)) or self._expanded(
+            self._config.get("core", key, fallback=None)
+        )
+        if named or not self.home:
+            return named
+        return self.home / name
+
+    @cached_property
+    def _config(self) -> RawConfigParser:
+        return parse_config(_first_existing(self.named_cfg, _cfg_in(self.home)))
+
+    def _expanded(self, text: str | None) -> Path | None:
+        if not text:
+            return None
+        text = Template(text).safe_substitute(self._environ)
+        return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _cfg_in(folder: Path | None) -> Path | None:
+    if not folder:
+        return None
+    return folder / "airflow.cfg"
+
+
+def _subfolder(parent: Path | None, name: str) -> Path | None:
+    if parent and (parent / name).is_dir():
+        return parent / name
+    return None
+
+
+def _first_existing(*candidates: Path | None) -> Path | None:
+    for path in candidates:
+        if path and os.path.exists(path):
+            return path
+    return None
+
+
+def _are_different(first: Path | None, second: Path | None) -> bool:
+    if not first or not second:
+        return False
+    return first.resolve() != second.resolve()

@@ -6,7 +6,9 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -55,8 +57,11 @@ class Lifecycle:
 
     @property
     def kept_directory(self) -> Path | None:
+        """The run's directory, if this process made it and is to leave it behind."""
         policy = self.settings.retention
-        return self._own_directory if policy == "all" or (policy == "failed" and self.failed) else None
+        if policy == "all" or (policy == "failed" and self.failed):
+            return self._own_directory
+        return None
 
     def sandbox(self) -> Sandbox:
         if self.opened is None:
@@ -69,44 +74,51 @@ class Lifecycle:
 
     def _open(self) -> Sandbox:
         self._refuse_if_unsafe()
-        import tempfile
+        if "airflow" in sys.modules:
+            return self._open_around_airflow()
+        return self._open_ahead_of_airflow()
 
-        from pytest_windtunnel.sandbox import database, environment, rehoming
-        from pytest_windtunnel.sandbox.home import Sandbox
-
-        is_imported = "airflow" in sys.modules
-        locations = rehoming.locations() if is_imported else {}
-        handlers = rehoming.log_handlers() if is_imported else set()
-        home = root = self.run_root
-        if root != self._own_directory:
-            home = Path(tempfile.mkdtemp(prefix=f"{os.environ.get('PYTEST_XDIST_WORKER')}-", dir=root))
-        sandbox = Sandbox(self.settings, home, root, database.database_url(self.settings, home), locations)
-
-        def before_airflow() -> None:
-            sandbox.guard()
-            sys.path[:] = sandbox.import_path(sys.path)
-
-        def after_airflow() -> None:
-            sandbox.extend_import_path()
-            database.on_airflow_import(sandbox)
-
-        try:
+    def _open_ahead_of_airflow(self) -> Sandbox:
+        sandbox = self._new_sandbox({})
+        before = partial(_before_airflow, sandbox)
+        after = partial(_after_airflow, sandbox)
+        with _closed_on_error(sandbox):
             sandbox.open()
-            if is_imported:
-                from pytest_windtunnel.sandbox.leftovers import refuse_leftovers
-
-                rehoming.move(environment.is_guarded, handlers)
-                refuse_leftovers(home, sandbox.database_url)
-                after_airflow()
-            else:
-                sandbox.on_close(ImportWatch("airflow", before=before_airflow, after=after_airflow).cancel)
-        except BaseException:
-            sandbox.close()
-            raise
+            sandbox.on_close(ImportWatch("airflow", before=before, after=after).cancel)
         return sandbox
 
+    def _open_around_airflow(self) -> Sandbox:
+        """Opens the sandbox, and moves the Airflow that is already imported into it."""
+        from pytest_windtunnel.sandbox import environment, rehoming
+        from pytest_windtunnel.sandbox.leftovers import refuse_leftovers
+
+        old_handlers = rehoming.log_handlers()
+        sandbox = self._new_sandbox(rehoming.locations())
+        with _closed_on_error(sandbox):
+            sandbox.open()
+            rehoming.move(environment.is_guarded, old_handlers)
+            refuse_leftovers(sandbox.home, sandbox.database_url)
+            _after_airflow(sandbox)
+        return sandbox
+
+    def _new_sandbox(self, imported: Mapping[str, str]) -> Sandbox:
+        import tempfile
+
+        from pytest_windtunnel.sandbox.database import database_url
+        from pytest_windtunnel.sandbox.home import Sandbox
+
+        home = self.run_root
+        if self.run_root != self._own_directory:
+            # Each of xdist's workers has a home of its own in the controller's directory.
+            worker = os.environ.get("PYTEST_XDIST_WORKER")
+            home = Path(tempfile.mkdtemp(prefix=f"{worker}-", dir=self.run_root))
+        return Sandbox(self.settings, home, self.run_root, database_url(self.settings, home), imported)
+
     def hand_over(self) -> None:
-        replaced = self.opened.replaced if self.opened else {}
+        """Tells xdist's local workers the run's directory, and the environment as it was before the sandbox."""
+        replaced = {}
+        if self.opened:
+            replaced = self.opened.replaced
         os.environ[_HANDOVER] = json.dumps({"root": str(self.run_root), "environ": replaced})
 
     def join(self, run_root: Path) -> None:
@@ -118,6 +130,7 @@ class Lifecycle:
 
     def close(self) -> None:
         if os.getpid() != self._pid:
+            # This is a fork, and the sandbox is still its parent's.
             return
         os.environ.pop(_HANDOVER, None)
         try:
@@ -127,16 +140,18 @@ class Lifecycle:
             self.dispose_of_directory()
 
     def dispose_of_directory(self) -> None:
-        if self._own_directory:
-            from pytest_windtunnel.sandbox import directory
+        if not self._own_directory:
+            return
+        from pytest_windtunnel.sandbox import directory
 
-            if self.kept_directory:
-                directory.keep(self._own_directory, self.settings.retention_count)
-            else:
-                directory.remove(self._own_directory)
+        if self.kept_directory:
+            directory.keep(self._own_directory, self.settings.retention_count)
+        else:
+            directory.remove(self._own_directory)
 
     def _take_handover(self) -> None:
-        if text := os.environ.pop(_HANDOVER, None):
+        text = os.environ.pop(_HANDOVER, None)
+        if text:
             from pytest_windtunnel.sandbox.home import set_environment
 
             handover = json.loads(text)
@@ -147,8 +162,9 @@ class Lifecycle:
         from pytest_windtunnel.compat.version import AIRFLOW, OLDEST, VERSION
 
         if AIRFLOW < OLDEST:
+            oldest = ".".join(map(str, OLDEST))
             raise pytest.UsageError(
-                f"pytest-windtunnel needs Airflow {OLDEST[0]}.{OLDEST[1]} or later, and {VERSION} is installed."
+                f"pytest-windtunnel needs Airflow {oldest} or later, and {VERSION} is installed."
             )
         # Options such as the local settings act only while Airflow loads.
         if self.settings.given and "airflow" in sys.modules:
@@ -158,15 +174,38 @@ class Lifecycle:
             )
 
 
+def _before_airflow(sandbox: Sandbox) -> None:
+    sandbox.guard()
+    sys.path[:] = sandbox.import_path(sys.path)
+
+
+def _after_airflow(sandbox: Sandbox) -> None:
+    from pytest_windtunnel.sandbox import database
+
+    sandbox.extend_import_path()
+    database.on_airflow_import(sandbox)
+
+
+@contextmanager
+def _closed_on_error(sandbox: Sandbox) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        sandbox.close()
+        raise
+
+
 _LIFECYCLE = pytest.StashKey[Lifecycle]()
 
 
 def begin(config: pytest.Config, settings: Settings, on_open: Callable[[Sandbox], None]) -> None:
-    lifecycle = config.stash[_LIFECYCLE] = Lifecycle(settings, on_open)
+    lifecycle = Lifecycle(settings, on_open)
+    config.stash[_LIFECYCLE] = lifecycle
     config.add_cleanup(lifecycle.close)
     if settings.given:
-        option = OPTIONS[next(name for name in OPTIONS if name in settings.given)]
-        lifecycle.reason = f"{' or '.join(filter(None, (option.key, option.flag)))} is set"
+        option = next(OPTIONS[name] for name in OPTIONS if name in settings.given)
+        spellings = [spelling for spelling in (option.key, option.flag) if spelling]
+        lifecycle.reason = f"{' or '.join(spellings)} is set"
         lifecycle.sandbox()
 
 

@@ -8,24 +8,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import pytest
 from sqlalchemy import create_engine, exc, text
-from sqlalchemy.engine import make_url
+from sqlalchemy.engine import URL, Connection, make_url
 from sqlalchemy.pool import NullPool
 
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.sandbox.schema import create_tables
 
+_CONNECT_SECONDS = 10
 _TABLES = (
     "SELECT format('%I.%I', schemaname, tablename) FROM pg_tables "
     "WHERE schemaname NOT IN ('pg_catalog', 'information_schema')"
 )
 
 
-def _server_url(given: str) -> Any:
+def _server_url(given: str) -> URL:
+    """The user's URL, with a driver that is installed."""
     __tracebackhide__ = True
     try:
         url = make_url(given)
@@ -37,14 +38,22 @@ def _server_url(given: str) -> Any:
             "airflow_db_url: expected postgresql://user:password@host:port/database, "
             "with special characters percent-encoded. Leave it out to use SQLite."
         )
-    named = url.drivername.partition("+")[2]
-    driver = next((name for name in ([named] if named else ["psycopg2", "psycopg"]) if find_spec(name)), None)
+    driver = _installed_driver(url)
     # Airflow 3 also makes an async engine, as it is imported.
     if driver is None or (AIRFLOW >= (3, 0) and not find_spec("asyncpg")):
         raise pytest.UsageError(
             "airflow_db_url: Airflow's Postgres drivers are missing; install apache-airflow-providers-postgres."
         )
     return url.set(drivername=f"postgresql+{driver}")
+
+
+def _installed_driver(url: URL) -> str | None:
+    """The driver that the URL names, or else the first of the usual two."""
+    candidates = ["psycopg2", "psycopg"]
+    named = url.drivername.partition("+")[2]
+    if named:
+        candidates = [named]
+    return next(filter(find_spec, candidates), None)
 
 
 def own_url(given: str, home: Path) -> str:
@@ -57,6 +66,8 @@ def own_url(given: str, home: Path) -> str:
 
 
 class Postgres:
+    """`create` makes the database, and `close` drops it. The one that the user's URL names is never changed."""
+
     def __init__(self, given: str, own: str, scratch: Path) -> None:
         self._server = _server_url(given)
         self._own = make_url(own)
@@ -69,9 +80,12 @@ class Postgres:
         return self._server.password or self._server.query.get("password")
 
     @contextmanager
-    def _on_server(self, doing: str) -> Iterator[Any]:
+    def _on_server(self, doing: str) -> Iterator[Connection]:
+        """A connection by the user's URL. An error says what could not be done, and never shows the password."""
         __tracebackhide__ = True
-        patience = {} if "connect_timeout" in self._server.query else {"connect_timeout": 10}
+        patience = {}
+        if "connect_timeout" not in self._server.query:
+            patience["connect_timeout"] = _CONNECT_SECONDS
         engine = create_engine(
             self._server, poolclass=NullPool, isolation_level="AUTOCOMMIT", connect_args=patience
         )
@@ -80,7 +94,8 @@ class Postgres:
                 yield connection
         except exc.DBAPIError as error:
             reason = " ".join(str(error.orig).split())
-            reason = reason.replace(self._password, "***") if self._password else reason
+            if self._password:
+                reason = reason.replace(self._password, "***")
             place = f"{self._server.host or 'localhost'}:{self._server.port or 5432}"
             message = f"airflow_db_url: cannot {doing} on the Postgres server at {place}: {reason}"
             raise WindtunnelError(message) from None
@@ -103,11 +118,11 @@ class Postgres:
 
     def restore(self, snapshot: dict[str, str]) -> None:
         deletes = [f"DELETE FROM {table}" for table in self.snapshot()]
-        inserts = [
-            f"INSERT INTO {table} SELECT * FROM unnest(CAST(:rows{number} AS {table}[]))"
-            for number, table in enumerate(snapshot)
-        ]
-        rows = {f"rows{number}": value for number, value in enumerate(snapshot.values())}
+        inserts = []
+        rows = {}
+        for number, table in enumerate(snapshot):
+            inserts.append(f"INSERT INTO {table} SELECT * FROM unnest(CAST(:rows{number} AS {table}[]))")
+            rows[f"rows{number}"] = snapshot[table]
         with self._engine.begin() as connection:
             connection.execute(text("SET LOCAL lock_timeout = '5s'"))
             for statements in filter(None, (deletes, inserts)):

@@ -27,27 +27,45 @@ _OPTIONS = (
 
 def environment() -> dict[str, str]:
     """The user's options that matter, as variables for a process that has no others."""
-    values = {(section, key): names.conf.get(section, key, fallback="") for section, key in _OPTIONS}
-    return {f"AIRFLOW__{s}__{k}".upper(): value for (s, k), value in values.items() if value}
+    variables = {}
+    for section, key in _OPTIONS:
+        value = names.conf.get(section, key, fallback="")
+        if value:
+            variables[f"AIRFLOW__{section}__{key}".upper()] = value
+    return variables
 
 
 def ingredients() -> list[str]:
     """Everything that decides what a new database holds."""
-    # Providers bring tables of their own. Folder names are far quicker to read than metadata.
-    packages = {p.name for entry in sys.path for p in Path(entry).glob("apache_airflow*-info")}
     migrations = Path(names.package.__file__).parent.glob("migrations/versions/*.py")
-    found = [names.package.__version__, sqlalchemy.__version__, *sorted(packages)]
+    found = [names.package.__version__, sqlalchemy.__version__, *_airflow_distributions()]
     found += sorted(path.name for path in migrations)
     found += [f"{name}={value}" for name, value in environment().items()]
-    for manager in names.conf.get("database", "external_db_managers", fallback="").split(","):
-        if manager.strip() and not manager.strip().startswith("airflow."):
-            spec = importlib.util.find_spec(manager.strip().rpartition(".")[0])
-            found.append(Path(spec.origin).read_text("utf-8") if spec and spec.origin else "")
+    managers = names.conf.get("database", "external_db_managers", fallback="")
+    for manager in map(str.strip, managers.split(",")):
+        if manager and not manager.startswith("airflow."):
+            found.append(_source_of_class(manager))
     return found
 
 
+def _airflow_distributions() -> list[str]:
+    """Providers bring tables of their own. The names of folders are far quicker to read than metadata."""
+    found: set[str] = set()
+    for entry in sys.path:
+        found.update(path.name for path in Path(entry).glob("apache_airflow*-info"))
+    return sorted(found)
+
+
+def _source_of_class(dotted: str) -> str:
+    """The text of the module that a class is in."""
+    spec = importlib.util.find_spec(dotted.rpartition(".")[0])
+    if not spec or not spec.origin:
+        return ""
+    return Path(spec.origin).read_text("utf-8")
+
+
 def create_tables(url: str, scratch: Path, secret: str | None = None) -> None:
-    """In another process, which sees only the options that the template is keyed by.
+    """Creates the tables in another process, which sees only the options that the template is keyed by.
 
     Creating them here would also reconfigure logging and set alarms in the middle of a test.
     """
@@ -72,11 +90,16 @@ def create_tables(url: str, scratch: Path, secret: str | None = None) -> None:
             errors="replace",
         )
     if finished.returncode:
-        output = "\n".join((finished.stdout + finished.stderr).splitlines()[-15:]).replace(url, "***")
-        output = output.replace(secret, "***") if secret else output
+        last_lines = (finished.stdout + finished.stderr).splitlines()[-15:]
+        output = "\n".join(last_lines).replace(url, "***")
+        if secret:
+            output = output.replace(secret, "***")
         raise WindtunnelError(f"Airflow could not create its tables:\n{output}")
 
 
 if __name__ == "__main__":
     # As `airflow db migrate`, which adds no sample Connections.
-    names.initdb(**({} if AIRFLOW >= (3, 0) else {"load_connections": False}))
+    if AIRFLOW >= (3, 0):
+        names.initdb()
+    else:
+        names.initdb(load_connections=False)

@@ -17,6 +17,8 @@ CONNECTION_FIELDS = ("conn_type", "host", "schema", "login", "password", "port",
 
 
 class Secret(NamedTuple):
+    """A Variable or a Connection that was seeded or looked up."""
+
     # "variable" or "connection".
     kind: str
     key: str
@@ -42,7 +44,10 @@ class LookupLog:
         if value is None:
             self.missing[kind, str(key)] = None
             return
-        text = json.dumps(dict(value), default=str) if isinstance(value, Mapping) else str(value)
+        if isinstance(value, Mapping):
+            text = json.dumps(dict(value), default=str)
+        else:
+            text = str(value)
         files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
         self.found.setdefault(Secret(kind, str(key), text), set()).update(files)
 
@@ -60,16 +65,26 @@ def answering_from(
     `has_rows` saves creating a database only to find it empty.
     """
 
-    def get_variable(stored: Any, self: Any, key: str, *args: Any, **kwargs: Any) -> str | None:
+    def get_variable(
+        stored: Callable[..., Any], backend: object, key: str, *args: object, **kwargs: object
+    ) -> str | None:
         __tracebackhide__ = True
-        value = stored(self, key, *args, **kwargs) if has_rows() else None
-        return variables.get(key) if value is None else value
+        if has_rows():
+            value = stored(backend, key, *args, **kwargs)
+            if value is not None:
+                return value
+        return variables.get(key)
 
-    def get_connection(stored: Any, self: Any, conn_id: str, *args: Any, **kwargs: Any) -> Any:
+    def get_connection(
+        stored: Callable[..., Any], backend: object, conn_id: str, *args: object, **kwargs: object
+    ) -> Any:
         __tracebackhide__ = True
-        found = stored(self, conn_id, *args, **kwargs) if has_rows() else None
-        if found is not None or conn_id not in connections:
-            return found
+        if has_rows():
+            found = stored(backend, conn_id, *args, **kwargs)
+            if found is not None:
+                return found
+        if conn_id not in connections:
+            return None
         found = parse_connection(conn_id, connections[conn_id])
         found.conn_type = type_as_written(connections, conn_id) or found.conn_type
         return found
@@ -86,18 +101,24 @@ def answering_from(
 def noting_lookups(note: Callable[[str, str, Any], None]) -> Iterator[None]:
     """Call `note(kind, key, value)` with each backend's answers, and with None when the last has none."""
 
-    def get_variable(real: Any, self: Any, key: str, *args: Any, **kwargs: Any) -> Any:
+    def get_variable(
+        real: Callable[..., Any], backend: object, key: str, *args: object, **kwargs: object
+    ) -> Any:
         __tracebackhide__ = True
-        value = real(self, key, *args, **kwargs)
-        if value is not None or isinstance(self, names.MetastoreBackend):
+        value = real(backend, key, *args, **kwargs)
+        if value is not None or isinstance(backend, names.MetastoreBackend):
             note("variable", key, value)
         return value
 
-    def get_connection(real: Any, self: Any, conn_id: str, *args: Any, **kwargs: Any) -> Any:
+    def get_connection(
+        real: Callable[..., Any], backend: object, conn_id: str, *args: object, **kwargs: object
+    ) -> Any:
         __tracebackhide__ = True
-        found = real(self, conn_id, *args, **kwargs)
-        if found is not None or isinstance(self, names.MetastoreBackend):
-            note("connection", conn_id, found and {"password": found.password, "extra": found.extra})
+        found = real(backend, conn_id, *args, **kwargs)
+        if found is not None:
+            note("connection", conn_id, {"password": found.password, "extra": found.extra})
+        elif isinstance(backend, names.MetastoreBackend):
+            note("connection", conn_id, None)
         return found
 
     with ExitStack() as stack:
@@ -108,20 +129,23 @@ def noting_lookups(note: Callable[[str, str, Any], None]) -> Iterator[None]:
 
 
 def _answering_outside_tasks() -> AbstractContextManager[None]:
-    """With no supervisor to ask, Airflow 3's SDK would look no further than the environment."""
+    """Gives Airflow 3's SDK a backend that asks the sandbox. With no supervisor it would stop at the environment."""
 
     class SandboxBackend:
-        def get_variable(self, key: str, **_: Any) -> str | None:
+        def get_variable(self, key: str, **_: object) -> str | None:
             return variable(key)
 
-        def get_connection(self, conn_id: str, **_: Any) -> Any:
+        def get_connection(self, conn_id: str, **_: object) -> Any:
             fields = connection(conn_id)
-            return fields and names.SdkConnection(conn_id=conn_id, **fields)
+            if not fields:
+                return None
+            return names.SdkConnection(conn_id=conn_id, **fields)
 
     def with_sandbox(configured: Callable[[], list[Any]]) -> list[Any]:
         runner = names.if_loaded("task_runner")
-        supervised = getattr(runner, "SUPERVISOR_COMMS", None) is not None
-        return configured() if supervised else [*configured(), SandboxBackend()]
+        if getattr(runner, "SUPERVISOR_COMMS", None) is not None:
+            return configured()
+        return [*configured(), SandboxBackend()]
 
     return wrapped(names.supervisor, "ensure_secrets_backend_loaded", with_sandbox)
 
@@ -132,17 +156,27 @@ def variable(key: str) -> str | None:
 
 def connection(conn_id: str) -> dict[str, Any] | None:
     found = names.MetastoreBackend().get_connection(conn_id)
-    return found and {name: getattr(found, name) for name in CONNECTION_FIELDS}
+    if not found:
+        return None
+    return {name: getattr(found, name) for name in CONNECTION_FIELDS}
 
 
 def type_as_written(connections: Mapping[str, str], conn_id: str) -> str | None:
-    """`airflow connections import` keeps a type such as `postgresql`, which Airflow respells in the environment."""
-    text = connections[conn_id] if conn_id in connections.keys() else ""  # noqa: SIM118
-    return json.loads(text)["conn_type"] if text.startswith("{") else None
+    """The type that an export file's JSON gives a Connection.
+
+    `airflow connections import` keeps a type such as `postgresql`, which Airflow respells in the environment.
+    """
+    # By its keys, since the mapping itself also answers for an entry that is named like an environment variable.
+    if conn_id not in connections.keys():  # noqa: SIM118
+        return None
+    text = connections[conn_id]
+    if not text.startswith("{"):
+        return None
+    return json.loads(text)["conn_type"]
 
 
 def parse_connection(conn_id: str, text: str) -> Any:
-    """From a URI or JSON, as in `AIRFLOW_CONN_*`."""
+    """Airflow's Connection, from a URI or JSON as in `AIRFLOW_CONN_*`."""
     if text.lstrip().startswith("{"):
         return names.ConnectionModel.from_json(text, conn_id=conn_id)
     return names.ConnectionModel(conn_id=conn_id, uri=text)

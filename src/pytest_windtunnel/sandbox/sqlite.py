@@ -9,11 +9,13 @@ import tempfile
 from contextlib import closing, suppress
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
 from pytest_windtunnel.sandbox import schema
+
+# The rows of each table, by its quoted name.
+_Rows = dict[str, list[tuple[object, ...]]]
 
 _TABLES = "SELECT printf('\"%w\"', name) FROM sqlite_master WHERE type = 'table'"
 _JSON_AS_TEXT = """
@@ -24,7 +26,10 @@ _JSON_AS_TEXT = """
 
 
 class Sqlite:
+    """`create` fills the file from a template, which is built once for each set of Airflow's tables."""
+
     def __init__(self, path: Path, run_root: Path, *, kept: bool = False) -> None:
+        """`kept` says that the file may outlast the run."""
         self._connection = sqlite3.connect(path, check_same_thread=False)
         self._connection.execute("PRAGMA synchronous=OFF")
         self._run_root = run_root
@@ -47,26 +52,28 @@ class Sqlite:
             with closing(sqlite3.connect(f"{template.as_uri()}?immutable=1", uri=True)) as source:
                 source.backup(self._connection)
 
-    def snapshot(self) -> dict[str, list[Any]]:
+    def snapshot(self) -> _Rows:
         """The rows of each table that has any."""
         execute = self._connection.execute
         tables = [table for (table,) in execute(_TABLES)]
-        used = execute(
-            "SELECT " + ", ".join(f"EXISTS (SELECT 1 FROM {table})" for table in tables)
-        ).fetchall()[0]
-        return {table: execute(f"SELECT * FROM {table}").fetchall() for table in compress(tables, used)}
+        tests = ", ".join(f"EXISTS (SELECT 1 FROM {table})" for table in tables)
+        (has_rows,) = execute(f"SELECT {tests}").fetchall()
+        return {table: execute(f"SELECT * FROM {table}").fetchall() for table in compress(tables, has_rows)}
 
-    def restore(self, snapshot: dict[str, list[Any]]) -> None:
-        """Row by row: after a copy of the file, every connection would read the schema again."""
+    def restore(self, snapshot: _Rows) -> None:
+        """Puts the rows back one by one. After a copy of the file, every connection would read the schema again."""
         current = self.snapshot()
         with self._connection:  # It does not check foreign keys, so any order will do.
             for table in current.keys() | snapshot.keys():
-                if (rows := snapshot.get(table, [])) != current.get(table, []):
-                    self._connection.execute(f"DELETE FROM {table}")
-                    for row in rows:
-                        self._connection.execute(
-                            f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", row
-                        )
+                rows = snapshot.get(table, [])
+                if rows != current.get(table, []):
+                    self._replace_rows(table, rows)
+
+    def _replace_rows(self, table: str, rows: list[tuple[object, ...]]) -> None:
+        self._connection.execute(f"DELETE FROM {table}")
+        for row in rows:
+            marks = ",".join("?" * len(row))
+            self._connection.execute(f"INSERT INTO {table} VALUES ({marks})", row)
 
     def close(self) -> None:
         if self._kept:

@@ -76,7 +76,7 @@ class ParseCache:
             self._misses[job.path] = reason
             self._store.pass_over(inputs)
             return
-        bare = replace(record, inputs=None, read_at={})
+        bare = record.without_inputs()
         if not record.failures:
             # Only a failure shows what the file printed.
             bare = replace(bare, output="")
@@ -112,7 +112,7 @@ class ParseCache:
         return inputs
 
     def _reason_not_to_keep(self, record: FileRecord, inputs: Mapping[str, str]) -> Miss | None:
-        if any(failure.kind in ("timeout", "crash", "exit") for failure in record.failures):
+        if any(failure.is_fatal for failure in record.failures):
             return Miss("crashed or timed out")
         if record.inputs is None:
             return record.unrepeatable or Miss("a library or an earlier try cannot be traced")

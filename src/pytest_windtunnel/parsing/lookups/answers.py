@@ -9,29 +9,39 @@ import functools
 import inspect
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from itertools import takewhile
-from types import FrameType
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
+from pytest_windtunnel.parsing.lookups.library_keys import is_a_librarys_own
 from pytest_windtunnel.parsing.lookups.placeholder_values import Placeholder
 from pytest_windtunnel.parsing.lookups.placeholders import PlaceholderPolicy
 from pytest_windtunnel.parsing.records import SecretsLookup
 from pytest_windtunnel.parsing.secret_parts import Secrets, environment_secrets, parts_of
-from pytest_windtunnel.parsing.user_code import Locator, read_source
+from pytest_windtunnel.parsing.user_code import Locator, Place
 from pytest_windtunnel.sandbox.secret_lookups import type_as_written
 from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds, variable_for
 
-# Of the `Variable.get` in progress, which the backend is not told.
-_GIVEN_DEFAULT: ContextVar[tuple[object, ...]] = ContextVar("given_default", default=())
-_DEFAULT = "default" if AIRFLOW >= (3, 0) else "default_var"
+_KINDS = ("variable", "connection")
+
+
+class _Default(NamedTuple):
+    """What a lookup is to give if it finds nothing."""
+
+    is_given: bool = False
+    # It is more than None or an empty value.
+    is_fallback: bool = False
+
+
+_NO_DEFAULT = _Default()
+# That of the `Variable.get` in progress, which the backend is not told.
+_CURRENT_DEFAULT = ContextVar("current_default", default=_NO_DEFAULT)
 
 
 class Lookups:
@@ -40,197 +50,230 @@ class Lookups:
     def __init__(
         self, locator: Locator, seeds: Seeds, policy: PlaceholderPolicy | None = None, root: str = ""
     ) -> None:
+        """`root` is the Dag folder."""
         # Every value that was handed out, and a function to tell of each new one at once.
         self.secrets: Secrets = {}
         self.on_secrets: Callable[[Secrets], object] = lambda secrets: None
         # Whether anybody made a lookup, the Dag file or not.
         self.was_asked = False
-        self._locator, self._root = locator, os.path.join(root, "")
+        self._locator = locator
+        self._root = os.path.join(root, "")
         self._seeds = {"variable": seeds.variables, "connection": seeds.connections}
         self._policy = policy or PlaceholderPolicy()
+        # The Variables that the file has set.
         self._written: dict[str, str] = {}
+        # By kind and key.
         self._placeholders: dict[tuple[str, str], Placeholder] = {}
         self._seen: dict[SecretsLookup, None] = {}
 
     @property
     def seen(self) -> tuple[SecretsLookup, ...]:
-        guesses = {name: tuple(sorted(made.guesses)) for name, made in self._placeholders.items()}
-        return tuple(
-            replace(lookup, guesses=guesses.get((lookup.kind, lookup.key), ())) for lookup in self._seen
-        )
+        """The file's lookups so far, each with what the file took from its placeholder."""
+        lookups = []
+        for lookup in self._seen:
+            placeholder = self._placeholders.get((lookup.kind, lookup.key))
+            if placeholder:
+                lookup = replace(lookup, guesses=tuple(sorted(placeholder.guesses)))
+            lookups.append(lookup)
+        return tuple(lookups)
 
     def note_environment_read(self, name: str) -> None:
-        if name.startswith(tuple(PREFIXES.values())) and (value := os.environb.get(os.fsencode(name))):
+        """Keeps the value of an `AIRFLOW_VAR_*` or `AIRFLOW_CONN_*` variable that was read without a lookup."""
+        if not name.startswith(tuple(PREFIXES.values())):
+            return
+        # By bytes, which the spy that calls this does not count.
+        value = os.environb.get(os.fsencode(name))
+        if value:
             self._keep(environment_secrets({name: os.fsdecode(value)}))
 
     @contextmanager
     def answering(self) -> Iterator[None]:
-        """The database stays in reach."""
-
-        def variable(real: Callable[..., Any], backend: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-            return self._answer("variable", key, real(backend, key, *args, **kwargs), _GIVEN_DEFAULT.get())
-
-        def connection(
-            real: Callable[..., Any], backend: Any, conn_id: str, *args: Any, **kwargs: Any
-        ) -> Any:
-            return self._answer("connection", conn_id, real(backend, conn_id, *args, **kwargs))
-
-        def as_imported(
-            real: Callable[..., Any], backend: Any, conn_id: str, *args: Any, **kwargs: Any
-        ) -> Any:
-            __tracebackhide__ = True
-            found = real(backend, conn_id, *args, **kwargs)
-            if found and not os.environ.get(variable_for("connection", conn_id)):
-                found.conn_type = type_as_written(self._seeds["connection"], conn_id) or found.conn_type
-            return found
-
-        def decode(real: Callable[..., Any], decoder: Any, s: str, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            made = next((made for made in self._placeholders.values() if made.json_text == s), None)
-            return made.decoded() if made else real(decoder, s, *args, **kwargs)
-
-        def from_own_backend(
-            kind: str, real: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any
-        ) -> Any:
-            found = real(backend, *args, **kwargs)
-            if found is not None:
-                key = args[0] if args else kwargs.get("key") or kwargs["conn_id"]
-                self._answer(kind, key, found if kind == "variable" else found.as_json())
-            return found
-
-        patches: list[tuple[Any, str, Callable[..., Any]]] = [
-            (names.EnvironmentBackend, "get_variable", variable),
-            (names.EnvironmentBackend, "get_conn_value", connection),
-            (names.EnvironmentBackend, "get_connection", as_imported),
-            (names.Variable, "get", _noting_default),
-            (json.JSONDecoder, "decode", decode),
-        ]
+        """Answers and records lookups. The database stays in reach."""
+        environment = names.EnvironmentBackend
         # A backend named by airflow_secrets_backend is asked first, and its hits go no further.
-        backend = names.conf.getimport("secrets", "backend", fallback=None)
-        for kind in ("variable", "connection"):
-            if backend:
-                patches.append((backend, f"get_{kind}", functools.partial(from_own_backend, kind)))
-            if AIRFLOW == (3, 0):
-                patches.append(
-                    (
-                        names.execution_context,
-                        names.spelling(f"get_{kind}"),
-                        functools.partial(_unsupervised, kind),
-                    )
-                )
-        with ExitStack() as stack:
-            for patch in patches:
-                stack.enter_context(wrapped(*patch))
+        own_backend = names.conf.getimport("secrets", "backend", fallback=None)
+        with ExitStack() as patches:
+            patches.enter_context(wrapped(environment, "get_variable", self._get_variable))
+            patches.enter_context(wrapped(environment, "get_conn_value", self._get_connection_text))
+            patches.enter_context(wrapped(environment, "get_connection", self._get_connection))
+            patches.enter_context(wrapped(names.Variable, "get", _noting_default))
+            patches.enter_context(wrapped(json.JSONDecoder, "decode", self._decode))
+            for kind in _KINDS:
+                method = f"get_{kind}"
+                if own_backend:
+                    patches.enter_context(wrapped(own_backend, method, partial(self._from_own_backend, kind)))
+                if AIRFLOW == (3, 0):
+                    wrapper = partial(_without_supervisor, kind)
+                    patches.enter_context(wrapped(names.execution_context, names.spelling(method), wrapper))
             yield
 
     @contextmanager
     def without_database(self) -> Iterator[None]:
-        """Keep what a file writes in its own process, where no other file can read it."""
-
-        def write(real: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-            given = inspect.signature(real).bind(*args, **kwargs).arguments
-            key, value = given["key"], given["value"]
-            self._written[key] = json.dumps(value) if given.get("serialize_json") else str(value)
-
+        """Keeps what a file writes in its own process, where no other file can read it."""
         with ExitStack() as patches:
             for name in ("get_variable", "get_connection"):
                 patches.enter_context(wrapped(names.MetastoreBackend, name, lambda *args, **kwargs: None))
-            patches.enter_context(wrapped(names.Variable, "set", write))
+            patches.enter_context(wrapped(names.Variable, "set", self._set_variable))
             if AIRFLOW >= (3, 3):
                 get_keys = names.spelling("get_variable_keys")
-                patches.enter_context(wrapped(names.execution_context, get_keys, self._keys))
+                patches.enter_context(wrapped(names.execution_context, get_keys, self._variable_keys))
             yield
 
-    def _answer(self, kind: str, key: str, found: str | None, default: tuple[object, ...] = ()) -> str | None:
-        key, value = str(key), found
+    def _get_variable(
+        self, real: Callable[..., str | None], backend: object, key: str, *args: object, **kwargs: object
+    ) -> str | None:
+        found = real(backend, key, *args, **kwargs)
+        return self._answer("variable", str(key), found, _CURRENT_DEFAULT.get())
+
+    def _get_connection_text(
+        self, real: Callable[..., str | None], backend: object, conn_id: str, *args: object, **kwargs: object
+    ) -> str | None:
+        found = real(backend, conn_id, *args, **kwargs)
+        return self._answer("connection", str(conn_id), found)
+
+    def _get_connection(
+        self, real: Callable[..., Any], backend: object, conn_id: str, *args: object, **kwargs: object
+    ) -> object:
+        """Gives a seeded Connection the type that its export file spells."""
+        __tracebackhide__ = True
+        found = real(backend, conn_id, *args, **kwargs)
+        if found and not os.environ.get(variable_for("connection", conn_id)):
+            found.conn_type = type_as_written(self._seeds["connection"], conn_id) or found.conn_type
+        return found
+
+    def _decode(
+        self, real: Callable[..., object], decoder: object, s: str, *args: object, **kwargs: object
+    ) -> object:
+        """Decodes a placeholder, which is no JSON, to an object that has every member."""
+        __tracebackhide__ = True
+        for placeholder in self._placeholders.values():
+            if placeholder.json_text == s:
+                return placeholder.decoded()
+        return real(decoder, s, *args, **kwargs)
+
+    def _from_own_backend(
+        self, kind: str, real: Callable[..., Any], backend: object, *args: object, **kwargs: object
+    ) -> object:
+        found = real(backend, *args, **kwargs)
+        if found is None:
+            return None
+        key = str(next(iter(args), None) or kwargs.get("key") or kwargs.get("conn_id"))
+        if kind == "variable":
+            self._answer(kind, key, found)
+        else:
+            self._answer(kind, key, found.as_json())
+        return found
+
+    def _set_variable(self, real: Callable[..., object], *args: object, **kwargs: object) -> None:
+        given = inspect.signature(real).bind(*args, **kwargs).arguments
+        if given.get("serialize_json"):
+            self._written[given["key"]] = json.dumps(given["value"])
+        else:
+            self._written[given["key"]] = str(given["value"])
+
+    def _variable_keys(self, real: object, prefix: str | None = None) -> list[str]:
+        prefix = prefix or ""
+        self._record(SecretsLookup("variable", f"{prefix}*", None, None))
+        # Airflow lists rows, never the environment.
+        rows = {key for key in self._seeds["variable"] if not key.startswith(PREFIXES["variable"])}
+        return sorted(key for key in {*rows, *self._written} if key.startswith(prefix))
+
+    def _answer(self, kind: str, key: str, found: str | None, default: _Default = _NO_DEFAULT) -> str | None:
+        """`found` is what the backend has."""
+        lookup = SecretsLookup(kind, key, None, None, has_fallback=default.is_fallback)
+        value = found
         if value is None:
-            written = self._written.get(key) if kind == "variable" else None
-            value = self._seeds[kind].get(key) if written is None else written
-        outcome = "missing" if value is None else "found"
-        has_fallback = any(
-            given is not None and not (isinstance(given, Sized) and len(given) == 0) for given in default
-        )
+            value = self._written_or_seeded(kind, key)
         if value is not None:
             self._keep(parts_of(kind, key, value))
-        elif self._policy.stands_in(kind, key, optional=bool(default), has_fallback=has_fallback):
-            made = Placeholder(kind, key, self._policy.forms, self._locator.user_code)
-            value, outcome = self._placeholders.setdefault((kind, key), made).text, "placeholder"
-        is_one_of_many = outcome == "placeholder" and self._policy.is_one_of_many(
-            kind, key, optional=bool(default)
-        )
-        self._note(kind, key, outcome, has_fallback=has_fallback, is_one_of_many=is_one_of_many)
-        return value
+            self._record(lookup)
+            return value
+        if not self._policy.stands_in(kind, key, optional=default.is_given, has_fallback=default.is_fallback):
+            self._record(replace(lookup, outcome="missing"))
+            return None
+        is_one_of_many = self._policy.is_one_of_many(kind, key, optional=default.is_given)
+        self._record(replace(lookup, outcome="placeholder", is_one_of_many=is_one_of_many))
+        return self._placeholder(kind, key).text
+
+    def _written_or_seeded(self, kind: str, key: str) -> str | None:
+        if kind == "variable" and key in self._written:
+            return self._written[key]
+        return self._seeds[kind].get(key)
+
+    def _placeholder(self, kind: str, key: str) -> Placeholder:
+        if (kind, key) not in self._placeholders:
+            self._placeholders[kind, key] = Placeholder(
+                kind, key, self._policy.forms, self._locator.user_code
+            )
+        return self._placeholders[kind, key]
 
     def _keep(self, secrets: Secrets) -> None:
         if not secrets.items() <= self.secrets.items():
             self.secrets |= secrets
             self.on_secrets(secrets)
 
-    def _keys(self, real: Callable[..., Any], prefix: str | None = None) -> list[str]:
-        self._note("variable", f"{prefix or ''}*", "found")
-        # Airflow lists rows, never the environment.
-        rows = {key for key in self._seeds["variable"] if not key.startswith(PREFIXES["variable"])}
-        return sorted(key for key in {*rows, *self._written} if key.startswith(prefix or ""))
-
-    def _note(self, kind: str, key: str, outcome: str, **traits: bool) -> None:
+    def _record(self, lookup: SecretsLookup) -> None:
+        """Adds a lookup that is being made now, with its place."""
         self.was_asked = True
         frames = self._locator.stack()
-        places = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
-        # With no frame of the file on the stack, Airflow or a policy is asking, not the file.
-        if places:
-            file, line = next((place for place in places if place[0].startswith(self._root)), (None, None))
-            location = self._locator.locate(places, outermost=True)
-            inner = takewhile(lambda frame: frame.f_code.co_filename not in self._locator.user_code, frames)
-            by_library = _is_a_librarys_own(key, list(inner))
-            lookup = SecretsLookup(
-                kind, key, file, line, location, outcome, (), by_library=by_library, **traits
-            )
-            self._seen[lookup] = None
+        if not frames:
+            # With no frame of the file on the stack, Airflow or a policy is asking, not the file.
+            return
+        places = [Place.of(frame) for frame in frames]
+        location = self._locator.locate(places, outermost=True)
+        by_library = is_a_librarys_own(lookup.key, frames, self._locator.user_code)
+        lookup = replace(lookup, location=location, by_library=by_library)
+        for place in places:
+            if place.path.startswith(self._root):
+                lookup = replace(lookup, file=place.path, line=place.line)
+                break
+        self._seen[lookup] = None
 
 
-def _is_a_librarys_own(key: str, frames: list[FrameType]) -> bool:
-    """`frames` lie between the lookup and the user's code, which may have handed the library the key or a hook."""
-    packages = ((frame, str(frame.f_globals.get("__name__")).partition(".")[0]) for frame in reversed(frames))
-    entry, package = next((pair for pair in packages if pair[1] not in sys.stdlib_module_names), (None, ""))
-    # A package that looks a key up as it is imported is the team's own, installed.
-    if not entry or package in ("airflow", "pytest_windtunnel") or entry.f_code.co_name == "<module>":
-        return False
-    named, spread, keywords, values = inspect.getargvalues(entry)
-    given = [*map(values.get, named), *values.get(spread or "", ()), *values.get(keywords or "", {}).values()]
-    if any(base.__name__ == "BaseHook" for value in given for base in type(value).__mro__):
-        return False
-    # One that the library spells out is the default of its parameter.
-    source = read_source(entry.f_code.co_filename).decode(errors="replace")
-    is_handed = any(isinstance(value, str) and key == str(value) for value in given)
-    return not is_handed or f'"{key}"' in source or f"'{key}'" in source
-
-
-def _noting_default(real: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+def _noting_default(real: Callable[..., object], cls: type, *args: object, **kwargs: object) -> object:
     __tracebackhide__ = True
-    unset = _default_of_get()
-    default = args[1] if len(args) > 1 else kwargs.get(_DEFAULT, unset)
-    token = _GIVEN_DEFAULT.set(() if default is unset else (default,))
+    token = _CURRENT_DEFAULT.set(_default_in(args, kwargs))
     try:
         return real(cls, *args, **kwargs)
     finally:
-        _GIVEN_DEFAULT.reset(token)
+        _CURRENT_DEFAULT.reset(token)
+
+
+def _default_in(args: tuple[object, ...], kwargs: dict[str, object]) -> _Default:
+    """The default among the arguments of `Variable.get`."""
+    value = kwargs.get(_name_of_default(), _unset_default())
+    if len(args) > 1:
+        value = args[1]
+    if value is _unset_default():
+        return _NO_DEFAULT
+    is_empty = value is None or (isinstance(value, Sized) and len(value) == 0)
+    return _Default(is_given=True, is_fallback=not is_empty)
+
+
+def _name_of_default() -> str:
+    if AIRFLOW >= (3, 0):
+        return "default"
+    return "default_var"
 
 
 @functools.cache
-def _default_of_get() -> object:
-    parameter = inspect.signature(names.Variable.get).parameters.get(_DEFAULT)
-    # A test may have put a mock in its place.
-    return parameter.default if parameter else object()
+def _unset_default() -> object:
+    """The value by which `Variable.get` knows that it was given no default."""
+    parameter = inspect.signature(names.Variable.get).parameters.get(_name_of_default())
+    if not parameter:
+        # A test has put a mock in its place.
+        return object()
+    return parameter.default
 
 
-def _unsupervised(kind: str, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """In pytest's own process, 3.0 answers an unknown key with an ImportError, and ignores the default."""
+def _without_supervisor(kind: str, real: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Raises "not found" where Airflow 3.0, in pytest's own process, raises an ImportError and ignores the default."""
     __tracebackhide__ = True
     try:
         return real(*args, **kwargs)
     except ImportError as error:
         if "SUPERVISOR_COMMS" not in str(error):
             raise
-    detail = {"key": next(iter((*args, *kwargs.values())))}
+    key, *_ = (*args, *kwargs.values())
     missing = names.ErrorType[f"{kind.upper()}_NOT_FOUND"]
-    raise names.AirflowRuntimeError(names.comms.ErrorResponse(error=missing, detail=detail))
+    raise names.AirflowRuntimeError(names.comms.ErrorResponse(error=missing, detail={"key": key}))

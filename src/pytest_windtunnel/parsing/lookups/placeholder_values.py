@@ -21,52 +21,85 @@ FORMS = ("name", 1, "@daily", "2024-01-01", "2024-01-01T00:00:00", "UTC", True, 
 
 def holds_placeholder(value: object) -> bool:
     """Whether a value of the user's, or a member of it, was made from a placeholder."""
-    return bool(_QUOTED.search(value if isinstance(value, str) else repr(value)))
+    if not isinstance(value, str):
+        value = repr(value)
+    return bool(_QUOTED.search(value))
 
 
 def names_in(text: str) -> list[str]:
+    """The names of the placeholders that a text quotes."""
     return [name.lower() for name in NAME.findall(text)]
 
 
 def name_of(key: object, parent: str = "") -> str:
-    """Valid as a Dag id, a task id and a Python name, and different for different keys."""
+    """The name of a key's placeholder, or of a member of the placeholder `parent`.
+
+    It is valid as a Dag id, a task id and a Python name, and differs for different keys.
+    """
     text = str(key).lower()
     stem = re.sub("[^a-z0-9]+", "_", text).strip("_")[:40].rstrip("_")
     if stem != text or not stem:
-        stem = f"{stem}_{zlib.crc32(text.encode(errors='replace')) % 4096:03x}".lstrip("_")
-    return f"{parent[:-1] or MARK}{stem}__"
+        checksum = zlib.crc32(text.encode(errors="replace")) % 4096
+        stem = f"{stem}_{checksum:03x}".lstrip("_")
+    prefix = parent.removesuffix("_") or MARK
+    return f"{prefix}{stem}__"
 
 
 class Placeholder:
     """Makes the values for one key, and notes how far the file came to rest on them."""
 
     def __init__(self, kind: str, key: str, forms: Mapping[str, int], user_code: UserCode) -> None:
+        """`forms` holds the place in FORMS of each placeholder that is not to have the first."""
+        # What the file took from it beyond its text: a "value", a "branch" or its "members".
         self.guesses: set[str] = set()
-        self._forms, self._user_code = forms, user_code
-        self._name = name = name_of(key)
+        self._forms = forms
+        self._user_code = user_code
+        self._name = name_of(key)
+        # `text` answers the lookup. `json_text` is the part of it that a file may decode as JSON.
         if kind == "connection":
-            self.json_text = json.dumps({name: None})
-            fields = {"conn_type": "generic", "host": f"{name}.invalid", "login": name, "password": name}
-            self.text = json.dumps({**fields, "schema": name, "port": 1, "extra": self.json_text})
+            self.json_text = json.dumps({self._name: None})
+            self.text = self._connection()
         else:
-            self.json_text = name
-            form = FORMS[forms.get(name, 0)]
-            self.text = (
-                self._make(Text, name) if form in ("name", "list", "mapping") else str(self._guessed(form))
-            )
+            self.json_text = self._name
+            self.text = self._variable()
+
+    def _connection(self) -> str:
+        fields = {
+            "conn_type": "generic",
+            "host": f"{self._name}.invalid",
+            "login": self._name,
+            "password": self._name,
+            "schema": self._name,
+            "port": 1,
+            "extra": self.json_text,
+        }
+        return json.dumps(fields)
+
+    def _variable(self) -> str:
+        form = self._form_of(self._name)
+        if form in ("name", "list", "mapping"):
+            return self._make(Text, self._name)
+        return str(self._guessed(form))
 
     def decoded(self) -> Any:
-        """What `json_text` decodes to."""
+        """What `json_text` decodes to: anything for a Variable, and a mapping for a Connection's extra."""
         name = name_of("json", self._name)
-        return self.member(name) if self.json_text == self._name else self._make(AnyMapping, name)
+        if self.json_text == self._name:
+            return self.member(name)
+        return self._make(AnyMapping, name)
 
     def member(self, name: str) -> Any:
-        form = FORMS[self._forms.get(name, 0)]
+        form = self._form_of(name)
+        if form == "name":
+            return self._make(Anything, name)
         if form == "list":
             return [self.member(name_of(0, name))]
-        if form in ("name", "mapping"):
-            return self._make(Anything if form == "name" else AnyMapping, name)
+        if form == "mapping":
+            return self._make(AnyMapping, name)
         return self._guessed(form)
+
+    def _form_of(self, name: str) -> object:
+        return FORMS[self._forms.get(name, 0)]
 
     def note(self, guess: str) -> None:
         self.guesses.add(guess)
@@ -85,10 +118,14 @@ class Placeholder:
             self.note("members")
         # A class of its own, so that a TypeError says which placeholder it is about.
         made = type(name, (base,), {"_maker": self, "_name": name})
-        return made(name) if issubclass(base, str) else made()
+        if issubclass(base, str):
+            return made(name)
+        return made()
 
 
-def _decides(name: str) -> Any:
+def _noting_branch(name: str) -> Any:
+    """The method of `str` of that name, which also notes that the user's code has chosen a branch by it."""
+
     def method(self: Text, *args: Any) -> Any:
         if self._maker.is_asked_by_user():
             self._maker.note("branch")
@@ -104,12 +141,12 @@ class Text(str):
     _maker: ClassVar[Placeholder]
     _name: ClassVar[str]
 
-    __eq__, __ne__, __hash__ = _decides("__eq__"), _decides("__ne__"), _decides("__hash__")
-    __contains__, startswith, endswith = (
-        _decides("__contains__"),
-        _decides("startswith"),
-        _decides("endswith"),
-    )
+    __eq__ = _noting_branch("__eq__")
+    __ne__ = _noting_branch("__ne__")
+    __hash__ = _noting_branch("__hash__")
+    __contains__ = _noting_branch("__contains__")
+    startswith = _noting_branch("startswith")
+    endswith = _noting_branch("endswith")
 
     def __int__(self) -> int:
         self._maker.note("value")
@@ -143,6 +180,8 @@ class Text(str):
 
 
 class _Members:
+    """Gives a placeholder a member for any key."""
+
     _maker: ClassVar[Placeholder]
     _name: ClassVar[str]
 
@@ -152,10 +191,11 @@ class _Members:
     def get(self, key: object, default: object = None) -> Any:
         if not self._maker.is_asked_by_user():
             return default
-        if default is not None:
-            # Production's value may well have the key.
-            self._maker.note("value")
-        return self._member(key) if default is None else default
+        if default is None:
+            return self._member(key)
+        # Production's value may well have the key.
+        self._maker.note("value")
+        return default
 
 
 class Anything(_Members, Text):
@@ -168,7 +208,9 @@ class Anything(_Members, Text):
             return self._member(key)
         if not self._maker.is_asked_by_user():
             return str(self)[key]
-        return self if isinstance(key, slice) else self._member(key)
+        if isinstance(key, slice):
+            return self
+        return self._member(key)
 
     def __iter__(self) -> Iterator[Any]:
         return iter([self._member(0)])
@@ -185,8 +227,10 @@ class Anything(_Members, Text):
 
     def keys(self) -> list[Any]:
         self._maker.note("members")
-        # `**value` calls this too, and a made-up keyword would be refused.
-        return list(self) if "keys" in sys._getframe(1).f_code.co_names else []
+        if "keys" not in sys._getframe(1).f_code.co_names:
+            # `**value` has called this, and a made-up keyword would be refused.
+            return []
+        return list(self)
 
     def values(self) -> list[Any]:
         return [self._member("value")]
@@ -197,7 +241,7 @@ class Anything(_Members, Text):
 
 
 class AnyMapping(_Members, dict[Any, Any]):
-    """For where only a real dict will do."""
+    """A mapping that has every key, for code that takes only a real dict."""
 
     def __missing__(self, key: object) -> Any:
         return self._member(key)

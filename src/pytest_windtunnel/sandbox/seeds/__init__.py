@@ -1,4 +1,8 @@
-"""Variables, Connections and pools from the team's export files."""
+"""Variables, Connections and pools from the team's export files.
+
+`reader` goes through the files. `formats` and `yaml_format` read one into `tables`, `astro` recasts the Astro CLI's,
+and `entries` checks each value. This package may use the rest of the sandbox only to log lookups.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,17 @@ def variable_for(kind: str, key: str) -> str:
     return PREFIXES[kind] + key.upper()
 
 
-class Values(dict[str, str]):
-    """An entry named like an environment variable answers to its key in any case, as in Airflow."""
+class SeededValues(dict[str, str]):
+    """The Variables or the Connections of the export files. Each read is logged, so that its value can be masked.
+
+    An entry that is named like an environment variable answers to its key in any case, as in Airflow.
+    """
 
     def __init__(self, kind: str, lookups: LookupLog) -> None:
         super().__init__()
         self.prefix = PREFIXES[kind]
-        self._kind, self._lookups = kind, lookups
+        self._kind = kind
+        self._lookups = lookups
 
     def __getitem__(self, key: str) -> str:
         value = super().__getitem__(key)
@@ -31,7 +39,8 @@ class Values(dict[str, str]):
         return value
 
     def __missing__(self, key: str) -> str:
-        if (value := super().get(self.prefix + str(key).upper())) is None:
+        value = super().get(self.prefix + str(key).upper())
+        if value is None:
             raise KeyError(key)
         return value
 
@@ -47,6 +56,8 @@ class Values(dict[str, str]):
 
 @dataclass(frozen=True, repr=False)
 class Seeds:
+    """All that the export files hold."""
+
     variables: Mapping[str, str] = field(default_factory=dict)
     # Each a URI or JSON text, as in AIRFLOW_CONN_*.
     connections: Mapping[str, str] = field(default_factory=dict)
@@ -56,14 +67,14 @@ class Seeds:
 
 def read_seeds(settings: Settings, lookups: LookupLog | None = None) -> Seeds:
     """`lookups` is told of each value that is read."""
-    if not (
-        settings.astro_files or settings.variables_files or settings.connections_files or settings.pools_files
-    ):
+    files = (settings.astro_files, settings.variables_files, settings.connections_files, settings.pools_files)
+    if not any(files):
         return Seeds()
     from pytest_windtunnel.sandbox.seeds.reader import read_files
 
     lookups = lookups or LookupLog()
-    variables, connections = Values("variable", lookups), Values("connection", lookups)
+    variables = SeededValues("variable", lookups)
+    connections = SeededValues("connection", lookups)
     pools: dict[str, int] = {}
     read_files(settings, {"Variable": variables, "Connection": connections, "pool": pools})
     return Seeds(variables, connections, pools)

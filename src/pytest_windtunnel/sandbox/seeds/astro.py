@@ -4,52 +4,76 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import Any
 from urllib.parse import urlencode
 
-from pytest_windtunnel.sandbox.seeds.formats import Malformed, Table
+from pytest_windtunnel.sandbox.seeds.tables import Malformed, Table
+
+_CONNECTION_FIELDS = ("host", "schema", "login", "password", "port", "extra")
 
 
 def split(settings: Table) -> dict[str, Table]:
     root = settings.get("airflow") or Table()
-    if (settings and "airflow" not in settings) or not isinstance(root, Table):
-        raise Malformed(
-            settings.line("airflow"), "needs the key `airflow`, with variables, connections and pools"
-        )
+    is_another_file = bool(settings) and "airflow" not in settings
+    if is_another_file or not isinstance(root, Table):
+        reason = "needs the key `airflow`, with variables, connections and pools"
+        raise Malformed(settings.line("airflow"), reason)
     return {
-        "Variable": _section(root, "variables", "variable_name", lambda entry: entry.get("variable_value")),
+        "Variable": _section(root, "variables", "variable_name", _variable),
         "Connection": _section(root, "connections", "conn_id", _connection),
-        "pool": _section(root, "pools", "pool_name", lambda entry: entry.get("pool_slot") or None),
+        "pool": _section(root, "pools", "pool_name", _pool),
     }
 
 
-def _section(root: Table, section: str, name: str, value_of: Callable[[Table], Any]) -> Table:
+def _section(root: Table, section: str, name_field: str, value_of: Callable[[Table], object]) -> Table:
     entries = root.get(section) or []
     if not isinstance(entries, list) or not all(isinstance(entry, Table | None) for entry in entries):
-        raise Malformed(root.line(section), f"`{section}` must be a list of entries, each with {name}")
+        raise Malformed(root.line(section), f"`{section}` must be a list of entries, each with {name_field}")
     table = Table()
     for entry in filter(None, entries):
-        if name not in entry:
-            raise Malformed(min(entry.lines.values()), f"this entry of `{section}` lacks {name}")
+        if name_field not in entry:
+            raise Malformed(min(entry.lines.values()), f"this entry of `{section}` lacks {name_field}")
         # The CLI passes over blank entries, which a new project is full of.
-        if entry[name] not in (None, "") and (value := value_of(entry)) not in (None, ""):
-            table[str(entry[name])], table.lines[str(entry[name])] = value, entry.line(name)
+        if _is_blank(entry[name_field]):
+            continue
+        value = value_of(entry)
+        if not _is_blank(value):
+            table.add(str(entry[name_field]), value, entry.line(name_field))
     return table
 
 
-def _connection(entry: Table) -> Any:
-    names = ("host", "schema", "login", "password", "port", "extra")
-    fields = {
-        name: entry.get(f"conn_{name}") for name in names if entry.get(f"conn_{name}") not in (None, "")
-    }
-    # Its export writes 0 for no port.
+def _is_blank(value: object) -> bool:
+    return value is None or value == ""
+
+
+def _variable(entry: Table) -> object:
+    return entry.get("variable_value")
+
+
+def _pool(entry: Table) -> object:
+    return entry.get("pool_slot") or None
+
+
+def _connection(entry: Table) -> object:
+    """Its fields, or else its URI."""
+    fields = {}
+    for name in _CONNECTION_FIELDS:
+        value = entry.get(f"conn_{name}")
+        if not _is_blank(value):
+            fields[name] = value
+    # The CLI's export writes 0 for no port.
     if fields.get("port") == 0:
         del fields["port"]
     if entry.get("conn_type"):
         return {"conn_type": entry["conn_type"], **fields}
-    uri, extra = entry.get("conn_uri"), fields.get("extra")
-    if not (isinstance(uri, str) and uri and extra):
-        return uri
-    # The CLI passes both on, and Airflow puts the extra in the place of the URI's query.
-    text = extra if isinstance(extra, str) else json.dumps(extra, default=str)
-    return f"{uri.partition('?')[0]}?{urlencode({'__extra__': text})}"
+    uri = entry.get("conn_uri")
+    if isinstance(uri, str) and uri and fields.get("extra"):
+        return _with_extra(uri, fields["extra"])
+    return uri
+
+
+def _with_extra(uri: str, extra: object) -> str:
+    """The CLI passes both on, and Airflow puts the extra in the place of the URI's query."""
+    if not isinstance(extra, str):
+        extra = json.dumps(extra, default=str)
+    address = uri.partition("?")[0]
+    return f"{address}?{urlencode({'__extra__': extra})}"

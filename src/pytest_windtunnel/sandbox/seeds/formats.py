@@ -5,34 +5,32 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
-from typing import Any
+
+from pytest_windtunnel.sandbox.seeds.tables import Malformed, Table, require_mapping
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
-_JSON_COMMENT = re.compile(rf"({_STRING})|//.*|#.*|/\*[\s\S]*?\*/")
-_JSON_TOKEN = re.compile(rf"({_STRING})(?=\s*:)|{_STRING}|[][{{}}\n]")
+_JSON_COMMENT = re.compile(rf"(?P<string>{_STRING})|//.*|#.*|/\*[\s\S]*?\*/")
+_JSON_TOKEN = re.compile(rf"(?P<key>{_STRING})(?=\s*:)|{_STRING}|[][{{}}\n]")
+_QUOTED_VALUE = re.compile(r"""(?P<quote>["'])(?P<value>.*?)(?P=quote)(\s+#.*)?""")
+_COMMENT = re.compile(r"\s+#.*")
+_COMMENT_AFTER_JSON = re.compile(rf"(?P<string>{_STRING})|\s+#.*")
 _SHELL_NAME = re.compile(r"^\s*(export\s+)?AIRFLOW_(VAR|CONN)_", re.MULTILINE)
 _SHELL_LINE = re.compile(
-    r"""[ \t]*(?:(?:export[ \t]+)?(?P<key>[^\s=#]+)[ \t]*(?:=[ \t]*
-        (?:'(?P<single>[^']*)' | "(?P<double>(?:[^"\\]|\\[\s\S])*)" | (?!['"\ \t])(?P<bare>.*?))
-    )?)?(?:(?:^|(?<=[ \t'"])|[ \t]+)\#.*|[ \t]*)(?:\n|\Z)""",
+    r"""
+    [ \t]*
+    (?:
+        (?:export[ \t]+)? (?P<key>[^\s=#]+) [ \t]*
+        (?:
+            = [ \t]*
+            (?: '(?P<single>[^']*)' | "(?P<double>(?:[^"\\]|\\[\s\S])*)" | (?!['"\ \t])(?P<bare>.*?) )
+        )?
+    )?
+    (?: (?:^|(?<=[ \t'"])|[ \t]+) \#.* | [ \t]* )  # A comment, or nothing.
+    (?:\n|\Z)
+    """,
     re.VERBOSE | re.MULTILINE,
 )
-
-
-class Malformed(Exception):
-    def __init__(self, line: int, reason: str) -> None:
-        super().__init__(f"{line}: {reason}")
-
-
-class Table(dict[Any, Any]):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.lines: dict[Any, int] = {}
-        # Whether the keys are names of environment variables.
-        self.is_environment = False
-
-    def line(self, key: object) -> int:
-        return self.lines.get(key, 1)
+_SHELL_ESCAPE = re.compile(r'\\(?P<escaped>[n"\\$])')
 
 
 def read_table(path: Path, *, as_written: bool = False) -> Table:
@@ -49,70 +47,48 @@ def read_table(path: Path, *, as_written: bool = False) -> Table:
         if part == "json":
             return parse_json(text)
         if part in ("yaml", "yml"):
+            # Only such a file pays for the import of PyYAML.
+            from pytest_windtunnel.sandbox.seeds.yaml_format import parse_yaml
+
             return parse_yaml(text, as_written)
     raise Malformed(1, "has no known format; its name must end in .json, .yaml, .yml or .env")
 
 
 def parse_json(text: str) -> Table:
-    text = _JSON_COMMENT.sub(lambda match: match[1] or re.sub(".", " ", match[0]), text)
+    table = Table()
+    text = _JSON_COMMENT.sub(_blank_unless_string, text)
+    if not text.strip():
+        return table
     try:
-        data = json.loads(text) if text.strip() else None
+        data = json.loads(text)
     except json.JSONDecodeError as error:
         raise Malformed(error.lineno, f"is not valid JSON: {error.msg} (column {error.colno})") from None
-    table = _table(Table(data) if isinstance(data, dict) else data)
-    line, depth = 1, 0
-    for token in _JSON_TOKEN.finditer(text):
-        line += token[0] == "\n"
-        depth += (token[0] in "[{") - (token[0] in "]}")
-        if token[1] and depth == 1:
-            table.lines[json.loads(token[1])] = line
+    if data is not None:
+        require_mapping(data)
+        table.update(data)
+        table.lines = _lines_of_outer_keys(text)
     return table
 
 
-def parse_yaml(text: str, as_written: bool = False) -> Table:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        pass
-
-    def mapping(loader: Any, node: Any) -> Table:
-        loader.flatten_mapping(node)
-        table = Table()
-        for key, value in node.value:
-            name = loader.construct_scalar(key)
-            table.lines[name] = key.start_mark.line + 1
-            try:
-                table[name] = loader.construct_object(value, deep=True)
-            except (ValueError, KeyError, IndexError):
-                raise Malformed(
-                    table.line(name), "has a value that YAML cannot read; put it in quotes"
-                ) from None
-        return table
-
-    def scalar(loader: Any, node: Any) -> Any:
-        value = yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
-        return value if json.dumps(value) == node.value.lower() else node.value
-
-    Loader.add_constructor("tag:yaml.org,2002:map", mapping)
-    for tag in ("timestamp", "value"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", Loader.construct_scalar)
-    for tag in ("bool", "int", "float") if as_written else ():
-        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", scalar)
-    try:
-        return _table(yaml.load(text, Loader))
-    except (yaml.YAMLError, ValueError, KeyError) as error:
-        # PyYAML's own words quote the file.
-        mark = getattr(error, "problem_mark", None)
-        line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
-        start = getattr(error, "context_mark", None)
-        since = f", in what begins on line {start.line + 1}" if start and start.line != line else ""
-        raise Malformed(line + 1, f"is not valid YAML{since}; check the indentation and the quotes") from None
+def _blank_unless_string(match: re.Match[str]) -> str:
+    """A comment becomes spaces, so that lines and columns stay right."""
+    return match["string"] or re.sub(".", " ", match[0])
 
 
-def _table(data: Any) -> Table:
-    if data is not None and not isinstance(data, Table):
-        raise Malformed(1, "must hold a mapping by name, as Airflow's export commands write it")
-    return Table() if data is None else data
+def _lines_of_outer_keys(json_text: str) -> dict[str, int]:
+    lines = {}
+    line = 1
+    depth = 0
+    for token in _JSON_TOKEN.finditer(json_text):
+        if token[0] == "\n":
+            line += 1
+        elif token[0] in ("[", "{"):
+            depth += 1
+        elif token[0] in ("]", "}"):
+            depth -= 1
+        elif token["key"] and depth == 1:
+            lines[json.loads(token["key"])] = line
+    return lines
 
 
 def parse_env(text: str) -> Table:
@@ -121,40 +97,51 @@ def parse_env(text: str) -> Table:
         return _parse_shell(text)
     table = Table()
     for number, line in enumerate(text.split("\n"), 1):
-        key, equals, value = (part.strip() for part in line.partition("="))
+        key, equals, value = map(str.strip, line.partition("="))
         if key.startswith("#") or not line.strip():
             continue
-        if not (key and equals):
+        if not key or not equals:
             raise Malformed(number, "is not of the form name=value")
         if key in table:
             raise Malformed(number, f"repeats the name on line {table.line(key)}")
-        table[key], table.lines[key] = _bare(value), number
+        table.add(key, _bare(value), number)
     return table
 
 
 def _bare(value: str) -> str:
-    """Without the quotes around it and the comment after it."""
-    if quoted := re.fullmatch(r"""(["'])(.*?)\1(\s+#.*)?""", value):
-        return quoted[2]
-    # A # within JSON's own strings starts no comment.
-    strings = f"({_STRING})" if value.startswith(("{", "[")) else "(^)"
-    return re.sub(rf"{strings}|\s+#.*", lambda match: match[1] or "", value)
+    """The value without the quotes around it and the comment after it."""
+    quoted = _QUOTED_VALUE.fullmatch(value)
+    if quoted:
+        return quoted["value"]
+    if value.startswith(("{", "[")):
+        # A # within JSON's own strings starts no comment.
+        return _COMMENT_AFTER_JSON.sub(lambda match: match["string"] or "", value)
+    return _COMMENT.sub("", value)
 
 
 def _parse_shell(text: str) -> Table:
     table = Table()
     table.is_environment = True
-    position, number = 0, 1
+    position = 0
+    number = 1
     while position < len(text):
         match = _SHELL_LINE.match(text, position)
         if not match:
             raise Malformed(number, "is not of the form NAME=value, or leaves a quote open")
-        if match["double"] is not None:
-            table[match["key"]] = re.sub(r'\\([n"\\$])', lambda m: m[1].replace("n", "\n"), match["double"])
-        elif match["single"] is not None or match["bare"] is not None:
-            table[match["key"]] = match["single"] or match["bare"] or ""
+        value = _shell_value(match)
+        if value is not None:
+            table.add(match["key"], value, number)
         elif _SHELL_NAME.match(match["key"] or ""):
             raise Malformed(number, "is not of the form NAME=value")
-        table.lines[match["key"]] = number
-        position, number = match.end(), number + match[0].count("\n")
+        position = match.end()
+        number += match[0].count("\n")
     return table
+
+
+def _shell_value(line: re.Match[str]) -> str | None:
+    """None for a line that assigns nothing."""
+    if line["double"] is not None:
+        return _SHELL_ESCAPE.sub(lambda match: match["escaped"].replace("n", "\n"), line["double"])
+    if line["single"] is not None:
+        return line["single"]
+    return line["bare"]

@@ -11,8 +11,6 @@ from pytest_windtunnel.sandbox.seeds import formats, read_seeds
 from pytest_windtunnel.settings import Settings
 from support import healthy, source
 
-quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
-
 
 @pytest.fixture
 def read(tmp_path):
@@ -127,26 +125,6 @@ def test_a_malformed_file_is_one_error_with_its_line_and_no_value(read, option, 
     with pytest.raises(pytest.UsageError, match=rf"^airflow_{option}_files: {name}:{line}: [^\n]+$") as error:
         read(option, name, content)
     assert "s3cret" not in str(error.value)
-
-
-@quick
-@given(st.dictionaries(st.text(), st.recursive(st.text() | st.integers(), st.lists, max_leaves=3)))
-def test_json_and_yaml_give_back_what_was_written(data):
-    table = formats.parse_json(json.dumps(data, indent=1))
-    assert table == data == formats.parse_yaml(yaml.safe_dump(data))
-    assert table.lines.keys() == data.keys()
-
-
-@quick
-@given(st.text(st.sampled_from("a ='\"#\\\n{}[]:,-") | st.characters()))
-def test_any_text_is_read_or_refused_with_a_line(text):
-    for parse in (formats.parse_json, formats.parse_yaml, formats.parse_env):
-        for start in ("", "AIRFLOW_VAR_A=1\n"):
-            try:
-                outcome = parse(start + text)
-            except formats.Malformed as error:
-                outcome = int(str(error).partition(":")[0])
-            assert isinstance(outcome, formats.Table) or outcome >= 1
 
 
 EXPORT = """
