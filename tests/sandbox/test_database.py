@@ -1,7 +1,3 @@
-import shutil
-
-import pytest
-
 from pytest_windtunnel.compat.version import AIRFLOW
 from support import IMPORTS
 

@@ -1,10 +1,3 @@
-import hashlib
-import json
-import sqlite3
-import pytest
-from support import healthy, source
-
-
 def test_retention_keeps_the_newest_failed_runs_and_names_them(project):
     project.ini(airflow_home_retention_policy="failed", airflow_home_retention_count=2)
     project.write({"test_a.py": "def test_fails(): assert False\ndef test_passes(): pass"})

@@ -1,10 +1,3 @@
-import hashlib
-import json
-import sqlite3
-import pytest
-from support import healthy, source
-
-
 def test_airflow_imported_before_the_plugin_is_refused_only_when_an_option_is_set(project):
     test = "def test_a(session): assert 'windtunnel-' in str(session.bind.url)"
     project.write({"early.py": "import airflow", "test_a.py": test})

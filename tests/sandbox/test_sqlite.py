@@ -2,9 +2,6 @@ import shutil
 
 import pytest
 
-from pytest_windtunnel.compat.version import AIRFLOW
-from support import IMPORTS
-
 POOL = """
     import os, sqlite3
     import pytest

@@ -1,13 +1,12 @@
 import json
-import pytest
+
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from pytest_windtunnel.sandbox.seeds import formats
 from pytest_windtunnel.sandbox.seeds.tables import Malformed, Table
 from pytest_windtunnel.sandbox.seeds.yaml_format import parse_yaml
-from pytest_windtunnel.settings import Settings
-from support import healthy, source
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 

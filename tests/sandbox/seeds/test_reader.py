@@ -3,11 +3,8 @@
 import json
 
 import pytest
-import yaml
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from pytest_windtunnel.sandbox.seeds import formats, read_seeds
+from pytest_windtunnel.sandbox.seeds import read_seeds
 from pytest_windtunnel.settings import Settings
 from support import healthy, source
 
