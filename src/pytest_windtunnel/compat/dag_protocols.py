@@ -48,6 +48,20 @@ class Dag(Protocol):
     user_defined_macros: Mapping[str, Any] | None
     jinja_environment_kwargs: Mapping[str, Any] | None
 
+    # Each is one callback, a list of them, or None.
+    on_success_callback: object
+    on_failure_callback: object
+
+    def __enter__(self) -> Dag: ...
+
+    def __exit__(self, *exc_info: object) -> None: ...
+
+    def add_task(self, task: Operator) -> None:
+        """Make the task one of this Dag's."""
+
+    def topological_sort(self) -> Sequence[Operator]:
+        """Its tasks, each after those upstream of it."""
+
     def get_task(self, task_id: str) -> Operator:
         """The task of that id. It raises if there is none."""
 
@@ -99,6 +113,12 @@ class Operator(Protocol):
     template_ext: Collection[str]
     # A mapped task may have a plain dict.
     params: Params | None
+
+    # A mapped task has this only once it is rendered.
+    do_xcom_push: bool
+
+    def prepare_for_execution(self) -> Operator:
+        """A copy to run, in which setting an attribute no longer changes the Dag."""
 
     def has_dag(self) -> bool:
         """Whether it has been added to a Dag. Reading `dag` raises until then."""

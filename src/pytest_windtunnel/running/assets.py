@@ -3,99 +3,151 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import delete, or_, select
+from sqlalchemy.orm import Session
 
 from pytest_windtunnel.compat import names, timetables
+from pytest_windtunnel.compat.dag_protocols import Dag
+from pytest_windtunnel.compat.run_protocols import AirflowObject, Arguments, DagRun
 from pytest_windtunnel.compat.version import AIRFLOW
 
-_ASSET = "asset" if AIRFLOW >= (3, 0) else "dataset"
+# The word in the names of Airflow's columns and run types.
+_ASSET = "asset"
+if AIRFLOW < (3, 0):
+    _ASSET = "dataset"
 RUN_TYPE = f"{_ASSET}_triggered"
+# By asset, or by its name or URI: the extra of one event, or a list with those of several.
 AssetEvents = Mapping[Any, Any]
-# What some assets are known by: pairs of "name", "uri" or "alias" and its text.
-Labels = set[tuple[str, str]]
 
 
-def labels(assets: Iterable[Any]) -> Labels:
-    found: Labels = set()
+class AssetLabel(NamedTuple):
+    """One of the names by which an asset is known."""
+
+    # "name", "uri" or "alias".
+    kind: str
+    text: str
+
+
+def labels(assets: Iterable[AirflowObject]) -> set[AssetLabel]:
+    found = set()
     for asset in assets:
         if timetables.is_alias(asset):
-            found.add(("alias", asset.name))
-        else:
-            found |= {(kind, str(text)) for kind in ("name", "uri") if (text := getattr(asset, kind, None))}
+            found.add(AssetLabel("alias", asset.name))
+            continue
+        for kind in ("name", "uri"):
+            text = getattr(asset, kind, None)
+            if text:
+                found.add(AssetLabel(kind, str(text)))
     return found
 
 
-def awaited(dag: Any) -> Labels:
-    return labels(timetables.assets(timetables.asset_conditions(dag)))
+def awaited(dag: Dag) -> set[AssetLabel]:
+    """The labels of the assets in the Dag's schedule."""
+    conditions = timetables.asset_conditions(dag)
+    return labels(timetables.assets(conditions))
 
 
-def has_alias(some: Labels) -> bool:
-    return any(kind == "alias" for kind, _ in some)
+def has_alias(some: set[AssetLabel]) -> bool:
+    return any(label.kind == "alias" for label in some)
 
 
-def run_defaults(dag: Any, given: Mapping[str, Any], *, has_events: bool = False) -> dict[str, Any]:
-    """What makes a run one that assets started, if the Dag has no others or the test asks for one. Else nothing."""
+def run_defaults(dag: Dag, given: Mapping[str, object], *, has_events: bool = False) -> Arguments:
+    """The arguments that make a run one that assets started. Empty if the run is of another type."""
+    if not _is_started_by_assets(dag, given.get("run_type"), has_events):
+        return {}
+    defaults: Arguments = {"run_type": RUN_TYPE}
+    if AIRFLOW >= (3, 0) and "execution_date" not in given:
+        defaults["logical_date"] = None
+    return defaults
+
+
+def _is_started_by_assets(dag: Dag, run_type: object, has_events: bool) -> bool:
+    """Whether the test asks for such a run, or the Dag has no others."""
     if timetables.is_held_for_assets(dag):
-        return {}
-    has_no_others = timetables.waits_for_assets(dag) and not timetables.runs_by_time(dag)
-    if (given.get("run_type") or (RUN_TYPE if has_events or has_no_others else None)) != RUN_TYPE:
-        return {}
-    is_dated = AIRFLOW < (3, 0) or "execution_date" in given
-    return {"run_type": RUN_TYPE} | ({} if is_dated else {"logical_date": None})
+        return False
+    if run_type:
+        return run_type == RUN_TYPE
+    if has_events:
+        return True
+    return timetables.waits_for_assets(dag) and not timetables.runs_by_time(dag)
 
 
-def new_events(dag: Any, given: AssetEvents, session: Any) -> list[Any]:
-    """From `{asset: extra}`, or a list of extras for several events. An asset may be given by its name or URI."""
+def new_events(dag: Dag, given: AssetEvents, session: Session) -> list[AirflowObject]:
+    """Store the events that a test gives as `asset_events`, and return their rows."""
     __tracebackhide__ = True
-    wanted = awaited(dag)
-    known = {text for kind, text in wanted if kind != "alias"}
     events = []
     for asset, extras in given.items():
-        uri = asset if isinstance(asset, str) else getattr(asset, "uri", None)
+        uri: Any = asset
+        if not isinstance(asset, str):
+            uri = getattr(asset, "uri", None)
         name = getattr(asset, "name", uri)
-        # Through an alias, any asset may start it.
-        if not uri or not (known & {name, uri} or has_alias(wanted)):
-            waits = f"it waits for {', '.join(sorted(known))}" if known else "no asset starts it"
-            raise ValueError(
-                f"asset_events: Dag {dag.dag_id!r} does not wait for {name or asset!r}; {waits}."
-            )
+        _require_awaited(dag, asset, name, uri)
         row = _asset_row(name, uri, session)
-        for extra in extras if isinstance(extras, list) else [extras]:
-            if not isinstance(extra, Mapping | None):
-                raise TypeError(
-                    f"asset_events: the extra of {name!r} must be a dict, not {type(extra).__name__}."
-                )
-            events.append(names.AssetEvent(**{f"{_ASSET}_id": row.id}, extra=dict(extra or {})))
+        if not isinstance(extras, list):
+            extras = [extras]
+        for extra in extras:
+            events.append(_new_event(row, name, extra))
     session.add_all(events)
     session.commit()
     return events
 
 
-def _asset_row(name: Any, uri: str, session: Any) -> Any:
+def _require_awaited(dag: Dag, asset: object, name: str | None, uri: str | None) -> None:
+    __tracebackhide__ = True
+    wanted = awaited(dag)
+    known = {label.text for label in wanted if label.kind != "alias"}
+    # Through an alias, any asset may start it.
+    if uri and (name in known or uri in known or has_alias(wanted)):
+        return
+    waits = "no asset starts it"
+    if known:
+        waits = f"it waits for {', '.join(sorted(known))}"
+    raise ValueError(f"asset_events: Dag {dag.dag_id!r} does not wait for {name or asset!r}; {waits}.")
+
+
+def _new_event(asset_row: AirflowObject, name: str, extra: object) -> AirflowObject:
+    __tracebackhide__ = True
+    if not isinstance(extra, Mapping | None):
+        raise TypeError(f"asset_events: the extra of {name!r} must be a dict, not {type(extra).__name__}.")
+    owner = {f"{_ASSET}_id": asset_row.id}
+    return names.AssetEvent(**owner, extra=dict(extra or {}))
+
+
+def _asset_row(name: str, uri: str, session: Session) -> AirflowObject:
+    """The stored asset with this name or this URI. It is added if there is none."""
     model = names.AssetModel
-    columns = {"name": name, "uri": uri} if AIRFLOW >= (3, 0) else {"uri": uri}
-    row = session.scalar(select(model).where(or_(*(getattr(model, key) == columns[key] for key in columns))))
+    columns = {"uri": uri}
+    if AIRFLOW >= (3, 0):
+        columns["name"] = name
+    matches = [getattr(model, column) == value for column, value in columns.items()]
+    row = session.scalar(select(model).where(or_(*matches)))
     if row is None:
-        session.add(row := model(**columns))
+        row = model(**columns)
+        session.add(row)
         session.flush()
     return row
 
 
-def unconsumed_events(dag: Any, session: Any) -> list[Any]:
-    """Those that the test's earlier runs sent for the Dag's assets, also from before the Dag was stored."""
-    wanted, event = awaited(dag), names.AssetEvent
-    fresh = select(event).where(~event.created_dagruns.any(dag_id=dag.dag_id)).order_by(event.id)
-
-    def is_awaited(row: Any) -> bool:
-        aliases = {("alias", alias.name) for alias in row.source_aliases}
-        return bool(wanted & (labels([getattr(row, _ASSET)]) | aliases))
-
-    return list(filter(is_awaited, session.scalars(fresh).unique()))
+def unconsumed_events(dag: Dag, session: Session) -> list[AirflowObject]:
+    """The events of the Dag's assets that no run of it has had, also those from before the Dag was stored."""
+    wanted = awaited(dag)
+    model = names.AssetEvent
+    is_consumed = model.created_dagruns.any(dag_id=dag.dag_id)
+    query = select(model).where(~is_consumed).order_by(model.id)
+    events = session.scalars(query).unique()
+    return [event for event in events if wanted & _labels_of_event(event)]
 
 
-def events_by_run(dag: Any, session: Any) -> list[list[Any]]:
+def _labels_of_event(event: AirflowObject) -> set[AssetLabel]:
+    found = labels([getattr(event, _ASSET)])
+    for alias in event.source_aliases:
+        found.add(AssetLabel("alias", alias.name))
+    return found
+
+
+def events_by_run(dag: Dag, session: Session) -> list[list[AirflowObject]]:
     """The Dag's unconsumed events, grouped as the scheduler groups them. From 3.4 each may get a run of its own."""
     if timetables.is_held_for_assets(dag):
         return []
@@ -104,20 +156,24 @@ def events_by_run(dag: Any, session: Any) -> list[list[Any]]:
         return [events]
     timetable = names.coerce_to_core_timetable(dag.timetable)
     latest = max(event.timestamp for event in events)
-    return [list(group) for _, group in timetable.group_asset_events(events, latest)]
+    groups = timetable.group_asset_events(events, latest)
+    return [list(group) for _, group in groups]
 
 
-def consume(run: Any, events: list[Any], session: Any) -> None:
+def consume(run: DagRun, events: list[AirflowObject], session: Session) -> None:
+    """Give the events to the run, and empty its Dag's queue."""
     for event in events:
-        getattr(run, f"consumed_{_ASSET}_events").append(event)
+        consumed = getattr(run, f"consumed_{_ASSET}_events")
+        consumed.append(event)
         session.flush()  # One at a time, or their order would be left to chance.
     session.execute(delete(names.AssetDagRunQueue).filter_by(target_dag_id=run.dag_id))
     session.commit()
 
 
-def dags_due(session: Any) -> list[str]:
-    """The Dags whose condition the queued events meet, as the scheduler finds them."""
-    if session.scalar(select(names.AssetDagRunQueue.target_dag_id).limit(1)) is None:
+def dags_due(session: Session) -> list[str]:
+    """The ids of the Dags whose condition the queued events meet, as the scheduler finds them."""
+    any_queued = select(names.AssetDagRunQueue.target_dag_id).limit(1)
+    if session.scalar(any_queued) is None:
         return []
     _, due = names.DagModel.dags_needing_dagruns(session)
     session.commit()

@@ -3,85 +3,122 @@
 from __future__ import annotations
 
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from sqlalchemy.orm import Session
+
 from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.compat.run_protocols import RunningInstance, TaskInstance
 from pytest_windtunnel.errors import CallbackErrorWarning
 from pytest_windtunnel.running.guard.exits import task_code
 from pytest_windtunnel.running.isolation import isolated, unshared
-from pytest_windtunnel.running.outcomes import Attempt
+from pytest_windtunnel.running.outcomes import TaskAttempt
 from pytest_windtunnel.running.workers import worker
 
 log = logging.getLogger("airflow.task")
 
+# Changes an operator once it is rendered, and unmapped if it was mapped, before it executes.
+Adjustment = Callable[[Operator], None]
 
-def observed(execute: Callable[[], Attempt], adjust: Callable[[Any], None] | None = None) -> Attempt:
-    """`adjust` gets the operator once it is rendered, and unmapped if it was mapped."""
+
+def observed(execute: Callable[[], TaskAttempt], adjust: Adjustment | None = None) -> TaskAttempt:
+    """Make the attempt, and add to it the rendered fields, a branch's choice and the errors of callbacks."""
     __tracebackhide__ = True
-    rendered: list[dict[str, Any]] = []
-    choices: list[Any] = []
     callback_errors: list[BaseException] = []
-
-    def render(real: Callable[..., Any], ti: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        original = real(ti, *args, **kwargs)
-        if not rendered:  # The task's own code may render again.
-            rendered.append({name: _kept(getattr(ti.task, name, None)) for name in ti.task.template_fields})
-            chooser = "skip_all_except" if operators.is_a(ti.task, "BranchSQLOperator") else "do_branch"
-            if ti.task.do_xcom_push and hasattr(ti.task, chooser):
-                patches.enter_context(wrapped(type(ti.task), chooser, branch))
-            if adjust:
-                adjust(ti.task)
-        return original
-
-    def branch(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Airflow 3 ends a branching task with an exception, before its value is pushed."""
-        __tracebackhide__ = True
-        choice = [*args, *kwargs.values()][-1]
-        if not isinstance(choice, Iterator):
-            choices.append(choice)
-        return real(*args, **kwargs)
-
+    instance_class = names.RuntimeTaskInstance or names.TaskInstance
     with ExitStack() as patches:
-        patches.enter_context(
-            wrapped(names.RuntimeTaskInstance or names.TaskInstance, "render_templates", render)
-        )
+        observer = _AttemptObserver(patches, adjust)
+        patches.enter_context(wrapped(instance_class, "render_templates", observer.on_render))
         patches.enter_context(worker().noting_callback_errors(callback_errors.append))
         attempt = execute()
-    attempt.rendered = rendered[0] if rendered else {}
-    attempt.choice = choices[-1] if choices and attempt.state == "success" else None
+    attempt.rendered = observer.rendered or {}
+    if attempt.state == "success":
+        attempt.choice = observer.choice
     attempt.callback_errors = callback_errors
     return attempt
 
 
-def _kept(value: Any) -> Any:
-    """As it is now: the task may change it, and the values of a mapped task can be read only while this one runs."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_kept, value))
-    if type(value) is dict:
+class _AttemptObserver:
+    """Notes what an operator is given and what it chooses. Each `on_` method wraps one of Airflow's."""
+
+    def __init__(self, patches: ExitStack, adjust: Adjustment | None) -> None:
+        self.rendered: dict[str, object] | None = None
+        self.choice: object = None
+        self._patches = patches
+        self._adjust = adjust
+
+    def on_render(
+        self, real: Callable[..., object], ti: RunningInstance, *args: object, **kwargs: object
+    ) -> object:
+        __tracebackhide__ = True
+        result = real(ti, *args, **kwargs)
+        # The task's own code may render again.
+        if self.rendered is None:
+            self.rendered = _rendered_fields(ti.task)
+            self._watch_for_choice(ti.task)
+            if self._adjust:
+                self._adjust(ti.task)
+        return result
+
+    def _watch_for_choice(self, operator: Operator) -> None:
+        """Airflow 3 ends a branching task with an exception, before its value is pushed."""
+        chooser = "do_branch"
+        if operators.is_a(operator, "BranchSQLOperator"):
+            chooser = "skip_all_except"
+        if operator.do_xcom_push and hasattr(operator, chooser):
+            self._patches.enter_context(wrapped(type(operator), chooser, self.on_branch))
+
+    def on_branch(self, real: Callable[..., object], *args: object, **kwargs: object) -> object:
+        __tracebackhide__ = True
+        *_, choice = (*args, *kwargs.values())
+        if not isinstance(choice, Iterator):
+            self.choice = choice
+        return real(*args, **kwargs)
+
+
+def _rendered_fields(operator: Operator) -> dict[str, object]:
+    fields = {}
+    for name in operator.template_fields:
+        fields[name] = _kept(getattr(operator, name, None))
+    return fields
+
+
+def _kept(value: Any) -> object:
+    """A copy of a field's value. The task may change it, and a mapped task's values are readable only during it."""
+    kind = type(value)
+    if kind in (list, tuple):
+        return kind(map(_kept, value))
+    if kind is dict:
         return {key: _kept(item) for key, item in value.items()}
     if isinstance(value, names.LazyXComSequence):
-        with suppress(Exception):  # The task's to meet, if it reads them.
+        with suppress(Exception):  # The task meets the same error if it reads them.
             return list(value)
     return unshared(value)
 
 
 def call_back(
-    callbacks: Any, subject: str, ti: Any, task: Any, session: Any, **extra: Any
+    callbacks: Any, subject: str, ti: TaskInstance, task: Operator, session: Session, **extra: object
 ) -> list[BaseException]:
-    """As the Dag processor does it: a callback's failure is logged and changes no state."""
+    """Call one callback or several, as the Dag processor does: a failure is logged and changes no state.
+
+    `extra` is added to their context. Returns what they raised.
+    """
     __tracebackhide__ = True
+    if not isinstance(callbacks, list | tuple):
+        callbacks = [callbacks]
     errors: list[BaseException] = []
     with (
         isolated(task, f"A callback of {subject}"),
         worker().context_of(ti, task, session, process="dag_processor") as context,
     ):
         context.update(extra)
-        for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+        for callback in callbacks:
             try:
                 with task_code():
                     callback(context)
@@ -93,12 +130,13 @@ def call_back(
 
 
 def warn_of(callback_errors: list[BaseException], subject: str) -> None:
-    """At the line that raised. Airflow only logs these, so an alert that never goes out would pass unseen."""
+    """Warn at the line that raised each error. Airflow only logs them, so an alert that fails would pass unseen."""
     __tracebackhide__ = True
     for error in callback_errors:
-        trace = error.__traceback__
-        while trace and trace.tb_next:
-            trace = trace.tb_next
-        place = (trace.tb_frame.f_code.co_filename, trace.tb_lineno) if trace else (__file__, 0)
+        file = __file__
+        line = 0
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            file = frame.f_code.co_filename
+            line = number
         message = f"A callback of {subject} raised {type(error).__name__}: {error}"
-        warnings.warn_explicit(message, CallbackErrorWarning, *place)
+        warnings.warn_explicit(message, CallbackErrorWarning, file, line)

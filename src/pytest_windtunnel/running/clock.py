@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime, timedelta
-from typing import Any
+from typing import overload
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.alarm import real_seconds
@@ -34,8 +34,15 @@ def now() -> datetime:
     return names.timezone.utcnow()
 
 
-def aware(moment: datetime | str | None) -> Any:
-    return names.timezone.parse(moment) if isinstance(moment, str) else names.timezone.coerce_datetime(moment)
+@overload
+def aware(moment: datetime | str) -> datetime: ...
+@overload
+def aware(moment: None) -> None: ...
+def aware(moment: datetime | str | None) -> datetime | None:
+    """The moment as Airflow keeps one: a pendulum datetime, in the default time zone if it had none."""
+    if isinstance(moment, str):
+        return names.timezone.parse(moment)
+    return names.timezone.coerce_datetime(moment)
 
 
 class Clock:
@@ -50,48 +57,68 @@ class Clock:
         self, task: str, execution_timeout: timedelta | None, run_limit: timedelta | None = None
     ) -> None:
         """Note which task is about to run. `run_limit` is the skipped time at which its run times out."""
-        self._task, self._run_limit = task, run_limit
-        self._limit = None if execution_timeout is None else self.skipped + execution_timeout
+        self._task = task
+        self._run_limit = run_limit
+        self._task_limit: timedelta | None = None
+        if execution_timeout is not None:
+            self._task_limit = self.skipped + execution_timeout
         self._started = real_seconds()
         self._rounds.pop("sleep", None)
 
     def skip_to(self, moment: datetime) -> None:
         # Airflow wants the moment passed, not reached, and the test may have frozen time.
-        self.skipped += max(moment - now(), timedelta()) + timedelta(milliseconds=1)
+        wait = max(moment - now(), timedelta())
+        self.skipped += wait + timedelta(milliseconds=1)
 
     def count_round(self, key: Hashable, why_endless: str) -> None:
-        """Note that the task waits once more; hurry it along, and at last give up."""
+        """Count one more wait of the task. After many the clock jumps further, and after yet more this raises."""
         __tracebackhide__ = True
         self._rounds[key] += 1
-        if self._rounds[key] > _LAST_ROUND:
+        rounds = self._rounds[key]
+        if rounds > _LAST_ROUND:
             raise DagRunDriveError(f"Task {self._task!r} would wait for ever: {why_endless}.")
-        if self._rounds[key] > _EXACT_ROUNDS:
-            self.skipped += timedelta(seconds=2 ** (self._rounds[key] - _EXACT_ROUNDS))
+        if rounds > _EXACT_ROUNDS:
+            self.skipped += timedelta(seconds=2 ** (rounds - _EXACT_ROUNDS))
 
     def sleep(self, seconds: float, why_endless: str) -> None:
+        """Skip a sleep within an attempt, and raise if that passes a timeout."""
         __tracebackhide__ = True
-        if seconds <= _SHORT_SLEEP and real_seconds() - self._started < _SHORT_SLEEPS_IN_ALL:
-            before = time.monotonic()
-            time.sleep(seconds)
-            # Under a frozen clock no time has passed.
-            self.skipped += timedelta(seconds=max(0, seconds - (time.monotonic() - before)))
+        if self._is_worth_sleeping(seconds):
+            self._really_sleep(seconds)
             return
         self.skipped += timedelta(seconds=seconds)
         self.count_round("sleep", why_endless)
-        # Of two limits that one long sleep passes, the earlier acts.
-        if self._run_limit is not None and self._run_limit < min(self.skipped, self._limit or self.skipped):
+        if self._has_run_timed_out_first():
             raise names.AirflowSkipException("The run has passed its dagrun_timeout.")
-        if self._limit is not None and self.skipped > self._limit:
+        if self._task_limit is not None and self.skipped > self._task_limit:
             raise names.AirflowTaskTimeout(f"Task {self._task!r} ran past its execution_timeout")
 
+    def _is_worth_sleeping(self, seconds: float) -> bool:
+        elapsed = real_seconds() - self._started
+        return seconds <= _SHORT_SLEEP and elapsed < _SHORT_SLEEPS_IN_ALL
 
-class _Time:
+    def _really_sleep(self, seconds: float) -> None:
+        before = time.monotonic()
+        time.sleep(seconds)
+        # Under a frozen clock no time has passed, so the sleep counts as skipped.
+        passed = time.monotonic() - before
+        self.skipped += timedelta(seconds=max(0, seconds - passed))
+
+    def _has_run_timed_out_first(self) -> bool:
+        """Whether the run's limit has passed. One long sleep may pass the task's too, and then the earlier acts."""
+        if self._run_limit is None or self.skipped <= self._run_limit:
+            return False
+        return not self._task_limit or self._run_limit < self._task_limit
+
+
+class _SkippingTime:
     """The `time` module, as Airflow's waiting loops see it."""
 
     def __init__(self, clock: Clock, why_endless: str) -> None:
-        self._clock, self._why_endless = clock, why_endless
+        self._clock = clock
+        self._why_endless = why_endless
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(time, name)
 
     def monotonic(self) -> float:
@@ -104,9 +131,10 @@ class _Time:
 
 @contextmanager
 def skipping_waits() -> Iterator[Clock]:
+    """Put Airflow on a new clock for the length of the block."""
     clock = Clock()
 
-    def ahead(utcnow: Any) -> Any:
+    def ahead(utcnow: Callable[[], datetime]) -> datetime:
         return utcnow() + clock.skipped
 
     with ExitStack() as stack:
@@ -118,5 +146,5 @@ def skipping_waits() -> Iterator[Clock]:
             module = names.if_loaded(name)
             # A test may have put a mock there.
             if module and module.time is time:
-                stack.enter_context(replaced(module, "time", _Time(clock, why_endless)))
+                stack.enter_context(replaced(module, "time", _SkippingTime(clock, why_endless)))
         yield clock

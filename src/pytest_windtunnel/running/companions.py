@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
+from sqlalchemy.orm import Session
+
 from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.dag_protocols import Operator
+from pytest_windtunnel.compat.run_protocols import AirflowObject, Arguments, TaskInstance
 from pytest_windtunnel.running import instances
 from pytest_windtunnel.running.clock import now
 from pytest_windtunnel.running.dag_maker import DagMaker
 from pytest_windtunnel.running.isolation import fresh_copy, inside_task
-from pytest_windtunnel.running.runs import UNSET
+from pytest_windtunnel.running.runs import UNSET, UnsetType
 from pytest_windtunnel.running.workers import worker
 from pytest_windtunnel.sandbox import database
 
@@ -30,8 +36,9 @@ _TASK_ARGUMENTS = (
     "outlets",
     "email",
 )
-# Seconds, as in Airflow's own fixture. A test calls `execute` itself, so no wait is skipped.
+# Seconds, as in Airflow's own fixture. The test calls `execute` itself, so the sensor really waits.
 _SENSOR_TIMEOUT = 7
+# These are set on the task instance.
 _COLUMNS = ("hostname", "unixname", "pid", "external_executor_id", "last_heartbeat_at")
 
 
@@ -40,26 +47,31 @@ class RunnableInstance:
 
     __slots__ = ("_operator", "_ti")
 
-    def __init__(self, ti: Any, operator: Any) -> None:
+    def __init__(self, ti: TaskInstance, operator: Operator) -> None:
         object.__setattr__(self, "_ti", ti)
         object.__setattr__(self, "_operator", operator)
 
-    def run(self, **flags: Any) -> Any:
+    def run(self, **flags: Any) -> AirflowObject:
         """Make one attempt; return the instance as the task saw it."""
         __tracebackhide__ = True
         attempt = instances.run_once(self._ti, self._operator, **flags)
-        return attempt.ti if attempt else self._ti
+        if attempt is None:
+            return self._ti
+        return attempt.ti
 
-    def get_template_context(self, session: Any = None) -> Any:
+    def get_template_context(self, session: Session | None = None) -> AirflowObject:
         session = session or database.session()
         return worker().lasting_context(self._ti, self._operator, session)
 
-    def render_templates(self, context: Any = None) -> Any:
+    def render_templates(self, context: Mapping[str, object] | None = None) -> AirflowObject:
         """Return a rendered copy of the operator."""
         __tracebackhide__ = True
-        task, session = fresh_copy(self._operator), database.session()
+        task = fresh_copy(self._operator)
+        session = database.session()
         with inside_task(task, f"Task {task.task_id!r}"), worker().context_of(self._ti, task, session) as own:
-            own.update({k: v for k, v in (context or {}).items() if k not in ("ti", "task")})
+            for name, value in (context or {}).items():
+                if name not in ("ti", "task"):
+                    own[name] = value
             return worker().render(own["ti"], own)
 
     # These two let a session take the wrapper for the instance.
@@ -68,13 +80,13 @@ class RunnableInstance:
         return type(self._ti)
 
     @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+    def __dict__(self) -> dict[str, object]:  # type: ignore[override]
         return vars(self._ti)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> AirflowObject:
         return getattr(self._ti, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._ti, name, value)
 
     def __eq__(self, other: object) -> bool:
@@ -87,10 +99,22 @@ class RunnableInstance:
         return repr(self._ti)
 
 
-def _empty_task(task_id: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Take the task's arguments out of the Dag's."""
-    taken = {name: arguments.pop(name) for name in _TASK_ARGUMENTS if name in arguments}
-    return {"task_id": task_id, **{name: v for name, v in taken.items() if v is not None}}
+def _take(wanted: tuple[str, ...], arguments: Arguments) -> Arguments:
+    """Remove the wanted arguments, and return them."""
+    taken = {}
+    for name in wanted:
+        if name in arguments:
+            taken[name] = arguments.pop(name)
+    return taken
+
+
+def _take_task_arguments(task_id: str, arguments: Arguments) -> Arguments:
+    """Remove the EmptyOperator's arguments from among the Dag's, and return those that are not None."""
+    own = {"task_id": task_id}
+    for name, value in _take(_TASK_ARGUMENTS, arguments).items():
+        if value is not None:
+            own[name] = value
+    return own
 
 
 class _Companion:
@@ -99,7 +123,9 @@ class _Companion:
 
 
 class CreateTaskOfOperator(_Companion):
-    def __call__(self, operator_class: Any, *, dag_id: str, session: Any = None, **kwargs: Any) -> Any:
+    def __call__(
+        self, operator_class: type, *, dag_id: str, session: Session | None = None, **kwargs: Any
+    ) -> AirflowObject:
         """Store a Dag of one operator, and return the operator."""
         __tracebackhide__ = True
         if issubclass(operator_class, names.BaseSensorOperator):
@@ -111,12 +137,12 @@ class CreateTaskOfOperator(_Companion):
 class CreateTaskInstanceOfOperator(_Companion):
     def __call__(
         self,
-        operator_class: Any,
+        operator_class: type,
         *,
         dag_id: str,
-        template_searchpath: Any = None,
-        logical_date: Any = UNSET,
-        session: Any = None,
+        template_searchpath: object = None,
+        logical_date: datetime | UnsetType | None = UNSET,
+        session: Session | None = None,
         **kwargs: Any,
     ) -> RunnableInstance:
         """Store a Dag of one operator and a run, and return the task's instance."""
@@ -132,12 +158,12 @@ class CreateDummyDag(_Companion):
         self,
         dag_id: str = "dag",
         task_id: str = "op1",
-        with_dagrun_type: Any = "scheduled",
+        with_dagrun_type: str | None = "scheduled",
         **kwargs: Any,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[AirflowObject, AirflowObject]:
         """Store a Dag of one `EmptyOperator` and, unless the type is None, a run."""
         __tracebackhide__ = True
-        arguments = _empty_task(task_id, kwargs)
+        arguments = _take_task_arguments(task_id, kwargs)
         with self._maker(dag_id, **kwargs) as dag:
             operator = names.EmptyOperator(**arguments)
         if with_dagrun_type is not None:
@@ -150,28 +176,30 @@ class CreateTaskInstance(_Companion):
         self,
         dag_id: str = "dag",
         task_id: str = "op1",
-        logical_date: Any = UNSET,
-        state: Any = None,
-        dagrun_state: Any = None,
+        logical_date: datetime | UnsetType | None = UNSET,
+        state: str | None = None,
+        dagrun_state: str | None = None,
         run_id: str | None = None,
-        run_type: Any = None,
+        run_type: str | None = None,
         map_index: int = -1,
         *,
-        data_interval: Any = UNSET,
-        run_after: Any = None,
-        task: Any = None,
+        data_interval: object = UNSET,
+        run_after: datetime | None = None,
+        task: AirflowObject = None,
         **kwargs: Any,
     ) -> RunnableInstance:
         """Store a Dag of one `EmptyOperator` and a run dated now; return the task's instance."""
         __tracebackhide__ = True
-        arguments = _empty_task(task_id, kwargs)
-        columns = {name: kwargs.pop(name) for name in _COLUMNS if name in kwargs}
+        arguments = _take_task_arguments(task_id, kwargs)
+        columns = _take(_COLUMNS, kwargs)
         with self._maker(dag_id, **kwargs):
             operator = task or names.EmptyOperator(**arguments)
             if not operator.has_dag():
                 self._maker.dag.add_task(operator)
+        if logical_date is UNSET:
+            logical_date = now()
         run = self._maker.create_dagrun(
-            logical_date=now() if logical_date is UNSET else logical_date,
+            logical_date=logical_date,
             data_interval=data_interval,
             run_after=run_after,
             state=dagrun_state,
@@ -179,7 +207,9 @@ class CreateTaskInstance(_Companion):
             run_type=run_type,
         )
         ti = self._maker.create_ti(operator.task_id, run)
-        for name, value in {"state": state, "map_index": map_index, **columns}.items():
+        ti.state = state
+        ti.map_index = map_index
+        for name, value in columns.items():
             setattr(ti, name, value)
         self._maker.session.commit()
         return RunnableInstance(ti, operator)

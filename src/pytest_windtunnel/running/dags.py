@@ -6,143 +6,181 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import cast
 
 from sqlalchemy import delete, select, update
+from sqlalchemy.orm import Session
 
-from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat.dag_protocols import Dag, MappedOperator, Operator
 from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.compat.run_protocols import AirflowObject, Arguments
 from pytest_windtunnel.compat.version import AIRFLOW
 
-# The current test's Dags as their authors wrote them. The database keeps no code to run.
-authored: dict[str, Any] = {}
+# The current test's Dags as their authors wrote them, by id. The database keeps no code to run.
+authored: dict[str, Dag] = {}
 
 
-def new(dag_id: str, **arguments: Any) -> Any:
-    if AIRFLOW < (3, 0) and {"schedule_interval", "timetable"} & set(arguments):
+def new(dag_id: str, **arguments: object) -> Dag:
+    # Airflow 2 has two older names for a schedule, and takes only one of the three.
+    if AIRFLOW < (3, 0) and ("schedule_interval" in arguments or "timetable" in arguments):
         del arguments["schedule"]
     return names.DAG(dag_id, **arguments)
 
 
-def is_dag(value: Any) -> bool:
+def is_dag(value: object) -> bool:
     """Whether this is a Dag as its author wrote it, whose tasks can run."""
     return isinstance(value, names.DAG) and not isinstance(value, names.SerializedDAG)
 
 
-def checked(value: Any, caller: str) -> Any:
+def checked(value: object, fixture: str) -> Dag:
+    """The value, if it is a Dag. `fixture` names the one that was given it."""
     __tracebackhide__ = True
     if not is_dag(value):
         raise TypeError(
-            f"{caller} takes a Dag or its id, not {value!r}. A @dag function gives one when it is called."
+            f"{fixture} takes a Dag or its id, not {value!r}. A @dag function gives one when it is called."
         )
-    return value
+    return cast(Dag, value)
 
 
-def is_operator(value: Any) -> bool:
-    return isinstance(value, names.BaseOperator | names.MappedOperator) and not (
-        value.has_dag() and isinstance(value.dag, names.SerializedDAG)
-    )
+def is_operator(value: object) -> bool:
+    """Whether this is an operator as its author wrote it, which can run."""
+    if not isinstance(value, names.BaseOperator | names.MappedOperator):
+        return False
+    task = cast(Operator, value)
+    return not task.has_dag() or not isinstance(task.dag, names.SerializedDAG)
 
 
-def locate(dag: Any, fileloc: str, relative_fileloc: str | None = None) -> None:
+def arguments_of(task: Operator) -> Arguments:
+    """The dict in which a task keeps its arguments. Changing it changes the task."""
+    if operators.is_mapped(task):
+        return cast(Arguments, cast(MappedOperator, task).partial_kwargs)
+    return vars(task)
+
+
+def locate(dag: AirflowObject, fileloc: str, relative_fileloc: str | None = None) -> None:
+    """Tell the Dag which file it is from."""
     dag.fileloc = fileloc
     if AIRFLOW >= (3, 0):  # Airflow 2 derives it.
         dag.relative_fileloc = relative_fileloc or os.path.basename(fileloc)
 
 
-def bag_of(by_id: dict[str, Any]) -> Any:
+def bag_of(by_id: dict[str, Dag]) -> AirflowObject:
     bag = names.DagBag(dag_folder=os.devnull, collect_dags=False)
     bag.dags = by_id
     return bag
 
 
-def ensure_bundle(name: str, session: Any) -> None:
+def ensure_bundle(name: str, session: Session) -> None:
     if AIRFLOW >= (3, 0) and session.get(names.DagBundleModel, name) is None:
         session.add(names.DagBundleModel(name=name))
         session.flush()
 
 
-def _store(dag: Any, bundle: str, version: str | None, session: Any, *, activate_assets: bool = True) -> Any:
-    """Write what the Dag processor writes, commit, and return the serialized Dag's row."""
-    with ExitStack() as stack:
-        stack.push(lambda failed, *_: failed and session.rollback())
-        if not os.path.exists(names.correct_maybe_zipped(dag.fileloc)):
-            reader = "get_code_from_file" if AIRFLOW >= (3, 0) else "bulk_sync_to_db"
-            stack.enter_context(wrapped(names.DagCode, reader, lambda *args, **kwargs: "# No file."))
-        if AIRFLOW >= (3, 0):
-            _write(dag, bundle, version, session, activate_assets)
-        else:
-            names.DAG.bulk_write_to_db([dag], session=session)
-            names.SerializedDagModel.write_dag(dag, session=session)
-        session.commit()
-    for row in list(session):
+def _store(dag: Dag, bundle: str, version: str | None, session: Session, activate_assets: bool) -> None:
+    """Write what the Dag processor writes, and commit."""
+    try:
+        with _missing_source_tolerated(dag):
+            if AIRFLOW >= (3, 0):
+                _write_on_airflow_3(dag, bundle, version, session, activate_assets)
+            else:
+                names.DAG.bulk_write_to_db([dag], session=session)
+                names.SerializedDagModel.write_dag(dag, session=session)
+            session.commit()
+    except BaseException:
+        session.rollback()
+        raise
+
+
+def _missing_source_tolerated(dag: Dag) -> AbstractContextManager[None]:
+    """Airflow stores a Dag's source with it, but a test may name a file that does not exist."""
+    if os.path.exists(names.correct_maybe_zipped(dag.fileloc)):
+        return nullcontext()
+    reader = "get_code_from_file"
+    if AIRFLOW < (3, 0):
+        reader = "bulk_sync_to_db"
+    return wrapped(names.DagCode, reader, lambda *args, **kwargs: "# No file.")
+
+
+def _write_on_airflow_3(
+    dag: AirflowObject, bundle: str, version: str | None, session: Session, activate_assets: bool
+) -> None:
+    if dag.relative_fileloc is None:
+        locate(dag, dag.fileloc)
+    data = names.LazyDeserializedDAG(data=names.DagSerialization.to_dict(dag))
+    ensure_bundle(bundle, session)
+    active_before = []
+    if not activate_assets:
+        active_before = session.scalars(select(names.AssetActive.name)).all()
+    names.SerializedDAG.bulk_write_to_db(bundle, version, [data], session=session)
+    names.SerializedDagModel.write_dag(data, bundle, version, session=session)
+    if not activate_assets:
+        is_new = names.AssetActive.name.not_in(active_before)
+        session.execute(delete(names.AssetActive).where(is_new))
+
+
+def _latest_serialized_row(dag_id: str, session: Session) -> AirflowObject:
+    for held in list(session):
         # A row caches its data, which no refresh clears.
-        if isinstance(row, names.SerializedDagModel):
-            session.expunge(row)
-    rows = session.scalars(select(names.SerializedDagModel).filter_by(dag_id=dag.dag_id)).all()
+        if isinstance(held, names.SerializedDagModel):
+            session.expunge(held)
+    query = select(names.SerializedDagModel).filter_by(dag_id=dag_id)
+    rows = session.scalars(query).all()
     if len(rows) == 1:
         return rows[0]
     return max(rows, key=lambda row: row.dag_version.version_number)
 
 
-def _write(dag: Any, bundle: str, version: str | None, session: Any, activate: bool) -> None:
-    if dag.relative_fileloc is None:
-        locate(dag, dag.fileloc)
-    data = names.LazyDeserializedDAG(data=names.DagSerialization.to_dict(dag))
-    ensure_bundle(bundle, session)
-    active = [] if activate else session.scalars(select(names.AssetActive.name)).all()
-    names.SerializedDAG.bulk_write_to_db(bundle, version, [data], session=session)
-    names.SerializedDagModel.write_dag(data, bundle, version, session=session)
-    if not activate:
-        session.execute(delete(names.AssetActive).where(names.AssetActive.name.not_in(active)))
-
-
-def model(dag_id: str, session: Any) -> Any:
+def model(dag_id: str, session: Session) -> AirflowObject:
     return session.get(names.DagModel, dag_id)
 
 
 @contextmanager
-def timetable_registered(dag: Any) -> Iterator[None]:
-    """Airflow serializes only timetables that a plugin names; a test's own has no plugin."""
+def timetable_registered(dag: Dag) -> Iterator[None]:
+    """Let Airflow serialize the Dag's timetable. It takes only those that a plugin names, and a test's has none."""
     kind = type(dag.timetable)
     if kind.__module__.startswith(("airflow.timetables.", "airflow.sdk.")):
         yield
         return
-    if AIRFLOW >= (3, 2):
-        registry = names.plugins_manager.get_timetables_plugins()
-    else:
-        names.plugins_manager.initialize_timetables_plugins()
-        registry = names.plugins_manager.timetable_classes
-    added = {f"{kind.__module__}.{name}" for name in (kind.__name__, kind.__qualname__)}
-    before = {path: registry[path] for path in added if path in registry}
-    registry.update(dict.fromkeys(added, kind))
+    registry = _timetable_registry()
+    paths = {f"{kind.__module__}.{kind.__name__}", f"{kind.__module__}.{kind.__qualname__}"}
+    before = {path: registry[path] for path in paths if path in registry}
+    for path in paths:
+        registry[path] = kind
     try:
         yield
     finally:
-        for path in added:
+        for path in paths:
             registry.pop(path, None)
         registry.update(before)
 
 
-def forget(dag_ids: Iterable[str], session: Any) -> None:
+def _timetable_registry() -> dict[str, type]:
+    if AIRFLOW >= (3, 2):
+        return names.plugins_manager.get_timetables_plugins()
+    names.plugins_manager.initialize_timetables_plugins()
+    return names.plugins_manager.timetable_classes
+
+
+def forget(dag_ids: Iterable[str], session: Session) -> None:
     """Delete every row that names one of the Dags."""
     names.import_all_models()
     dag_ids = list(dag_ids)
     for table in reversed(names.Base.metadata.sorted_tables):
-        for name in ("dag_id", "source_dag_id", "target_dag_id"):
-            if name in table.c:
-                session.execute(delete(table).where(table.c[name].in_(dag_ids)))
+        for column in ("dag_id", "source_dag_id", "target_dag_id"):
+            if column in table.c:
+                names_a_dag = table.c[column].in_(dag_ids)
+                session.execute(delete(table).where(names_a_dag))
     session.commit()
     session.expunge_all()
 
 
-def forget_all(session: Any) -> None:
+def forget_all(session: Session) -> None:
     """Delete every Dag, run and bundle."""
-    forget(
-        {*session.scalars(select(names.DagModel.dag_id)), *session.scalars(select(names.DagRun.dag_id))},
-        session,
-    )
+    dag_ids = set(session.scalars(select(names.DagModel.dag_id)))
+    dag_ids.update(session.scalars(select(names.DagRun.dag_id)))
+    forget(dag_ids, session)
     if names.DagBundleModel:
         session.execute(delete(names.DagBundleModel))
         session.commit()
@@ -160,33 +198,37 @@ class StoredDags:
     def _digest(self) -> str:
         """Sixteen hex digits: new at each call, and the same whenever this test runs."""
         self._digests += 1
-        return hashlib.sha256(f"{self._test_id}:{self._digests}".encode()).hexdigest()[:16]
+        seed = f"{self._test_id}:{self._digests}"
+        return hashlib.sha256(seed.encode()).hexdigest()[:16]
 
     def new_dag_id(self) -> str:
-        name = self._test_id.partition("[")[0].rpartition("::")[2]
-        return f"{re.sub(r'[^A-Za-z0-9_]', '_', name)[:80]}-{self._digest()[:8]}"
+        without_parameters, _, _ = self._test_id.partition("[")
+        _, _, test_name = without_parameters.rpartition("::")
+        valid_name = re.sub(r"[^A-Za-z0-9_]", "_", test_name)
+        return f"{valid_name[:80]}-{self._digest()[:8]}"
 
-    def new_run_id(self, dag: Any) -> str:
-        return (
-            f"manual__pytest-windtunnel-{re.sub(r'[^A-Za-z0-9_-]', '_', dag.dag_id)[:200]}-{self._digest()}"
-        )
+    def new_run_id(self, dag: Dag) -> str:
+        valid_name = re.sub(r"[^A-Za-z0-9_-]", "_", dag.dag_id)
+        return f"manual__pytest-windtunnel-{valid_name[:200]}-{self._digest()}"
 
     def store(
         self,
-        dag: Any,
+        dag: Dag,
         bundle: str,
         version: str | None,
-        session: Any,
+        session: Session,
         *,
         is_paused: bool,
         activate_assets: bool = True,
-    ) -> Any:
-        """Write a Dag to the database and return its serialized row. `is_paused` acts the first time."""
+    ) -> AirflowObject:
+        """Write a Dag to the database and return its serialized row. `is_paused` acts only the first time."""
         __tracebackhide__ = True
         self._stack.enter_context(timetable_registered(dag))
-        row = _store(dag, bundle, version, session, activate_assets=activate_assets)
+        _store(dag, bundle, version, session, activate_assets)
+        row = _latest_serialized_row(dag.dag_id, session)
         if dag.dag_id not in authored:
-            session.execute(update(names.DagModel).filter_by(dag_id=dag.dag_id).values(is_paused=is_paused))
+            own_row = update(names.DagModel).filter_by(dag_id=dag.dag_id)
+            session.execute(own_row.values(is_paused=is_paused))
             session.commit()
         authored[dag.dag_id] = dag
         return row

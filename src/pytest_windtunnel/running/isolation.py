@@ -1,4 +1,4 @@
-"""In production each attempt has a process of its own. Here it must leave the test's as it was."""
+"""Leaving the test's process as it was after an attempt, which in production has a process of its own."""
 
 from __future__ import annotations
 
@@ -7,19 +7,20 @@ import copy
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import pytest
 from _pytest.outcomes import OutcomeException
 
 from pytest_windtunnel.compat import operators
 from pytest_windtunnel.compat.alarm import alarm_kept
+from pytest_windtunnel.compat.dag_protocols import MappedOperator, Operator
 from pytest_windtunnel.errors import DagRunDriveError
 from pytest_windtunnel.running import dags, logs, patches
 from pytest_windtunnel.running.guard.doors import guarded
-from pytest_windtunnel.running.memory import memory_restored
+from pytest_windtunnel.running.undo import changes_undone
 
 # Airflow takes these for the task's failure, but they are addressed to pytest.
 _NOT_THE_TASKS = (
@@ -34,16 +35,16 @@ _encoded_environment: dict[bytes, bytes] = vars(os.environb)["_data"]
 
 
 @contextmanager
-def isolated(task: Any, subject: str) -> Iterator[None]:
-    """For an attempt, a trigger or a callback. `subject` names it at the start of a sentence."""
+def isolated(task: Operator, subject: str) -> Iterator[None]:
+    """Run an attempt, a trigger or a callback as if in its own process. `subject` names it to start a sentence."""
     __tracebackhide__ = True
-    with inside_task(task, subject), memory_restored(task):
+    with inside_task(task, subject), changes_undone(task):
         yield
 
 
 @contextmanager
-def inside_task(task: Any, subject: str) -> Iterator[None]:
-    """All of `isolated` but the undoing of changes to objects, for a test that goes on to read them."""
+def inside_task(task: Operator, subject: str) -> Iterator[None]:
+    """Like `isolated`, but changes to objects stay, for a test that goes on to read them."""
     __tracebackhide__ = True
     with (
         _process_restored(),
@@ -58,60 +59,74 @@ def inside_task(task: Any, subject: str) -> Iterator[None]:
 
 @contextmanager
 def _process_restored() -> Iterator[None]:
-    environment, directory, import_path = dict(_encoded_environment), os.getcwd(), list(sys.path)
+    environment = dict(_encoded_environment)
+    directory = os.getcwd()
+    import_path = list(sys.path)
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         yield
     finally:
         if on_terminate is not None and signal.getsignal(signal.SIGTERM) is not on_terminate:
             signal.signal(signal.SIGTERM, on_terminate)
-        for name in _encoded_environment.keys() - environment.keys():
-            del os.environb[name]
-        os.environb.update(environment.items() - _encoded_environment.items())
+        _restore_environment(environment)
         sys.path[:] = import_path
         os.chdir(directory)
 
 
+def _restore_environment(before: dict[bytes, bytes]) -> None:
+    added = _encoded_environment.keys() - before.keys()
+    for name in added:
+        del os.environb[name]
+    changed = before.items() - _encoded_environment.items()
+    os.environb.update(changed)
+
+
 def pass_on_interruption(error: BaseException | None) -> None:
+    """Raise a task's error if it was meant for pytest, as Ctrl-C and `pytest.fail` are."""
     __tracebackhide__ = True
     if isinstance(error, _NOT_THE_TASKS):
         raise error
 
 
-def fresh_copy(task: Any) -> Any:
-    """A copy to render: Airflow renders nested objects in place, which a later run would see."""
+def fresh_copy(task: Operator) -> Operator:
+    """A copy of the task to render. Airflow renders nested objects in place, which a later run would see."""
     task = copy.copy(task)
     if operators.is_mapped(task):
-        task.partial_kwargs = dict(task.partial_kwargs)
-        fields = task.partial_kwargs
-    else:
-        fields = vars(task)
+        mapped = cast(MappedOperator, task)
+        mapped.partial_kwargs = dict(mapped.partial_kwargs)
+    fields = dags.arguments_of(task)
     for name in fields.keys() & set(task.template_fields):
         fields[name] = unshared(fields[name])
     return task
 
 
-def unshared(value: Any, within: frozenset[int] = frozenset()) -> Any:
+def unshared(value: Any, within: frozenset[int] = frozenset()) -> object:
+    """A copy of the value, as deep as Airflow renders it. `within` has the ids of the objects around it."""
     if id(value) in within:
         return value
     within = within | {id(value)}
-    if type(value) in (list, tuple):
-        return type(value)(unshared(item, within) for item in value)
-    if type(value) is dict:
+    kind = type(value)
+    if kind in (list, tuple):
+        return kind(unshared(item, within) for item in value)
+    if kind is dict:
         return {key: unshared(item, within) for key, item in value.items()}
-    if type(value).__module__.startswith("kubernetes."):  # Its operators render these by type.
+    if kind.__module__.startswith("kubernetes."):  # Its operators render these by type.
         return copy.deepcopy(value)
-    names = _template_fields(value)
-    if names and not dags.is_operator(value):
-        value = copy.copy(value)
-        for name in vars(value).keys() & set(names):
-            vars(value)[name] = unshared(vars(value)[name], within)
+    fields = _template_fields(value)
+    if not fields or dags.is_operator(value):
+        return value
+    value = copy.copy(value)
+    attributes = vars(value)
+    for name in attributes.keys() & set(fields):
+        attributes[name] = unshared(attributes[name], within)
     return value
 
 
-def _template_fields(value: Any) -> Any:
-    own = getattr(value, "__dict__", None)
-    if not isinstance(own, dict):
+def _template_fields(value: object) -> Collection[str]:
+    attributes = getattr(value, "__dict__", None)
+    if not isinstance(attributes, dict):
         return ()
-    names = own.get("template_fields") or getattr(type(value), "template_fields", ())
-    return names if isinstance(names, list | tuple) else ()
+    fields = attributes.get("template_fields") or getattr(type(value), "template_fields", ())
+    if isinstance(fields, list | tuple):
+        return fields
+    return ()

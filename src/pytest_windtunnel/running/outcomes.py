@@ -4,23 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
+
+from pytest_windtunnel.compat.run_protocols import AirflowObject
 
 _GOOD_ENDS = ("success", "skipped")
 
 
 @dataclass
-class Attempt:
+class TaskAttempt:
     """One execution of a task."""
 
-    state: Any
+    state: str | None
     error: BaseException | None
-    ti: Any  # What the task saw as `ti`; its `task` is the rendered operator.
-    context: Any = None
-    msg: Any = None
-    rendered: dict[str, Any] = field(default_factory=dict)
-    choice: Any = None  # Of a branch.
+    # What the task saw as `ti`. Its `task` is the rendered operator.
+    ti: AirflowObject
+    context: AirflowObject = None
+    # On Airflow 3, the message with which the task reported its end.
+    msg: AirflowObject = None
+    rendered: dict[str, object] = field(default_factory=dict)
+    # What a branching task chose.
+    choice: object = None
     callback_errors: list[BaseException] = field(default_factory=list)
+
+
+class Describable(Protocol):
+    """The result of one task, under `run_task` or in a whole run."""
+
+    @property
+    def state(self) -> object: ...
+
+    @property
+    def xcom(self) -> object: ...
+
+    @property
+    def error(self) -> BaseException | None: ...
 
 
 def task_key(task_id: str, map_index: int = -1, iteration: int | None = None) -> str:
@@ -34,21 +52,28 @@ def task_key(task_id: str, map_index: int = -1, iteration: int | None = None) ->
 
 
 def key_of(key: Any) -> Any:
-    return task_key(*key) if isinstance(key, tuple) else key
+    """The key as a result has it. A test may also write `("load", 0)` for `"load[0]"`."""
+    if isinstance(key, tuple):
+        return task_key(*key)
+    return key
 
 
-def state_name(state: Any) -> str:
-    return "not run" if state is None else str(getattr(state, "value", state))
+def state_name(state: object) -> str:
+    if state is None:
+        return "not run"
+    return str(getattr(state, "value", state))
 
 
 @dataclass(frozen=True, repr=False)
 class TaskResult:
+    """How one task instance of a run ended. It is true if it succeeded or was skipped."""
+
     task_id: str
     map_index: int
-    state: Any
+    state: AirflowObject
     xcom: Any
     error: BaseException | None
-    ti: Any = field(compare=False)
+    ti: AirflowObject = field(compare=False)
     # The templated fields as the last attempt got them, and all that it pushed, by key.
     rendered: dict[str, Any] = field(default_factory=dict, compare=False)
     xcoms: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -67,8 +92,8 @@ class TaskResult:
         return f"<TaskResult {self.key}: {describe(self)}>"
 
 
-def describe(outcome: Any) -> str:
-    """The state of anything with `state`, `xcom` and `error`, and what it gave or raised."""
+def describe(outcome: Describable) -> str:
+    """A task's state, and what it returned or raised."""
     if outcome.error is not None:
         return f"{state_name(outcome.state)}, {outcome.error!r}"
     if outcome.xcom is not None:
@@ -83,7 +108,7 @@ class DagRunResult:
 
     def __init__(
         self,
-        dag_run: Any,
+        dag_run: AirflowObject,
         tasks: tuple[TaskResult, ...],
         executed: tuple[str, ...],
         callback_errors: list[BaseException],
@@ -104,7 +129,7 @@ class DagRunResult:
         return bool(self.state == "success")
 
     @property
-    def tis(self) -> tuple[Any, ...]:
+    def tis(self) -> tuple[AirflowObject, ...]:
         return tuple(task.ti for task in self.tasks)
 
     @property
@@ -113,7 +138,7 @@ class DagRunResult:
         return list(self.executed)
 
     @property
-    def states(self) -> dict[str, Any]:
+    def states(self) -> dict[str, AirflowObject]:
         return {task.key: task.state for task in self.tasks}
 
     @property
@@ -126,9 +151,11 @@ class DagRunResult:
         returned = {task.task_id for task in self.tasks if task.xcom is not None}
         values: dict[str, Any] = {}
         for task in self.tasks:
-            if task.task_id in returned and task.key == task.task_id:
+            if task.task_id not in returned:
+                continue
+            if task.key == task.task_id:
                 values[task.task_id] = task.xcom
-            elif task.task_id in returned:
+            else:
                 values.setdefault(task.task_id, []).append(task.xcom)
         return values
 
@@ -156,9 +183,9 @@ class DagRunResult:
         if not isinstance(expected, Mapping):
             return NotImplemented
         keys = [key_of(key) for key in expected]
-        return sorted(keys, key=str) == sorted(self._by_key) and all(
-            matcher == self[key] for key, matcher in expected.items()
-        )
+        if sorted(keys, key=str) != sorted(self._by_key):
+            return False
+        return all(matcher == self[key] for key, matcher in expected.items())
 
     def __repr__(self) -> str:
         # Failures first: pytest cuts a long repr short.
@@ -172,14 +199,14 @@ class DagRunResult:
 class TaskRunResult:
     """What came of `run_task`. It unpacks as `state, msg, error`."""
 
-    state: Any
-    msg: Any
+    state: AirflowObject
+    msg: AirflowObject
     error: BaseException | None
     xcom: Any
     xcoms: dict[str, Any]
-    sent: tuple[Any, ...]
-    ti: Any = field(compare=False)
-    context: Any = field(compare=False)
+    sent: tuple[AirflowObject, ...]
+    ti: AirflowObject = field(compare=False)
+    context: AirflowObject = field(compare=False)
     rendered: dict[str, Any] = field(compare=False)
     callback_errors: list[BaseException] = field(compare=False)
 

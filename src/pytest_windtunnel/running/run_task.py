@@ -2,88 +2,113 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_windtunnel.compat import operators
 from pytest_windtunnel.compat.context import RETURN_KEY
-from pytest_windtunnel.running import attempts, task_inputs
+from pytest_windtunnel.compat.run_protocols import AirflowObject, Arguments, RunningInstance
+from pytest_windtunnel.running import attempts, task_arguments
 from pytest_windtunnel.running.clock import skipping_waits
 from pytest_windtunnel.running.dags import StoredDags
 from pytest_windtunnel.running.guard.exits import task_code
 from pytest_windtunnel.running.isolation import inside_task, pass_on_interruption
-from pytest_windtunnel.running.memory import memory_restored
 from pytest_windtunnel.running.outcomes import TaskRunResult
 from pytest_windtunnel.running.runs import UNSET
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
+from pytest_windtunnel.running.undo import changes_undone
 from pytest_windtunnel.running.workers import prepare_models, worker
 from pytest_windtunnel.sandbox import database
 from pytest_windtunnel.sandbox.home import Sandbox
 from pytest_windtunnel.sandbox.seeds import variable_for
 
 
+class PreparedTask(NamedTuple):
+    ti: RunningInstance
+    inputs: TaskInputs
+
+
 class SingleTaskRunner:
     """Gives each task its inputs, and keeps one test's XComs from call to call."""
 
     def __init__(self, stored_dags: StoredDags, sandbox: Sandbox) -> None:
-        self.xcoms: dict[XComKey, Any] = {}
+        self.xcoms: dict[XComKey, object] = {}
         self._dag_id = stored_dags.new_dag_id()
         self._sandbox = sandbox
 
     @contextmanager
-    def prepared(
-        self, task: Any, arguments: dict[str, Any], fixture: str
-    ) -> Iterator[tuple[Any, TaskInputs]]:
+    def prepared(self, given: object, arguments: Arguments, fixture: str) -> Iterator[PreparedTask]:
+        """Enter a task's isolation, with an instance of it that its inputs answer. `fixture` names the caller."""
         __tracebackhide__ = True
-        task_inputs.check_names(arguments, fixture)
-        original = task_inputs.operator_in(task)
-        task = task_inputs.bound_copy(original, arguments.get("dag_id") or self._dag_id)
-        inputs = task_inputs.inputs_for(task, **arguments)
+        task_arguments.check_names(arguments, fixture)
+        original = task_arguments.operator_in(given)
+        task = task_arguments.bound_copy(original, arguments.get("dag_id") or self._dag_id)
+        inputs = task_arguments.inputs_for(task, **arguments)
         self._sandbox.lookups.note_all("variable", inputs.variables)
         self._sandbox.lookups.note_all("connection", inputs.connections)
-        # New seeds replace all that the same task left under that key.
-        seeded = {key._replace(map_index=-1) for key in inputs.xcoms}
-        kept = {k: v for k, v in self.xcoms.items() if k._replace(map_index=-1) not in seeded}
-        given = inputs.xcoms
-        inputs.xcoms = kept | given
+        seeds = inputs.xcoms
+        inputs.xcoms = self._earlier_xcoms(seeds) | seeds
         with ExitStack() as stack:
             stack.enter_context(inside_task(task, f"Task {task.task_id!r}"))
             if fixture == "run_task":  # The others hand the operator to the test.
-                stack.enter_context(memory_restored(original))
-            # The call's own values come first, even before the environment's.
-            for name in inputs.variables:
-                os.environ.pop(variable_for("variable", name), None)
-            for name in inputs.connections:
-                os.environ.pop(variable_for("connection", name), None)
+                stack.enter_context(changes_undone(original))
+            _hide_environment_values(inputs)
             if worker().NEEDS_DATABASE:
                 prepare_models()
                 database.session().commit()
                 stack.enter_context(database.undone_afterwards(self._sandbox))
             ti = stack.enter_context(worker().instance_with(task, inputs))
-            yield ti, inputs
-        # Seeds last for one call; what the task pushed lasts for the test.
-        self.xcoms = {k: v for k, v in self.xcoms.items() if not _is_own(k, inputs, task.task_id)}
-        self.xcoms |= {
-            key: value
-            for key, value in inputs.xcoms.items()
-            if key not in given or _is_own(key, inputs, task.task_id)
-        }
+            yield PreparedTask(ti, inputs)
+        self._keep_xcoms(task.task_id, inputs, seeds)
+
+    def _earlier_xcoms(self, seeds: dict[XComKey, object]) -> dict[XComKey, object]:
+        """The XComs of earlier calls. A seed replaces all that the same task left under that key."""
+        seeded = {key.unmapped() for key in seeds}
+        return {key: value for key, value in self.xcoms.items() if key.unmapped() not in seeded}
+
+    def _keep_xcoms(self, task_id: str, inputs: TaskInputs, seeds: dict[XComKey, object]) -> None:
+        """Keep what the task pushed for the rest of the test. Seeds last for one call."""
+        _drop_pushed(self.xcoms, inputs, task_id)
+        for key, value in inputs.xcoms.items():
+            if key not in seeds or inputs.is_pushed_by(task_id, key):
+                self.xcoms[key] = value
 
 
-def _is_own(key: XComKey, inputs: TaskInputs, task_id: str) -> bool:
-    return key[:4] == (inputs.dag_id, inputs.run_id, task_id, inputs.map_index)
+def _hide_environment_values(inputs: TaskInputs) -> None:
+    """Unset the environment variables that Airflow would prefer to the call's own Variables and Connections."""
+    for name in inputs.variables:
+        os.environ.pop(variable_for("variable", name), None)
+    for name in inputs.connections:
+        os.environ.pop(variable_for("connection", name), None)
 
 
-def _pushed(inputs: TaskInputs, task_id: str) -> dict[str, Any]:
-    own = {key.key: value for key, value in inputs.xcoms.items() if _is_own(key, inputs, task_id)}
-    return {key: worker().decode(value) for key, value in own.items()}
+def _drop_pushed(xcoms: dict[XComKey, object], inputs: TaskInputs, task_id: str) -> None:
+    for key in list(xcoms):
+        if inputs.is_pushed_by(task_id, key):
+            del xcoms[key]
 
 
-def _visible(inputs: TaskInputs, task_id: str) -> dict[str, Any]:
-    seeded = {key: worker().decode(v) for key, v in inputs.xcoms_of_any_task.items()}
+def _pushed(inputs: TaskInputs, task_id: str) -> dict[str, object]:
+    """What the task has pushed, decoded and by key."""
+    pushed = {}
+    for place, stored in inputs.xcoms.items():
+        if inputs.is_pushed_by(task_id, place):
+            pushed[place.key] = worker().decode(stored)
+    return pushed
+
+
+def _visible(inputs: TaskInputs, task_id: str) -> dict[str, object]:
+    """What the task has pushed, over what was seeded by key alone."""
+    seeded = {key: worker().decode(stored) for key, stored in inputs.xcoms_of_any_task.items()}
     return seeded | _pushed(inputs, task_id)
+
+
+class _FinishedCall(NamedTuple):
+    result: TaskRunResult
+    inputs: TaskInputs
 
 
 class RunTask:
@@ -91,19 +116,21 @@ class RunTask:
 
     def __init__(self, runner: SingleTaskRunner) -> None:
         self._runner = runner
-        self._latest: tuple[TaskRunResult, TaskInputs] | None = None
+        self._latest: _FinishedCall | None = None
         self.xcom = _XComs(self)
 
-    def __call__(self, task: Any, *, run_callbacks: bool = False, **arguments: Any) -> TaskRunResult:
+    def __call__(
+        self, task: AirflowObject, *, run_callbacks: bool = False, **arguments: object
+    ) -> TaskRunResult:
         """Make one attempt. The task's exception ends up in the result."""
         __tracebackhide__ = True
         with self._runner.prepared(task, arguments, "run_task") as (ti, inputs):
             task_id = ti.task_id
-            for key in [key for key in inputs.xcoms if _is_own(key, inputs, task_id)]:
-                del inputs.xcoms[key]  # As at the start of any try.
+            _drop_pushed(inputs.xcoms, inputs, task_id)  # As at the start of any try.
+            execute = functools.partial(worker().execute_alone, ti, callbacks=run_callbacks)
             with skipping_waits() as clock:
                 clock.begin(task_id, ti.task.execution_timeout)
-                attempt = attempts.observed(lambda: worker().execute_alone(ti, callbacks=run_callbacks))
+                attempt = attempts.observed(execute)
             pass_on_interruption(attempt.error)
         attempts.warn_of(attempt.callback_errors, f"task {task_id!r}")
         result = TaskRunResult(
@@ -118,66 +145,74 @@ class RunTask:
             rendered=attempt.rendered,
             callback_errors=attempt.callback_errors,
         )
-        self._latest = result, inputs
+        self._latest = _FinishedCall(result, inputs)
         return result
 
     @property
-    def _last(self) -> tuple[TaskRunResult, TaskInputs]:
+    def _last(self) -> _FinishedCall:
         __tracebackhide__ = True
         if self._latest is None:
             raise RuntimeError("No task has run yet: call run_task(task) first.")
         return self._latest
 
     @property
-    def state(self) -> Any:
-        return self._last[0].state
+    def state(self) -> AirflowObject:
+        return self._last.result.state
 
     @property
-    def msg(self) -> Any:
-        return self._last[0].msg
+    def msg(self) -> AirflowObject:
+        return self._last.result.msg
 
     @property
     def error(self) -> BaseException | None:
-        return self._last[0].error
+        return self._last.result.error
 
     @property
-    def ti(self) -> Any:
-        return self._last[0].ti
+    def ti(self) -> AirflowObject:
+        return self._last.result.ti
 
     @property
-    def context(self) -> Any:
-        return self._last[0].context
+    def context(self) -> AirflowObject:
+        return self._last.result.context
 
     @property
-    def dagrun(self) -> Any:
+    def dagrun(self) -> AirflowObject:
         return self.context["dag_run"]
 
 
 class _XComs:
-    """`run_task.xcom`. The owner is the latest task unless the arguments say otherwise."""
+    """`run_task.xcom`. An XCom's owner is the latest task unless the arguments say otherwise."""
 
     def __init__(self, run_task: RunTask) -> None:
         self._run_task = run_task
 
-    def _find(self, key: str, owner: dict[str, Any]) -> Any:
+    def _find(self, key: str, task_id: str | None, owner: Arguments) -> object:
+        """The XCom's value, or UNSET if there is none."""
         __tracebackhide__ = True
         result, inputs = self._run_task._last
-        latest = XComKey(inputs.dag_id, inputs.run_id, result.ti.task_id, inputs.map_index, key)
-        if owner.get("task_id") not in (None, latest.task_id):
-            latest = latest._replace(map_index=-1)
-        place = latest._replace(**{k: v for k, v in owner.items() if v is not None})
-        stored = (self._run_task._runner.xcoms | inputs.xcoms).get(place, UNSET)
-        return stored if stored is UNSET else worker().decode(stored)
+        place = XComKey(inputs.dag_id, inputs.run_id, result.ti.task_id, inputs.map_index, key)
+        if task_id is not None and task_id != place.task_id:
+            place = place._replace(task_id=task_id, map_index=-1)
+        stated = {name: value for name, value in owner.items() if value is not None}
+        place = place._replace(**stated)
+        xcoms = self._run_task._runner.xcoms | inputs.xcoms
+        if place not in xcoms:
+            return UNSET
+        return worker().decode(xcoms[place])
 
-    def get(self, key: str = RETURN_KEY, task_id: str | None = None, **owner: Any) -> Any:
+    def get(self, key: str = RETURN_KEY, task_id: str | None = None, **owner: object) -> Any:
         """The value, or None. `dag_id`, `run_id` and `map_index` narrow it further."""
         __tracebackhide__ = True
-        found = self._find(key, {"task_id": task_id, **owner})
-        return None if found is UNSET else found
+        found = self._find(key, task_id, owner)
+        if found is UNSET:
+            return None
+        return found
 
-    def assert_pushed(self, key: str, value: Any = UNSET, task_id: str | None = None, **owner: Any) -> None:
+    def assert_pushed(
+        self, key: str, value: object = UNSET, task_id: str | None = None, **owner: object
+    ) -> None:
         __tracebackhide__ = True
-        found = self._find(key, {"task_id": task_id, **owner})
+        found = self._find(key, task_id, owner)
         if found is UNSET:
             raise AssertionError(f"No XCom was pushed under {key!r}.")
         if value is not UNSET and value != found:
@@ -185,13 +220,13 @@ class _XComs:
 
     def clear(self) -> None:
         self._run_task._runner.xcoms.clear()
-        self._run_task._last[1].xcoms.clear()
+        self._run_task._last.inputs.xcoms.clear()
 
 
 class TaskContextHandle:
     """A task as it stands just before `execute`."""
 
-    def __init__(self, ti: Any, context: Any, inputs: TaskInputs) -> None:
+    def __init__(self, ti: AirflowObject, context: AirflowObject, inputs: TaskInputs) -> None:
         self.ti = ti
         self.context = context
         self.task = ti.task
@@ -205,7 +240,7 @@ class TaskContextHandle:
         return _visible(self._inputs, self.task.task_id)
 
     @property
-    def sent(self) -> tuple[Any, ...]:
+    def sent(self) -> tuple[AirflowObject, ...]:
         return tuple(self._inputs.sent)
 
 
@@ -217,15 +252,15 @@ class TaskContext:
     @contextmanager
     def __call__(
         self,
-        task: Any,
+        task: AirflowObject,
         *,
-        context_overrides: Mapping[str, Any] | None = None,
+        context_overrides: Mapping[str, object] | None = None,
         render: bool = True,
-        **arguments: Any,
+        **arguments: object,
     ) -> Iterator[TaskContextHandle]:
         """Enter the task's context, in which the test may call `execute` or anything else."""
         __tracebackhide__ = True
-        if not render and operators.is_mapped(task_inputs.operator_in(task)):
+        if not render and operators.is_mapped(task_arguments.operator_in(task)):
             raise ValueError("A mapped task becomes an operator by rendering: drop render=False.")
         with self._runner.prepared(task, arguments, self._fixture) as (ti, inputs):
             context = ti.get_template_context()
@@ -233,7 +268,8 @@ class TaskContext:
             if render:
                 worker().render(ti, context)
             else:
-                ti.task = context["task"] = ti.task.prepare_for_execution()
+                ti.task = ti.task.prepare_for_execution()
+                context["task"] = ti.task
             handle = TaskContextHandle(ti, context, inputs)
             try:
                 with worker().current_context(context), task_code():
@@ -247,8 +283,8 @@ class RenderTask:
         self._enter = TaskContext(runner, "render_task")
 
     def __call__(
-        self, task: Any, *, context_overrides: Mapping[str, Any] | None = None, **arguments: Any
-    ) -> Any:
+        self, task: AirflowObject, *, context_overrides: Mapping[str, object] | None = None, **arguments: Any
+    ) -> AirflowObject:
         """Return a rendered copy of the operator, unmapped if it is mapped. Nothing executes."""
         __tracebackhide__ = True
         with self._enter(task, context_overrides=context_overrides, **arguments) as handle:

@@ -6,125 +6,154 @@ import logging
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import inspect, select
-from sqlalchemy.orm import make_transient, make_transient_to_detached
+from sqlalchemy.orm import Session, make_transient, make_transient_to_detached
 from sqlalchemy.orm.attributes import set_committed_value
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.compat.run_protocols import DagRun, TaskInstance
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.running.clock import now
 
 log = logging.getLogger("airflow.task")
 
 
-class Ending(NamedTuple):
-    """What a Dag's callback is told."""
+class RunEnding(NamedTuple):
+    """What a Dag's callback is told: why the run ended and, where Airflow names one, with which instance."""
 
     reason: str
-    about: tuple[str, int] | None = None
+    task_id: str | None = None
+    map_index: int | None = None
 
 
-def state_of(ti: Any) -> Any:
-    return ti.state and names.TaskInstanceState(ti.state)
+class SchedulerPass(NamedTuple):
+    # The instances whose dependencies are now met.
+    released: list[TaskInstance]
+    # None unless the run has ended and has a callback for that.
+    ending: RunEnding | None
 
 
-def is_finished(ti: Any) -> bool:
+def state_of(ti: TaskInstance) -> str | None:
+    """The instance's state as a member of Airflow's enum. A row that was just read holds plain text."""
+    if not ti.state:
+        return None
+    return names.TaskInstanceState(ti.state)
+
+
+def is_finished(ti: TaskInstance) -> bool:
     return ti.state in names.State.finished
 
 
-def advance(run: Any, session: Any) -> tuple[list[Any], Ending | None]:
-    """One pass over a run: the instances released, and how it ended if a callback is due."""
-    ready, request = run.update_state(session=session, execute_callbacks=False)
+def advance(run: DagRun, session: Session) -> SchedulerPass:
+    """Make one pass over a run."""
+    released, request = run.update_state(session=session, execute_callbacks=False)
     session.flush()
-    run.schedule_tis(ready, session=session)
+    run.schedule_tis(released, session=session)
     session.commit()
     if request is None:
-        return ready, None
-    last = getattr(getattr(request, "context_from_server", None), "last_ti", None)
-    return ready, Ending(request.msg, last and (last.task_id, last.map_index))
+        return SchedulerPass(released, None)
+    context = getattr(request, "context_from_server", None)
+    last = getattr(context, "last_ti", None)
+    if last is None:
+        return SchedulerPass(released, RunEnding(request.msg))
+    return SchedulerPass(released, RunEnding(request.msg, last.task_id, last.map_index))
 
 
-def time_out(run: Any, tis: list[Any], session: Any) -> Ending:
+def time_out(run: DagRun, tis: list[TaskInstance], session: Session) -> RunEnding:
     """End a run that outlived its `dagrun_timeout`."""
     run.set_state(names.DagRunState.FAILED)
     for ti in tis:
         if not is_finished(ti):
             ti.state = names.TaskInstanceState.SKIPPED
     session.commit()
-    return Ending("timed_out")
+    return RunEnding("timed_out")
 
 
-def wakes_at(ti: Any, session: Any) -> datetime | None:
+def wakes_at(ti: TaskInstance, session: Session) -> datetime | None:
     """When an instance that waits for its next try, its next poke or a person is due."""
     if ti.state == names.TaskInstanceState.UP_FOR_RETRY:
         return ti.next_retry_datetime()
     if ti.state == names.TaskInstanceState.UP_FOR_RESCHEDULE:
         query = names.TaskReschedule.stmt_for_task_instance(ti, descending=True)
-        return session.scalar(query.with_only_columns(names.TaskReschedule.reschedule_date).limit(1))
+        query = query.with_only_columns(names.TaskReschedule.reschedule_date)
+        return session.scalar(query.limit(1))
     if ti.state == "awaiting_input":
         return ti.trigger_timeout
     return None
 
 
-def time_out_inputs(session: Any) -> None:
-    """A task that waits for a person takes its defaults, or fails, once its `response_timeout` has passed."""
+def time_out_inputs(session: Session) -> None:
+    """Let each task that has waited for a person past its `response_timeout` take its defaults, or fail."""
     names.time_out_inputs(SimpleNamespace(log=log), session=session)
     session.commit()
 
 
-def restart(ti: Any, session: Any) -> None:
+def restart(ti: TaskInstance, session: Session) -> None:
     """Give a worker an instance that the scheduler has finished or deferred by itself."""
-    columns = dict.fromkeys(("trigger_id", "trigger_timeout", "next_method", "next_kwargs"))
-    update(ti, session, state=names.TaskInstanceState.SCHEDULED, try_number=max(ti.try_number, 1), **columns)
+    update(
+        ti,
+        session,
+        state=names.TaskInstanceState.SCHEDULED,
+        try_number=max(ti.try_number, 1),
+        trigger_id=None,
+        trigger_timeout=None,
+        next_method=None,
+        next_kwargs=None,
+    )
 
 
-def unmet_dependencies(ti: Any, session: Any) -> list[str]:
+def unmet_dependencies(ti: TaskInstance, session: Session) -> list[str]:
     statuses = ti.get_failed_dep_statuses(dep_context=names.DepContext(), session=session)
     return [status.reason for status in statuses]
 
 
-def admit(ti: Any, session: Any, **ignored: bool) -> bool:
+def admit(ti: TaskInstance, session: Session, **ignored: bool) -> bool:
     """Check an instance's dependencies as a worker does, and count the try if they are met."""
     refresh(ti, session)
-    new_try = ti.try_number == tries_begun(ti) and (ti.try_number == 0 or ti.state == "up_for_retry")
+    needs_number = _next_try_lacks_a_number(ti)
     # Nothing queued it, which the metric would report with a warning in the test's log.
     with wrapped(names.TaskInstance, "emit_state_change_metric", lambda *args: None):
-        if not ti.check_and_change_state_before_execution(session=session, **ignored):
-            return False
-    if new_try:
+        may_start = ti.check_and_change_state_before_execution(session=session, **ignored)
+    if may_start and needs_number:
         update(ti, session, try_number=ti.try_number + 1)
-    return True
+    return may_start
 
 
-def mark_success(ti: Any, session: Any) -> None:
+def _next_try_lacks_a_number(ti: TaskInstance) -> bool:
+    if ti.try_number != tries_begun(ti):
+        return False
+    return ti.try_number == 0 or ti.state == "up_for_retry"
+
+
+def mark_success(ti: TaskInstance, session: Session) -> None:
     update(ti, session, state=names.TaskInstanceState.SUCCESS, end_date=now())
 
 
-def update(ti: Any, session: Any, **values: Any) -> None:
+def update(ti: TaskInstance, session: Session, **values: object) -> None:
     """Write columns straight to the row, since the object may have left its session."""
-    table = type(ti).__table__
+    table = names.TaskInstance.__table__
     key = ["dag_id", "run_id", "task_id", "map_index"]
     if AIRFLOW >= (3, 4):
         key = ["id"]
-    row = [table.c[name] == getattr(ti, name) for name in key]
-    session.execute(table.update().where(*row).values(**values))
+    is_own_row = [table.c[name] == getattr(ti, name) for name in key]
+    session.execute(table.update().where(*is_own_row).values(**values))
     session.commit()
     for name, value in values.items():
         set_committed_value(ti, name, value)
 
 
-def refresh(ti: Any, session: Any) -> None:
+def refresh(ti: TaskInstance, session: Session) -> None:
     """Read the instance again. Airflow 3.4 gives each try a row of its own, and `ti` moves on to the newest."""
     ti.refresh_from_db(session=session)
     if AIRFLOW < (3, 4) or ti.working_set:
         return
-    model = names.TaskInstance
-    same = ("dag_id", "run_id", "task_id", "region_id", "region_index")
+    key = ("dag_id", "run_id", "task_id", "region_id", "region_index")
+    same_instance = {name: getattr(ti, name) for name in key}
     # Queries leave the rows of earlier tries out.
-    newest = session.scalar(select(model).filter_by(**{name: getattr(ti, name) for name in same}))
+    newest = session.scalar(select(names.TaskInstance).filter_by(**same_instance))
     if newest is None:
         return
     session.expunge(newest)
@@ -135,32 +164,35 @@ def refresh(ti: Any, session: Any) -> None:
     ti.refresh_from_db(session=session)
 
 
-def tries_begun(ti: Any) -> int:
+def tries_begun(ti: TaskInstance) -> int:
     """How many tries the instance has had. Airflow 3.4 numbers a retry as soon as it is planned."""
     if AIRFLOW >= (3, 4) and ti.state == "up_for_retry":
         return ti.try_number - 1
     return ti.try_number
 
 
-def delay_retry(ti: Any, session: Any, skipped: timedelta) -> None:
+def delay_retry(ti: TaskInstance, session: Session, skipped: timedelta) -> None:
     """Count the delay before the next try on our clock, which is `skipped` ahead of an Airflow 3 worker's."""
     if AIRFLOW >= (3, 4):
-        update(ti, session, retry_at=ti.next_retry_datetime(session=session) + skipped)
+        due = ti.next_retry_datetime(session=session)
+        update(ti, session, retry_at=due + skipped)
     else:
         update(ti, session, end_date=now())
 
 
 def authoring_dag_schedules() -> bool:
-    """Airflow 2's tests call `ti.run()`, which needs the author's operator in `ti.task`."""
+    """Whether instances carry the author's operator in `ti.task`. Airflow 2's tests call `ti.run()`, which needs it."""
     return AIRFLOW < (3, 0)
 
 
-def copy_columns(source: Any, target: Any) -> None:
-    """Bring a test's own object up to date, whether or not a session still holds it."""
-    if source is not target:
-        for column in inspect(type(source)).column_attrs:
-            set_committed_value(target, column.key, getattr(source, column.key))
+def copy_columns(source: object, target: object) -> None:
+    """Bring a test's own row object up to date, whether or not a session still holds it."""
+    if source is target:
+        return
+    for column in inspect(type(source)).column_attrs:
+        set_committed_value(target, column.key, getattr(source, column.key))
 
 
-def pool_slots(session: Any) -> Mapping[str, int]:
-    return dict(session.execute(select(names.Pool.pool, names.Pool.slots)).all())
+def pool_slots(session: Session) -> Mapping[str, int]:
+    query = select(names.Pool.pool, names.Pool.slots)
+    return dict(session.execute(query).all())

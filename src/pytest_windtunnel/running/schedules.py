@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
 from datetime import datetime
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_windtunnel.compat import names, operators, processor
 from pytest_windtunnel.compat.patching import replaced
+from pytest_windtunnel.compat.run_protocols import AirflowObject, CoreTimetable
 from pytest_windtunnel.running import dags
 from pytest_windtunnel.running.clock import aware, now
 
 if TYPE_CHECKING:
     from pytest_windtunnel.parsing.live_bag import DagFinder
+
+# Each of these holds the timetable of its timed runs.
+_WITH_ASSETS = {"AssetOrTimeSchedule", "AssetAndTimeSchedule", "DatasetOrTimeSchedule"}
 
 
 class ScheduledRun(NamedTuple):
@@ -23,7 +28,7 @@ class ScheduledRun(NamedTuple):
     run_after: datetime
     logical_date: datetime | None
     # A pair with `start` and `end`.
-    data_interval: Any
+    data_interval: AirflowObject
 
 
 class NextRuns:
@@ -31,50 +36,82 @@ class NextRuns:
         self._folder = folder
 
     def __call__(
-        self, dag: Any, *, after: datetime | str | None = None, count: int = 1
+        self, dag: AirflowObject, *, after: datetime | str | None = None, count: int = 1
     ) -> list[ScheduledRun]:
         """The first runs that are due later than `after`, by default now. There are fewer if the schedule ends."""
         __tracebackhide__ = True
         if type(count) is not int or count < 1:
             raise ValueError(f"count must be a whole number above 0, not {count!r}.")
-        dag = self._folder().require(dag) if isinstance(dag, str) else dags.checked(dag, "next_runs")
+        if isinstance(dag, str):
+            dag = self._folder().require(dag)
+        dag = dags.checked(dag, "next_runs")
         with dags.timetable_registered(dag):
             scheduler_dag = processor.deserialize(processor.serialize(dag))
-        moment = aware(after or now())
-        timetable, restriction = scheduler_dag.timetable, names.read(scheduler_dag, "time_restriction")
-        kinds = operators.lineage(type(timetable))
-        if kinds & {"AssetOrTimeSchedule", "AssetAndTimeSchedule", "DatasetOrTimeSchedule"}:
-            timetable = timetable.timetable
-        module = sys.modules[type(timetable).__module__]
-        with ExitStack() as stack:
-            if module in (names.interval_timetables, names.trigger_timetables):
-                # These can start at a given moment, which spares a walk from the Dag's start. Only the dates of a
-                # fixed step with catchup are counted from there.
-                for owner in (module, names.timezone):
-                    stack.enter_context(replaced(owner, "utcnow", lambda: moment))
-                catchup = restriction.catchup and type(timetable).__name__.startswith("Delta")
-            else:
-                catchup = True  # Any other would go by the real clock.
-            if catchup:
-                restriction = restriction._replace(earliest=restriction.earliest or moment)
-            scheduled = _runs(timetable, restriction._replace(catchup=catchup))
-            return list(islice((run for run in scheduled if run.run_after > moment), count))
+        return _runs_after(scheduler_dag, aware(after or now()), count)
 
 
-def _runs(timetable: Any, restriction: Any) -> Iterator[ScheduledRun]:
+def _runs_after(scheduler_dag: AirflowObject, moment: datetime, count: int) -> list[ScheduledRun]:
+    __tracebackhide__ = True
+    timetable = scheduler_dag.timetable
+    if operators.lineage(type(timetable)) & _WITH_ASSETS:
+        timetable = timetable.timetable
+    restriction = names.read(scheduler_dag, "time_restriction")
+    catchup = _must_walk_from_start(timetable, restriction.catchup)
+    restriction = restriction._replace(catchup=catchup)
+    if catchup and not restriction.earliest:
+        restriction = restriction._replace(earliest=moment)
+    with _present_moved(timetable, moment):
+        later = (run for run in _runs(timetable, restriction) if run.run_after > moment)
+        return list(islice(later, count))
+
+
+def _built_in_module(timetable: CoreTimetable) -> ModuleType | None:
+    """The timetable's module, if it is one of Airflow's whose clock we can set."""
+    module = sys.modules[type(timetable).__module__]
+    if module in (names.interval_timetables, names.trigger_timetables):
+        return module
+    return None
+
+
+def _must_walk_from_start(timetable: CoreTimetable, catchup: bool) -> bool:
+    """Whether the runs must be counted from the Dag's start, where others can begin at a given moment."""
+    if _built_in_module(timetable) is None:
+        # Without catchup it would go by the real clock.
+        return True
+    # With catchup, the dates of a fixed step depend on where it began.
+    return catchup and type(timetable).__name__.startswith("Delta")
+
+
+@contextmanager
+def _present_moved(timetable: CoreTimetable, moment: datetime) -> Iterator[None]:
+    """Make one of Airflow's own timetables take the moment for now."""
+    module = _built_in_module(timetable)
+    if module is None:
+        yield
+        return
+    with replaced(module, "utcnow", lambda: moment), replaced(names.timezone, "utcnow", lambda: moment):
+        yield
+
+
+def _runs(timetable: CoreTimetable, restriction: AirflowObject) -> Iterator[ScheduledRun]:
     last = None
     while timetable.can_be_scheduled:
-        if hasattr(names.Timetable, "next_dagrun_info_v2"):
-            info = timetable.next_dagrun_info_v2(last_dagrun_info=last, restriction=restriction)
-        else:
-            covered = last and last.data_interval
-            info = timetable.next_dagrun_info(last_automated_data_interval=covered, restriction=restriction)
-        # A continuous Dag's next run has no time until the last has ended.
-        if (
-            info is None
-            or info == last
-            or (last and operators.lineage(type(timetable)) & {"ContinuousTimetable"})
-        ):
+        info = _next_info(timetable, restriction, last)
+        if info is None or info == last:
             return
         yield ScheduledRun(info.run_after, info.logical_date, info.data_interval)
+        # A continuous Dag's next run has no time until the last has ended.
+        if "ContinuousTimetable" in operators.lineage(type(timetable)):
+            return
         last = info
+
+
+def _next_info(
+    timetable: CoreTimetable, restriction: AirflowObject, last: AirflowObject | None
+) -> AirflowObject:
+    if hasattr(names.Timetable, "next_dagrun_info_v2"):
+        return timetable.next_dagrun_info_v2(last_dagrun_info=last, restriction=restriction)
+    covered = None
+    if last is not None:
+        covered = last.data_interval
+    return timetable.next_dagrun_info(last_automated_data_interval=covered, restriction=restriction)

@@ -6,22 +6,29 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, get_args
+from typing import NamedTuple, get_args
+from uuid import UUID
 
 import psutil
 import structlog
 
 from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.run_protocols import AirflowObject
 from pytest_windtunnel.running import execution_api, logs, wire
 
 # The supervisor's own log quotes each message, secrets included.
 _silent = structlog.wrap_logger(structlog.ReturnLogger(), processors=[lambda *_: ""])
 
 
-class Supervisor(names.InProcessSupervisor):
-    """Also the task's end of the line: it is what the task knows as `SUPERVISOR_COMMS`."""
+class _UndeliveredMessage(NamedTuple):
+    msg: AirflowObject
+    error: Exception
 
-    def __init__(self, ti_id: Any) -> None:
+
+class Supervisor(names.InProcessSupervisor):
+    """Answers one task instance's messages. It is also what the task knows as `SUPERVISOR_COMMS`."""
+
+    def __init__(self, ti_id: UUID) -> None:
         super().__init__(
             id=ti_id,
             pid=os.getpid(),
@@ -29,47 +36,48 @@ class Supervisor(names.InProcessSupervisor):
             process_log=structlog.get_logger(logger_name="task").bind(),
             client=execution_api.client(),
         )
-        self._thread = threading.local()
+        # Holds the `response` or `failure` that answers each thread's latest message.
+        self._reply = threading.local()
         self._process: str | None = None
-        # Each message that did not get through and why, by its id.
-        self.refused: dict[int, tuple[Any, Exception]] = {}
+        self._undelivered: list[_UndeliveredMessage] = []
 
     def act_for(self, process: str | None) -> None:
         """From now on take only the messages that the supervisor of the "dag_processor" or "triggerer" does."""
         self._process = process
 
-    def send(self, msg: Any) -> Any:
+    def error_in_sending(self, msg: AirflowObject) -> Exception | None:
+        """Why this very message did not get through, or None if it did."""
+        for undelivered in reversed(self._undelivered):
+            if undelivered.msg is msg:
+                return undelivered.error
+        return None
+
+    def send(self, msg: AirflowObject) -> AirflowObject:
         __tracebackhide__ = True
-        if self._process and type(msg) not in get_args(get_args(getattr(names, f"to_{self._process}"))[0]):
+        if self._process and type(msg) not in _messages_answered_in(self._process):
             raise RuntimeError(
                 f"This code runs in the {self._process.replace('_', ' ')}, which does not answer "
                 f"{type(msg).__name__}: in production the call never returns."
             )
         try:
-            return wire.as_answered(self._answer(wire.as_received(msg)))
+            reply = self._answer(wire.as_received(msg))
+            return wire.as_answered(reply)
         except Exception as error:
-            self.refused[id(msg)] = msg, error
+            self._undelivered.append(_UndeliveredMessage(msg, error))
             raise
 
-    def _answer(self, msg: Any) -> Any:
+    def _answer(self, msg: AirflowObject) -> AirflowObject:
         __tracebackhide__ = True
         try:
             with logs.on_servers_side(), execution_api.called_by(self.id):
                 self._dispatch(msg)
         except names.ServerResponseError as error:
-            detail = {
-                "status_code": error.response.status_code,
-                "message": str(error),
-                "detail": error.response.json(),
-            }
-            failure = names.comms.ErrorResponse(error=names.ErrorType.API_SERVER_ERROR, detail=detail)
-            raise names.AirflowRuntimeError(failure) from None
-        response, failure = self._thread.reply
-        if failure is not None:
-            raise names.AirflowRuntimeError(failure)
-        return response
+            raise names.AirflowRuntimeError(_error_response(error)) from None
+        if self._reply.failure is not None:
+            raise names.AirflowRuntimeError(self._reply.failure)
+        return self._reply.response
 
-    def _dispatch(self, msg: Any) -> None:
+    def _dispatch(self, msg: AirflowObject) -> None:
         # Only the triggerer's supervisor knows these two.
         if type(msg).__name__ == "GetHITLDetailResponse":
             self.send_msg(self.client.hitl.get_detail_response(msg.ti_id), request_id=0)
@@ -79,17 +87,39 @@ class Supervisor(names.InProcessSupervisor):
         else:
             names.handle_request(self, msg, _silent, 0)
 
-    async def asend(self, msg: Any) -> Any:
+    async def asend(self, msg: AirflowObject) -> AirflowObject:
         return self.send(msg)
 
-    def send_msg(self, msg: Any, request_id: int, error: Any = None, **options: Any) -> None:
-        # Decoded afresh, as off the wire: the supervisor leaves some dates as text.
-        decoded = msg and type(msg).model_validate(msg.model_dump(**options, warnings=False))
-        self._thread.reply = (decoded, error)
+    def send_msg(
+        self, msg: AirflowObject, request_id: int, error: AirflowObject = None, **options: object
+    ) -> None:
+        """Take the reply that Airflow's supervisor would write to the task's socket."""
+        if msg:
+            # Decoded afresh, as off the wire: the supervisor leaves some dates as text.
+            fields = msg.model_dump(**options, warnings=False)
+            msg = type(msg).model_validate(fields)
+        self._reply.response = msg
+        self._reply.failure = error
+
+
+def _messages_answered_in(process: str) -> tuple[type, ...]:
+    annotated = getattr(names, f"to_{process}")
+    union, *_ = get_args(annotated)
+    return get_args(union)
+
+
+def _error_response(error: AirflowObject) -> AirflowObject:
+    detail = {
+        "status_code": error.response.status_code,
+        "message": str(error),
+        "detail": error.response.json(),
+    }
+    return names.comms.ErrorResponse(error=names.ErrorType.API_SERVER_ERROR, detail=detail)
 
 
 @contextmanager
-def supervising(ti_id: Any) -> Iterator[Supervisor]:
+def supervising(ti_id: UUID) -> Iterator[Supervisor]:
+    """Have a new supervisor answer the instance's messages within the block."""
     supervisor = Supervisor(ti_id)
     try:
         with names.set_supervisor_comms(supervisor):

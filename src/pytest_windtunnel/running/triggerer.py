@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 from datetime import datetime, timedelta, timezone
 from pkgutil import resolve_name
-from typing import Any
+
+import pytest
+from sqlalchemy.orm import Session
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.alarm import real_seconds
 from pytest_windtunnel.compat.coordinates import coordinates_of
+from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.compat.processor import GENERATED
+from pytest_windtunnel.compat.run_protocols import AirflowObject, TaskInstance, TemplateContext
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.errors import TriggerExecutionError
 from pytest_windtunnel.running import attempts, scheduler
@@ -19,19 +24,26 @@ from pytest_windtunnel.running.clock import now
 from pytest_windtunnel.running.guard.doors import guarded
 from pytest_windtunnel.running.guard.exits import task_code
 from pytest_windtunnel.running.isolation import isolated
-from pytest_windtunnel.running.memory import dag_folder, real_path, users_file
 from pytest_windtunnel.running.outcomes import task_key
+from pytest_windtunnel.running.user_modules import dag_folder, real_path, users_file
 from pytest_windtunnel.running.workers import worker
 from pytest_windtunnel.sandbox import lifecycle
 
 DEFAULT_TRIGGER_TIMEOUT = 10.0
+# A trigger whose deferral has already timed out still gets this long.
+_SHORTEST_TIMEOUT = 0.001
+_CALLBACK_BY_STATE = {
+    "success": "on_success_callback",
+    "failed": "on_failure_callback",
+    "up_for_retry": "on_retry_callback",
+}
 
 
 class _TooSlow(TriggerExecutionError):
-    pass
+    """A trigger was still running when its time was up."""
 
 
-def run_trigger(trigger: Any, *, timeout: float = DEFAULT_TRIGGER_TIMEOUT) -> Any:
+def run_trigger(trigger: AirflowObject, *, timeout: float = DEFAULT_TRIGGER_TIMEOUT) -> AirflowObject:
     """Return the trigger's first event. Its `cleanup()` is always awaited."""
     __tracebackhide__ = True
     check_timeout(timeout)
@@ -45,10 +57,11 @@ def check_timeout(timeout: float) -> None:
         raise ValueError(f"A trigger's timeout must be above 0 seconds, not {timeout!r}.")
 
 
-async def _first_event(trigger: Any, timeout: float) -> Any:
+async def _first_event(trigger: AirflowObject, timeout: float) -> AirflowObject:
     __tracebackhide__ = True
     name = type(trigger).__name__
-    if isinstance(loop := asyncio.get_running_loop(), asyncio.BaseEventLoop):
+    loop = asyncio.get_running_loop()
+    if isinstance(loop, asyncio.BaseEventLoop):
         vars(loop)["time"] = real_seconds  # Under a frozen clock no sleep would end.
     first = asyncio.ensure_future(anext(trigger.run(), None))
     try:
@@ -68,24 +81,17 @@ async def _first_event(trigger: Any, timeout: float) -> Any:
         await trigger.cleanup()
 
 
-def fire(ti: Any, task: Any, session: Any, timeout: float) -> Exception | None:
-    """Do the triggerer's part for a deferred instance; return the trigger's own exception."""
+def fire(ti: TaskInstance, task: Operator, session: Session, timeout: float) -> Exception | None:
+    """Do the triggerer's part for a deferred instance. Returns the trigger's own exception, if it raised one."""
     __tracebackhide__ = True
-    left = float("inf")
-    if ti.trigger_timeout is not None:
-        left = (_deadline(ti) - now()).total_seconds()
-    row = _row_of(ti, session)
+    left = _seconds_until_deferral_times_out(ti)
+    allowed = max(min(timeout, left), _SHORTEST_TIMEOUT)
+    row = session.get(names.Trigger, ti.trigger_id)
     try:
-        with (
-            isolated(task, f"The trigger of task {task_key(*coordinates_of(ti, session))!r}"),
-            worker().context_of(ti, task, session, process="triggerer") as context,
-            task_code(),
-        ):
-            trigger = _rebuild(row, task, context)
-            event = asyncio.run(_first_event(trigger, max(min(timeout, left), 0.001)))
-            event = worker().as_received(event)
+        event = _event_of(row, ti, task, session, allowed)
     except TriggerExecutionError as error:
-        if left > timeout or not isinstance(error, _TooSlow):
+        has_deferral_timed_out = isinstance(error, _TooSlow) and left <= timeout
+        if not has_deferral_timed_out:
             raise TriggerExecutionError(f"Task {ti.task_id!r}: {error}") from None
         _submit_timeout(ti, session)
     except Exception as error:
@@ -96,25 +102,41 @@ def fire(ti: Any, task: Any, session: Any, timeout: float) -> Exception | None:
     return None
 
 
-def call_back_if_ended(ti: Any, task: Any, session: Any) -> list[BaseException]:
-    """An event can end a task by itself, and then no worker runs its callbacks."""
-    event = {"success": "success", "failed": "failure", "up_for_retry": "retry"}.get(ti.state)
-    if event and (callbacks := getattr(task, f"on_{event}_callback")):
-        return attempts.call_back(
-            callbacks, f"task {task_key(*coordinates_of(ti, session))!r}", ti, task, session
-        )
-    return []
+def _seconds_until_deferral_times_out(ti: TaskInstance) -> float:
+    if ti.trigger_timeout is None:
+        return math.inf
+    deadline = ti.trigger_timeout.replace(tzinfo=timezone.utc)  # Airflow 2 stores it without a zone.
+    return (deadline - now()).total_seconds()
 
 
-def _row_of(ti: Any, session: Any) -> Any:
-    return session.get(names.Trigger, ti.trigger_id)
+def _event_of(
+    row: AirflowObject, ti: TaskInstance, task: Operator, session: Session, timeout: float
+) -> AirflowObject:
+    """Run a stored trigger, and return its first event as that arrives in the database."""
+    __tracebackhide__ = True
+    key = task_key(*coordinates_of(ti, session))
+    with (
+        isolated(task, f"The trigger of task {key!r}"),
+        worker().context_of(ti, task, session, process="triggerer") as context,
+        task_code(),
+    ):
+        trigger = _rebuild(row, task, context)
+        event = asyncio.run(_first_event(trigger, timeout))
+        return worker().as_received(event)
 
 
-def _deadline(ti: Any) -> datetime:
-    return ti.trigger_timeout.replace(tzinfo=timezone.utc)  # Airflow 2 stores it without a zone.
+def call_back_if_ended(ti: TaskInstance, task: Operator, session: Session) -> list[BaseException]:
+    """Call the callbacks of a task that its trigger's event has ended, since no worker will. Returns their errors."""
+    if ti.state not in _CALLBACK_BY_STATE:
+        return []
+    callbacks = getattr(task, _CALLBACK_BY_STATE[ti.state])
+    if not callbacks:
+        return []
+    key = task_key(*coordinates_of(ti, session))
+    return attempts.call_back(callbacks, f"task {key!r}", ti, task, session)
 
 
-def _rebuild(row: Any, task: Any, context: Any) -> Any:
+def _rebuild(row: AirflowObject, task: Operator, context: TemplateContext) -> AirflowObject:
     """The trigger as the triggerer gets it: from its class path and serialized arguments."""
     arguments = row.kwargs
     if AIRFLOW >= (3, 3):
@@ -123,7 +145,8 @@ def _rebuild(row: Any, task: Any, context: Any) -> Any:
     _require_importable(row.classpath)
     trigger = kind(**arguments)
     if type(trigger).__name__ == "HITLTrigger" and trigger.timeout_datetime:
-        trigger.timeout_datetime = datetime.now(timezone.utc) - timedelta(seconds=1)  # Nobody will answer.
+        # Nobody will answer.
+        trigger.timeout_datetime = datetime.now(timezone.utc) - timedelta(seconds=1)
     trigger.task_instance = context["ti"]
     trigger.trigger_id = row.id
     if AIRFLOW >= (3, 3) and getattr(task, "start_from_trigger", False):
@@ -132,39 +155,57 @@ def _rebuild(row: Any, task: Any, context: Any) -> Any:
 
 
 def _require_importable(classpath: str) -> None:
-    """No triggerer has a Dag file's generated module, and Airflow 3's lacks the Dag folder on its path."""
-    package, folder, test = classpath.partition(".")[0], dag_folder(), lifecycle.running_test
-    is_missing = package.startswith(GENERATED)
-    if AIRFLOW >= (3, 0) and folder and test:
-        # As for the catalog, these two say what production has on its path.
-        declared = [*test.config.getini("pythonpath"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-        if folder not in [os.path.join(os.path.realpath(path), "") for path in declared if path]:
-            file = users_file(classpath.rpartition(".")[0])
-            is_from_folder = real_path(file).startswith(
-                (f"{folder}{package}{os.sep}", f"{folder}{package}.py")
-            )
-            is_missing |= is_from_folder and file != str(test.path)
-    if is_missing:
+    """Raise as a real triggerer would for a class that this process can import and it cannot."""
+    module, _, _ = classpath.rpartition(".")
+    package, _, _ = classpath.partition(".")
+    # Only the process that parsed a Dag file has its generated module.
+    if package.startswith(GENERATED) or _is_off_the_triggerers_path(module, package):
         raise ModuleNotFoundError(
             f"The triggerer cannot import {classpath}: move the class to the plugins folder or a package.",
             name=package,
         )
 
 
-def _submit_event(ti: Any, event: Any, session: Any) -> None:
+def _is_off_the_triggerers_path(module: str, package: str) -> bool:
+    """Whether the module was found through the Dag folder, which Airflow 3's triggerer does not have on its path."""
+    folder = dag_folder()
+    test = lifecycle.running_test
+    if AIRFLOW < (3, 0) or folder is None or test is None:
+        return False
+    if folder in _production_import_path(test.config):
+        return False
+    file = users_file(module)
+    if file == str(test.path):
+        return False
+    return real_path(file).startswith((f"{folder}{package}{os.sep}", f"{folder}{package}.py"))
+
+
+def _production_import_path(config: pytest.Config) -> list[str]:
+    """The folders that production is said to have on its path, each with a separator at its end."""
+    declared = list(config.getini("pythonpath"))
+    declared += os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return [os.path.join(os.path.realpath(path), "") for path in declared if path]
+
+
+def _submit_event(ti: TaskInstance, event: AirflowObject, session: Session) -> None:
     if ti in session:
-        session.expire(ti, ["next_kwargs"])  # Changed in place, which only a real load tracks.
+        # Airflow changes this dict in place, which the session notices only in one that it has loaded itself.
+        session.expire(ti, ["next_kwargs"])
     names.Trigger.submit_event(ti.trigger_id, event, session=session)
-    _settle(ti, session)
+    session.commit()
+    scheduler.refresh(ti, session)
 
 
-def _submit_failure(ti: Any, error: Exception, session: Any) -> None:
+def _submit_failure(ti: TaskInstance, error: Exception, session: Session) -> None:
     names.Trigger.submit_failure(ti.trigger_id, error, session=session)
-    _settle(ti, session)
+    session.commit()
+    scheduler.refresh(ti, session)
 
 
-def _submit_timeout(ti: Any, session: Any) -> None:
-    reason = "Trigger timeout" if AIRFLOW >= (3, 0) else "Trigger/execution timeout"
+def _submit_timeout(ti: TaskInstance, session: Session) -> None:
+    reason = "Trigger timeout"
+    if AIRFLOW < (3, 0):
+        reason = "Trigger/execution timeout"
     scheduler.update(
         ti,
         session,
@@ -173,8 +214,3 @@ def _submit_timeout(ti: Any, session: Any) -> None:
         next_kwargs={"error": reason},
         trigger_id=None,
     )
-
-
-def _settle(ti: Any, session: Any) -> None:
-    session.commit()
-    scheduler.refresh(ti, session)

@@ -1,4 +1,7 @@
-"""The worker for the installed Airflow, and loading it ahead: a test's body may run under a frozen clock or a mock."""
+"""The worker for the installed Airflow, and loading Airflow's modules ahead of their use.
+
+A test's body may run under a frozen clock or a mock, under which some of those modules cannot be imported.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,84 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol, cast
 
 import yaml
-from sqlalchemy.orm import configure_mappers
+from sqlalchemy.orm import Session, configure_mappers
 
 from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.compat.onimport import lasting_objects
 from pytest_windtunnel.compat.patching import replaced
+from pytest_windtunnel.compat.run_protocols import (
+    AirflowObject,
+    RunningInstance,
+    TaskInstance,
+    TemplateContext,
+)
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.running import logs
+from pytest_windtunnel.running.outcomes import TaskAttempt
+from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
+
+
+class Worker(Protocol):
+    """What the modules `worker2` and `worker3` each provide."""
+
+    # Whether a task that runs on its own needs the database.
+    NEEDS_DATABASE: bool
+
+    def prepare_dag_runs(self) -> None:
+        """Load what a run needs."""
+
+    def execute(self, ti: TaskInstance, task: Operator, session: Session) -> TaskAttempt:
+        """Make one attempt at a stored instance, and refresh `ti`."""
+
+    def execute_alone(self, ti: RunningInstance, *, callbacks: bool) -> TaskAttempt:
+        """Make one attempt at an instance from `instance_with`."""
+
+    def instance(self, task: Operator, inputs: TaskInputs) -> RunningInstance:
+        """An instance as the supervisor would start it. Airflow 3 only."""
+
+    def instance_with(self, task: Operator, inputs: TaskInputs) -> AbstractContextManager[RunningInstance]:
+        """An instance of the task, whose inputs answer what it asks within the block."""
+
+    def collect(self, inputs: TaskInputs) -> None:
+        """Bring `inputs.xcoms` up to date with what the task has pushed."""
+
+    def context_of(
+        self, ti: TaskInstance, task: Operator, session: Session, process: str | None = None
+    ) -> AbstractContextManager[TemplateContext]:
+        """A stored instance's context, with lookups answered within the block. The instance's state does not change.
+
+        With a `process`, "dag_processor" or "triggerer", the block can do only what code in that process can.
+        """
+
+    def lasting_context(self, ti: TaskInstance, task: Operator, session: Session) -> TemplateContext:
+        """A stored instance's context for the test to keep. Its `ti` can still pull and push."""
+
+    def current_context(self, context: TemplateContext) -> AbstractContextManager[object]:
+        """Make this the context that `get_current_context()` returns within the block."""
+
+    def render(self, ti: RunningInstance, context: TemplateContext) -> Operator:
+        """Render the instance's task, and return the rendered operator."""
+
+    def noting_callback_errors(self, note: Callable[[BaseException], None]) -> AbstractContextManager[None]:
+        """Pass `note` each error that a task's callback raises within the block."""
+
+    def mocked_comms(self) -> AbstractContextManager[AirflowObject]:
+        """A mock in place of the task's line to its supervisor. Airflow 3 only."""
+
+    def as_received(self, event: AirflowObject) -> AirflowObject:
+        """A trigger's event as it arrives in the database."""
+
+    def encode(self, key: XComKey, value: object) -> object:
+        """An XCom's value as the database would hold it."""
+
+    def decode(self, stored: object) -> object:
+        """A stored XCom's value as a task would pull it."""
 
 
 @contextmanager
@@ -30,26 +99,37 @@ def _loading() -> Iterator[None]:
 
 
 @functools.cache
-def worker() -> Any:
-    """The module `worker2` or `worker3`. Both have the same functions."""
+def worker() -> Worker:
+    name = "worker3"
+    if AIRFLOW < (3, 0):
+        name = "worker2"
     with _loading():
-        return importlib.import_module(f"{__package__}.worker{min(AIRFLOW[0], 3)}")
+        module = importlib.import_module(f"{__package__}.{name}")
+    return cast(Worker, module)
 
 
 @functools.cache
 def prepare_tasks() -> None:
+    """Load what any task needs."""
     with _loading():
         logs.follow_stdout()
         names.load("secrets_masker", "sdk_secrets_masker", "timezone", "SerializedDagModel", "DagCode")
         worker()
-        # The first metric would read these with PyYAML's slow loader.
-        with replaced(yaml, "SafeLoader", getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-            for read in filter(None, (names.metrics_registry, names.sdk_metrics_registry)):
+        _read_metric_registries()
+
+
+def _read_metric_registries() -> None:
+    """Read Airflow's lists of metrics now. The first metric would read them with PyYAML's slow loader."""
+    fast_loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    with replaced(yaml, "SafeLoader", fast_loader):
+        for read in (names.metrics_registry, names.sdk_metrics_registry):
+            if read:
                 read()
 
 
 @functools.cache
 def prepare_models() -> None:
+    """Load what any use of the database needs."""
     with _loading():
         # On Airflow 2, notes have a foreign key to the user table, which only Airflow's CLI imports.
         names.load("DagRun", "SerializedDagModel", "user_models")
@@ -58,6 +138,7 @@ def prepare_models() -> None:
 
 @functools.cache
 def prepare_dag_runs() -> None:
+    """Load what a whole run needs."""
     prepare_models()
     with _loading():
         names.load("DepContext", "Trigger", "TaskReschedule", "DagBundleModel", "AssetActive", "Pool")

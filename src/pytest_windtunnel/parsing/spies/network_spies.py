@@ -109,7 +109,7 @@ class NetworkSpy:
         address = grpc_address(target)
         self._note(Attempt("connect", address.host, address.port))
 
-    def on_connect(self, real: Callable[..., Any], sock: socket.socket, address: Any) -> Any:
+    def on_connect(self, real: Callable[..., object], sock: socket.socket, address: Any) -> object:
         if sock.type == socket.SOCK_STREAM and _is_internet(sock, address):
             host, port, *_ = address
             self.note_connection(host, port)
@@ -117,17 +117,17 @@ class NetworkSpy:
             self._note_other(sock, address)
         return real(sock, address)
 
-    def on_sendto(self, real: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
+    def on_sendto(self, real: Callable[..., object], sock: socket.socket, *args: object) -> object:
         self._note_other(sock, args[-1])
         return real(sock, *args)
 
-    def on_sendmsg(self, real: Callable[..., Any], sock: socket.socket, *args: Any) -> Any:
+    def on_sendmsg(self, real: Callable[..., object], sock: socket.socket, *args: object) -> object:
         # The address is the last argument, and is left out for a connected socket.
         if len(args) > 3 and _is_internet(sock, args[-1]):
             self._note_other(sock, args[-1])
         return real(sock, *args)
 
-    def on_resolve(self, real: Callable[..., Any], host: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_resolve(self, real: Callable[..., object], host: Any, *args: object, **kwargs: object) -> object:
         if _needs_name_server(host):
             port = next(iter(args), kwargs.get("port"))
             self._note_lookup(host, port)
@@ -138,7 +138,7 @@ class NetworkSpy:
                 self.names_by_address[address] = host
         return answer
 
-    def on_driver_connect(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def on_driver_connect(self, real: Callable[..., object], *args: object, **kwargs: object) -> object:
         """For database drivers that are written in C, and so use no socket of Python's."""
         text = next((arg for arg in args if isinstance(arg, str)), "")
         default_host = os.environ.get("PGHOST") or "localhost"
@@ -149,11 +149,13 @@ class NetworkSpy:
             self._note(Attempt("connect", address.host, address.port))
         return real(*args, **kwargs)
 
-    def on_grpc_call(self, real: Callable[..., Any], method: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_grpc_call(
+        self, real: Callable[..., object], method: Any, *args: object, **kwargs: object
+    ) -> object:
         self.note_grpc_target(method._target.decode())
         return real(method, *args, **kwargs)
 
-    def on_http_request(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def on_http_request(self, real: Callable[..., object], *args: object, **kwargs: object) -> object:
         """An HTTP client gives up on a placeholder, which is no URL, where a real value would have it connect."""
         arguments = (*args, kwargs.get("url"))
         if any(map(_is_placeholder, arguments)):

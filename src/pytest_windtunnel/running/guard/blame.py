@@ -7,10 +7,11 @@ import linecache
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 
+from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.parsing.user_code import UserCode
 
 # A frame of this package has called the task, so the frames beyond it are the test's.
@@ -53,7 +54,7 @@ def running_line(thread_id: int | None = None) -> SourceLine | None:
     return None
 
 
-def defining_line(task: Any, test: pytest.Item | None) -> SourceLine:
+def defining_line(task: Operator, test: pytest.Item | None) -> SourceLine:
     """Where a task is defined, for when only a library's code is running, as in a BashOperator."""
     dag_file = str(task.dag.fileloc)
     name = task.task_id.rpartition(".")[2]
@@ -87,7 +88,7 @@ def _line_quoting(text: str, path: str, first: int = 1) -> SourceLine | None:
     return None
 
 
-def _line_of_callable(task: Any) -> SourceLine | None:
+def _line_of_callable(task: Operator) -> SourceLine | None:
     function = getattr(task, "python_callable", None)
     if not inspect.isfunction(function):
         return None

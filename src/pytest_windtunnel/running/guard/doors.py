@@ -8,10 +8,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import pytest
 
+from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.compat.library_patches import libraries_wrapped
 from pytest_windtunnel.parsing.spies.network_spies import NetworkSpy, open_sockets, watch_network
 from pytest_windtunnel.running.guard import (
@@ -70,7 +70,7 @@ def _listen_to_audit_events() -> None:
 
 
 @contextmanager
-def guarded(subject: str, task: Any = None) -> Iterator[None]:
+def guarded(subject: str, task: Operator | None = None) -> Iterator[None]:
     """Run a block under a new guard. `subject` names the code in it at the start of a sentence.
 
     A refusal fails the test when the block ends, since the code in it may have swallowed the error.

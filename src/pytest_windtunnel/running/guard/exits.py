@@ -62,7 +62,7 @@ def task_code() -> Iterator[None]:
         raise TaskExitError(f"{guard.subject} ended its process {ending}, so it reported no result.")
 
 
-def call_task_code(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_task_code(function: Callable[..., Any], *args: object, **kwargs: Any) -> Any:
     """`task_code` in the form that `wrapped` takes."""
     with task_code():
         return function(*args, **kwargs)

@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from os import getpid, kill  # Bound here, out of reach of a test's mocks.
-from typing import Any, NoReturn
+from typing import NoReturn
 from weakref import WeakKeyDictionary
 
 import pytest
 
+from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.running.guard import blame
 from pytest_windtunnel.running.guard.allowances import allowances_of
@@ -56,7 +57,7 @@ class Guard:
     children that were started under it, and what it refuses them fails the test that is running by then.
     """
 
-    def __init__(self, subject: str, task: Any) -> None:
+    def __init__(self, subject: str, task: Operator | None) -> None:
         """`subject` names the guarded code at the start of a sentence. `task` is None for a trigger on its own."""
         self.subject = subject
         self.task = task
@@ -242,13 +243,18 @@ def _on_thread_start(real: Callable[..., None], thread: threading.Thread) -> Non
     real(thread)
 
 
-def _on_bare_thread_start(real: Callable[..., int], function: Callable[..., object], *args: Any) -> int:
+def _on_bare_thread_start(real: Callable[..., int], function: Callable[..., object], *args: object) -> int:
     return real(_as_job(function), *args)
 
 
 def _on_submit(
-    real: Callable[..., Any], pool: object, function: Callable[..., object], /, *args: Any, **kwargs: Any
-) -> Any:
+    real: Callable[..., object],
+    pool: object,
+    function: Callable[..., object],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
     return real(pool, _as_job(function), *args, **kwargs)
 
 
@@ -257,7 +263,9 @@ def _as_job(function: Callable[..., object]) -> Callable[..., object]:
     return functools.partial(_do_job, current_guard(), function)
 
 
-def _do_job(guard: Guard | None, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+def _do_job(
+    guard: Guard | None, function: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
     _job.guard = guard
     try:
         return function(*args, **kwargs)

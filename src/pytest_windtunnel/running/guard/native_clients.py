@@ -68,7 +68,7 @@ class _NativeClients:
         self._spy = spy
 
     def on_async_grpc_channel(
-        self, real: Callable[..., None], channel: object, target: str, *args: Any, **kwargs: Any
+        self, real: Callable[..., None], channel: object, target: str, *args: object, **kwargs: object
     ) -> None:
         self._spy.note_grpc_target(target)
         real(channel, target, *args, **kwargs)
@@ -82,26 +82,26 @@ class _NativeClients:
 
     def on_uvloop_connection(
         self,
-        real: Callable[..., Any],
+        real: Callable[..., object],
         loop: object,
         protocol_factory: object,
         host: str | None = None,
         port: int | None = None,
-        **options: Any,
-    ) -> Any:
+        **options: object,
+    ) -> object:
         if host:
             self._spy.note_connection(host, port)
         return real(loop, protocol_factory, host, port, **options)
 
     def on_uvloop_endpoint(
         self,
-        real: Callable[..., Any],
+        real: Callable[..., object],
         loop: object,
         protocol_factory: object,
         local_addr: object = None,
         remote_addr: object = None,
-        **options: Any,
-    ) -> Any:
+        **options: object,
+    ) -> object:
         self._note_address(remote_addr)
         return real(loop, protocol_factory, local_addr, remote_addr, **options)
 
@@ -111,15 +111,17 @@ class _NativeClients:
         self._note_address(addr)
         real(transport, data, addr)
 
-    def on_curl_perform(self, real: Callable[..., Any], curl: Any) -> Any:
+    def on_curl_perform(self, real: Callable[..., object], curl: Any) -> object:
         self._note_curl(curl)
         return real(curl)
 
-    def on_curl_add_handle(self, real: Callable[..., Any], multi: object, curl: Any) -> Any:
+    def on_curl_add_handle(self, real: Callable[..., object], multi: object, curl: Any) -> object:
         self._note_curl(curl)
         return real(multi, curl)
 
-    def on_kafka_client(self, real: Callable[..., None], client: object, *args: Any, **kwargs: Any) -> None:
+    def on_kafka_client(
+        self, real: Callable[..., None], client: object, *args: object, **kwargs: object
+    ) -> None:
         """A Kafka client connects as soon as it is made."""
         config: dict[str, object] = {}
         for given in (*args, kwargs):
@@ -130,7 +132,9 @@ class _NativeClients:
             self._note_url(broker.rpartition("://")[2], default_port=9092)
         real(client, *args, **kwargs)
 
-    def on_obstore_call(self, real: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_obstore_call(
+        self, real: Callable[..., object], store: Any, *args: object, **kwargs: object
+    ) -> object:
         self._note_url(_obstore_url(store))
         return real(store, *args, **kwargs)
 
@@ -153,7 +157,7 @@ class _NativeClients:
             self._spy.note_connection(parts.hostname, port)
 
 
-def _on_uvloop_lookup(real: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_uvloop_lookup(real: Callable[..., object], loop: Any, *args: object, **kwargs: object) -> object:
     """Resolve as asyncio's own loop does, so that the spy sees the name and learns its addresses."""
     if current_guard() is None:
         return real(loop, *args, **kwargs)

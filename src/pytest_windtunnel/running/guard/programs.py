@@ -71,14 +71,14 @@ def _on_pty_spawn(arguments: Sequence[Program]) -> None:
 
 
 def _on_fork_exec(
-    real: Callable[..., int], arguments: object, candidates: Sequence[bytes], *args: Any
+    real: Callable[..., int], arguments: object, candidates: Sequence[bytes], *args: object
 ) -> int:
     """multiprocessing and joblib start their workers this way, which raises no audit event."""
     judge_program(candidates[0])
     return real(arguments, candidates, *args)
 
 
-def _on_forkserver_worker(real: Callable[..., None], *args: Any) -> None:
+def _on_forkserver_worker(real: Callable[..., None], *args: object) -> None:
     """The worker is forked from a new Python, which has no guard and may be running already."""
     judge_program(sys.executable)
     real(*args)
@@ -96,7 +96,7 @@ def _on_uvloop_exec(
     return real(loop, protocol_factory, program, *args, **kwargs)
 
 
-def _on_uvloop_shell(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _on_uvloop_shell(real: Callable[..., Any], *args: object, **kwargs: Any) -> Any:
     judge_program(kwargs.get("executable") or _SHELL)
     return real(*args, **kwargs)
 

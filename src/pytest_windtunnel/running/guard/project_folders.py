@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from os.path import commonpath, dirname, realpath
-from typing import Any
 
 import pytest
 
-from pytest_windtunnel.running.guard.blame import user_code
+from pytest_windtunnel.compat.dag_protocols import Dag
+from pytest_windtunnel.running import user_modules
 from pytest_windtunnel.sandbox.layout import bundle_root
 from pytest_windtunnel.sandbox.lifecycle import lifecycle_of
 
@@ -67,22 +67,26 @@ class ProjectFolders:
         """Whether moving or deleting this folder would take one of the team's with it."""
         return any(is_within(folder, path) for folder in self._protected)
 
-    def is_teams_dag(self, dag: Any) -> bool:
+    def is_teams_dag(self, dag: Dag) -> bool:
         """Whether the Dag comes from the Dag folder, as opposed to being written by the test."""
         file = realpath(dag.fileloc)
-        modules = _users_modules()
         tests = {self._test_file}
-        tests.update(module.file for module in modules if module.is_test)
+        holders = set()
+        for name, module_file in user_modules.users_files(set(sys.modules)).items():
+            if user_modules.is_test_module(sys.modules[name]):
+                tests.add(realpath(module_file))
+            if user_modules.has_global(sys.modules[name], dag):
+                holders.add(realpath(module_file))
         if file in tests:
             return False
         if self._is_in_dag_folder(file):
             return True
         # A factory elsewhere may have made it for a Dag file, which the test then imported.
-        holders = [module.file for module in modules if module.file not in tests and module.holds(dag)]
+        holders -= tests
         if self._sandbox and self._sandbox.settings.dag_folder:
             return any(map(self._is_in_dag_folder, holders))
         # No Dag folder is named, so any of the project's folders but that of the tests may be one.
-        if not self.is_protected(file) or file not in user_code:
+        if not self.is_protected(file) or not user_modules.is_users(file):
             return False
         return bool(holders) or not self._lies_with_tests(file)
 
@@ -99,27 +103,3 @@ def _depth_of_nearest(path: str, folders: set[str]) -> int:
     """The length of the longest of the folders that hold the path, or 0 if none does."""
     lengths = [len(folder) for folder in list(folders) if is_within(path, folder)]
     return max(lengths, default=0)
-
-
-class _UsersModule:
-    def __init__(self, name: str, file: str) -> None:
-        self.file = realpath(file)
-        self._globals = vars(sys.modules[name])
-        # pytest marks each test module and conftest whose asserts it rewrites.
-        self.is_test = "@py_builtins" in self._globals
-
-    def holds(self, dag: object) -> bool:
-        return any(value is dag for value in list(self._globals.values()))
-
-
-def _users_modules() -> list[_UsersModule]:
-    modules = []
-    for name, module in list(sys.modules.items()):
-        try:
-            # Not getattr, which would make a lazy module load.
-            file = object.__getattribute__(module, "__dict__")["__file__"]
-        except (AttributeError, KeyError):
-            continue
-        if isinstance(file, str) and file in user_code:
-            modules.append(_UsersModule(name, file))
-    return modules
