@@ -152,14 +152,13 @@ def _members(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, 
 
 
 def _refused_columns(
-    file: ParsedFile, dag: Dag, task: Operator | None, row: storage.Row
+    file: ParsedFile, dag: Dag, task: Operator | None, row: storage.TableRow
 ) -> Iterator[Finding]:
-    model, values = row
     for column, problem in storage.refusals(row):
         # Left out here, since a finding about a column keeps the task's workload from being judged.
-        if not file.is_placeholder(values[column]):
+        if not file.is_placeholder(row.values[column]):
             yield _finding(
-                file, dag, task, column, f"cannot be stored in the table {model.__tablename__}: {problem}"
+                file, dag, task, column, f"cannot be stored in the table {row.model.__tablename__}: {problem}"
             )
 
 
@@ -179,7 +178,7 @@ def _refused_tasks(file: ParsedFile, dag: Dag, scheduler_dag: Dag) -> Iterator[F
     for task in dag.tasks:
         model, values = storage.task_row(scheduler_dag.task_dict[task.task_id])
         untried = {name: value for name, value in values.items() if (name, repr(value)) not in accepted}
-        findings = list(_refused_columns(file, dag, task, (model, untried)))
+        findings = list(_refused_columns(file, dag, task, storage.TableRow(model, untried)))
         if not findings:
             for name, problem in storage.workload_refusals(untried):
                 problem = f"cannot be put in the workload that queues it: {problem}"

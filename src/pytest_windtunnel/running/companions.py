@@ -81,7 +81,7 @@ class RunnableInstance:
 
     @property
     def __dict__(self) -> dict[str, object]:  # type: ignore[override]
-        return vars(self._ti)
+        return self._ti.__dict__
 
     def __getattr__(self, name: str) -> AirflowObject:
         return getattr(self._ti, name)

@@ -432,7 +432,7 @@ def _default_schedule(start_date: datetime | None) -> timedelta | None:
 
 def _unwrap_dag_of(task: Operator, dag: Dag) -> None:
     """Give the real Dag to a task that was made with `Operator(dag=proxy)`."""
-    if type(task.dag) is not SerializedDagProxy:  # type: ignore[comparison-overlap]
+    if type(task.dag) is not SerializedDagProxy:
         return
     attribute = names.spelling("operators_dag")
     if operators.is_mapped(task):

@@ -13,7 +13,7 @@ from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from pytest_windtunnel.compat import names, operators
-from pytest_windtunnel.compat.dag_protocols import Dag, MappedOperator, Operator
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.compat.run_protocols import AirflowObject, Arguments
 from pytest_windtunnel.compat.version import AIRFLOW
@@ -55,7 +55,7 @@ def is_operator(value: object) -> bool:
 def arguments_of(task: Operator) -> Arguments:
     """The dict in which a task keeps its arguments. Changing it changes the task."""
     if operators.is_mapped(task):
-        return cast(Arguments, cast(MappedOperator, task).partial_kwargs)
+        return cast(Arguments, task.partial_kwargs)
     return vars(task)
 
 

@@ -331,7 +331,7 @@ def _plain_default(default: object) -> object:
     return default.get_default(call_default_factory=True)
 
 
-def _adapter_for(kind: object, annotations: list[object]) -> TypeAdapter[object]:
+def _adapter_for(kind: Any, annotations: list[object]) -> TypeAdapter[object]:
     # As in FastAPI, only the last field counts. Airflow has an earlier one that pydantic rejects.
     fields = [mark for mark in annotations if isinstance(mark, FieldInfo)]
     overridden = {id(field) for field in fields[:-1]}

@@ -9,14 +9,14 @@ import signal
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import pytest
 from _pytest.outcomes import OutcomeException
 
 from pytest_windtunnel.compat import operators
 from pytest_windtunnel.compat.alarm import alarm_kept
-from pytest_windtunnel.compat.dag_protocols import MappedOperator, Operator
+from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.errors import DagRunDriveError
 from pytest_windtunnel.running import dags, logs, patches
 from pytest_windtunnel.running.guard.doors import guarded
@@ -92,8 +92,7 @@ def fresh_copy(task: Operator) -> Operator:
     """A copy of the task to render. Airflow renders nested objects in place, which a later run would see."""
     task = copy.copy(task)
     if operators.is_mapped(task):
-        mapped = cast(MappedOperator, task)
-        mapped.partial_kwargs = dict(mapped.partial_kwargs)
+        task.partial_kwargs = dict(task.partial_kwargs)
     fields = dags.arguments_of(task)
     for name in fields.keys() & set(task.template_fields):
         fields[name] = unshared(fields[name])

@@ -140,7 +140,7 @@ def _drop_unknown_label(context: TemplateContext) -> None:
 def install(operator: AirflowObject, answer: Answer) -> None:
     """Put the stub in place of the operator's work. The operator is the attempt's own, rendered copy."""
     stubbed = _StubbedMethods(operator, answer)
-    methods = vars(operator)
+    methods = operator.__dict__
     if operators.is_a(operator, "ShortCircuitOperator"):
         methods["execute_callable"] = stubbed.answer_now
     elif operators.is_a(operator, "BaseSensorOperator"):

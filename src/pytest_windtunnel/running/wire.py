@@ -47,7 +47,7 @@ def _is_frozen(value: object) -> bool:
 
 def _thawed(value: Any) -> object:
     """One of freezegun's dates as the real class, which is what a worker's clock gives."""
-    real = next(base for base in type(value).__mro__ if base.__module__ == "datetime")
+    real: Any = next(base for base in type(value).__mro__ if base.__module__ == "datetime")
     return real.fromisoformat(value.isoformat())
 
 

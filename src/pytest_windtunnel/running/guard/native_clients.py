@@ -157,7 +157,7 @@ class _NativeClients:
             self._spy.note_connection(parts.hostname, port)
 
 
-def _on_uvloop_lookup(real: Callable[..., object], loop: Any, *args: object, **kwargs: object) -> object:
+def _on_uvloop_lookup(real: Callable[..., object], loop: Any, *args: Any, **kwargs: Any) -> object:
     """Resolve as asyncio's own loop does, so that the spy sees the name and learns its addresses."""
     if current_guard() is None:
         return real(loop, *args, **kwargs)
