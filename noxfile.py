@@ -53,8 +53,8 @@ SUBSET = [
     "tests/checks/test_templates_render.py",
     "tests/checks/test_callables_can_run.py",
     "tests/running/test_driver.py",
-    "tests/running/test_maker.py",
-    "tests/running/test_standalone.py",
+    "tests/running/test_dag_maker.py",
+    "tests/running/test_run_task.py",
     "tests/sandbox/test_postgres.py",
 ]
 

@@ -24,7 +24,7 @@ __all__ = [
 ErrorType = type[BaseException] | tuple[type[BaseException], ...]
 
 
-class _Anything:
+class _AnyValue:
     """Equal to every value."""
 
     def __eq__(self, other: object) -> bool:
@@ -37,7 +37,7 @@ class _Anything:
         return "ANY"
 
 
-ANY: Any = _Anything()
+ANY: Any = _AnyValue()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -21,7 +21,7 @@ _SUSPECT_JSON = ("NaN", "Infinity", "\\u0000")
 _Refuses = Callable[[object], str | None]
 
 
-class _RefusedValue(NamedTuple):
+class _RefusedPart(NamedTuple):
     """A value within a serialized Dag or task, and why a step refuses it."""
 
     # The name of its field, and the keys within that.
@@ -121,7 +121,7 @@ def _refused_values(
             yield _finding(file, dag, task, ".".join(path), f"cannot be {step}: {problem}")
 
 
-def _innermost_refused(value: object, path: tuple[str, ...], refuses: _Refuses) -> list[_RefusedValue]:
+def _innermost_refused(value: object, path: tuple[str, ...], refuses: _Refuses) -> list[_RefusedPart]:
     """The smallest parts of a value that are refused, one for each path."""
     problem = refuses(value)
     if not problem:
@@ -130,7 +130,7 @@ def _innermost_refused(value: object, path: tuple[str, ...], refuses: _Refuses) 
     for member_path, member in _members(value, path):
         for refused in _innermost_refused(member, member_path, refuses):
             by_path[refused.path] = refused
-    return list(by_path.values()) or [_RefusedValue(path, problem)]
+    return list(by_path.values()) or [_RefusedPart(path, problem)]
 
 
 def _members(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:

@@ -186,7 +186,7 @@ def _is_mapped(address: int) -> bool:
 
 def _task_functions(file: ParsedFile) -> set[tuple[str, int]]:
     """Where the functions start that only a run calls."""
-    owners = [owner for dag in file.dags for owner in (dag, *dag.tasks)]
+    owners: list[Any] = [owner for dag in file.dags for owner in (dag, *dag.tasks)]
     functions = [callback for owner in owners for _, callback, _ in operators.callbacks(owner)]
     functions += [
         f for dag in file.dags for task in dag.tasks for f in operators.values_of(task, "python_callable")

@@ -10,13 +10,22 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import BuiltinFunctionType, ClassMethodDescriptorType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 _ABSENT: Any = object()
 _IMMUTABLE_TYPE = 1 << 8
 _Wrappers = list[Callable[..., Any]]
-# With `keep_installed`: the stand-in and its active wrappers, by owner and name.
-_kept: dict[tuple[Any, str], tuple[Any, _Wrappers]] | None = None
+
+
+class _Patch(NamedTuple):
+    """What stands in a function's place, and the wrappers that it calls at present."""
+
+    stand_in: object
+    wrappers: _Wrappers
+
+
+# Set by `keep_installed`: the patches that stay, by owner and name.
+_kept: dict[tuple[object, str], _Patch] | None = None
 
 
 def keep_installed() -> None:
@@ -26,7 +35,8 @@ def keep_installed() -> None:
 
 
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give the attribute another value for the length of the block."""
     own = vars(owner).get(name, _ABSENT)
     _assign(owner, name, value)
     try:
@@ -36,28 +46,36 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Calls `wrapper(real, *args, **kwargs)` in place of a function or of any kind of method."""
+def wrapped(owner: object, name: str, wrapper: Callable[..., object]) -> Iterator[None]:
+    """Call `wrapper(real, *args, **kwargs)` in place of a function or of any kind of method."""
     own = vars(owner).get(name, _ABSENT)
-    stand_in, wrappers = (_kept or {}).get((owner, name), (None, []))
-    if own is not stand_in:
-        wrappers = []
-        stand_in = _stand_in(inspect.getattr_static(owner, name), wrappers)
-        _assign(owner, name, stand_in)
-        if _kept is not None:
-            _kept[owner, name] = stand_in, wrappers
-    wrappers.append(wrapper)
+    patch = _installed(owner, name)
+    patch.wrappers.append(wrapper)
     try:
         yield
     finally:
-        wrappers.remove(wrapper)
+        patch.wrappers.remove(wrapper)
         # A patch that somebody else has made meanwhile, as a conftest may, is to stay.
-        if _kept is None and vars(owner).get(name) is stand_in:
+        if _kept is None and vars(owner).get(name) is patch.stand_in:
             _assign(owner, name, own)
 
 
+def _installed(owner: object, name: str) -> _Patch:
+    """The kept patch of the function if it is still in place, and else a new one."""
+    if _kept is not None:
+        kept = _kept.get((owner, name))
+        if kept is not None and vars(owner).get(name) is kept.stand_in:
+            return kept
+    wrappers: _Wrappers = []
+    patch = _Patch(_stand_in(inspect.getattr_static(owner, name), wrappers), wrappers)
+    _assign(owner, name, patch.stand_in)
+    if _kept is not None:
+        _kept[owner, name] = patch
+    return patch
+
+
 def caller() -> FrameType:
-    """For a wrapper: the frame that called the patched function."""
+    """The frame that called the patched function. Call it from within a wrapper."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals is not globals():
         frame = frame.f_back
@@ -66,7 +84,7 @@ def caller() -> FrameType:
     return frame
 
 
-def _assign(owner: Any, name: str, value: Any) -> None:
+def _assign(owner: object, name: str, value: object) -> None:
     if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE:
         # A subclass in place of `datetime` would change what Airflow serializes.
         gc.get_referents(vars(owner))[0][name] = value
@@ -79,7 +97,9 @@ def _assign(owner: Any, name: str, value: Any) -> None:
 
 def _stand_in(original: Any, wrappers: _Wrappers) -> Any:
     is_decorated = isinstance(original, classmethod | staticmethod)
-    real = original.__func__ if is_decorated else original
+    real = original
+    if is_decorated:
+        real = original.__func__
 
     @functools.wraps(real)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -93,15 +113,18 @@ def _stand_in(original: Any, wrappers: _Wrappers) -> Any:
         return _BuiltinStandIn(original, call)
     if type(original) is ClassMethodDescriptorType:
         return classmethod(call)
-    return type(original)(call) if is_decorated else call
+    if is_decorated:
+        return type(original)(call)
+    return call
 
 
 class _BuiltinStandIn:
-    """Takes a built-in function's place. Unlike a Python function, it does not become a method in a class."""
+    """A stand-in for a built-in function. Unlike a Python function, it does not become a method in a class."""
 
     def __init__(self, real: Any, call: Callable[..., Any]) -> None:
         functools.update_wrapper(self, real)
-        self._real, self._call = real, call
+        self._real = real
+        self._call = call
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

@@ -86,7 +86,7 @@ def _register_collectors(config: pytest.Config, settings: Settings) -> None:
 
         config.pluginmanager.register(PerFilePlugin(config, settings.collect_folder))
     if settings.smoke:
-        from pytest_windtunnel.items.smoke import SmokePlugin
+        from pytest_windtunnel.items.catalog_items import SmokePlugin
 
         config.pluginmanager.register(SmokePlugin(config))
 

@@ -16,9 +16,9 @@ import pytest
 
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.items import scope
+from pytest_windtunnel.items.catalog_items import CatalogItem
 from pytest_windtunnel.items.changes import changes_in, folders_below, folders_of
 from pytest_windtunnel.items.restart import AFRESH, RestartPlugin, interrupt_once
-from pytest_windtunnel.items.smoke import CatalogItem
 from pytest_windtunnel.parsing.corpus import provider_of
 from pytest_windtunnel.parsing.processes.reaper import fork
 from pytest_windtunnel.parsing.spies.fingerprints import DATA, UNKNOWABLE, Snapshot

@@ -53,7 +53,7 @@ class WorkerPlugin:
             self._colocate(config, items)
 
     def _colocate(self, config: pytest.Config, items: list[pytest.Item]) -> None:
-        from pytest_windtunnel.items.smoke import CatalogItem
+        from pytest_windtunnel.items.catalog_items import CatalogItem
 
         catalog = [item for item in items if isinstance(item, CatalogItem)]
         corpus_users = _ungrouped_users(items, "dag_corpus")

@@ -39,7 +39,7 @@ _GOES_UP = re.compile(rb"""["'/]\.\.["'/]|\bpardir\b""")
 _NAME_IN_A_PATH = re.compile(rb"""(?<=["'/])\.?\w[\w.-]*(?=["'/])""")
 
 
-class _Version(NamedTuple):
+class _FileState(NamedTuple):
     """What any write to a file changes, also one that puts its size and date back."""
 
     inode: int
@@ -47,15 +47,15 @@ class _Version(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> _Version:
+    def of(cls, status: os.stat_result) -> _FileState:
         return cls(status.st_ino, status.st_ctime_ns, status.st_size)
 
 
 class _Placed(NamedTuple):
     """A file of the home, and its original, as they were when it was put there."""
 
-    original: _Version
-    copy: _Version
+    original: _FileState
+    copy: _FileState
 
 
 class Copies:
@@ -179,7 +179,7 @@ class _Mirror:
         status = os.stat(original)
         with suppress(FileNotFoundError):
             # `os.lstat` would show a link as its original.
-            if self._placed.get(place) == _Placed(_Version.of(status), _Version.of(posix.lstat(place))):
+            if self._placed.get(place) == _Placed(_FileState.of(status), _FileState.of(posix.lstat(place))):
                 return
             os.unlink(place)
         if original.endswith(".py"):
@@ -188,7 +188,7 @@ class _Mirror:
                 self.sources[place] = content
         elif not self._copy_if_small(original, place, status):
             self._link(original, place)
-        self._placed[place] = _Placed(_Version.of(status), _Version.of(posix.lstat(place)))
+        self._placed[place] = _Placed(_FileState.of(status), _FileState.of(posix.lstat(place)))
 
     def _copy_if_small(self, original: str, place: str, status: os.stat_result) -> bool:
         room = max(status.st_size, _BLOCK)

@@ -117,7 +117,7 @@ def _parts_in_source(frame: FrameType) -> list[str]:
     for loop in _loops_in(statement):
         key = _key_of(loop, frame)
         if key:
-            parts += _parts_required(loop.test, key, _Scope(frame, loop))
+            parts += _parts_required(loop.test, key, _RunningLoop(frame, loop))
             explained.update(ast.walk(loop.walked))
             explained.update(_reads_of_key(loop, key))
     if not explained:
@@ -217,7 +217,7 @@ def _is_environment(node: ast.AST, frame: FrameType) -> bool:
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _RunningLoop:
     frame: FrameType
     loop: _Loop
 
@@ -249,7 +249,7 @@ def _names_in(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
 
 
-def _parts_required(test: ast.expr, key: str, scope: _Scope) -> list[str]:
+def _parts_required(test: ast.expr, key: str, scope: _RunningLoop) -> list[str]:
     """The texts of which a name must hold one, if the test is to pass."""
     match test:
         case ast.BoolOp(ast.Or(), alternatives):

@@ -11,7 +11,7 @@ import pytest
 from pytest_windtunnel.checks.catalog import CATALOG
 from pytest_windtunnel.compat.version import AIRFLOW
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 newest_only = pytest.mark.skipif(AIRFLOW < (3, 3), reason="the manual is written for the newest Airflow")
 every_check = pytest.mark.parametrize("name", [check.name for check in CATALOG])
