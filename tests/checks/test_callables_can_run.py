@@ -413,11 +413,24 @@ PYTHON_SILENT = {
     "text_in_an_environment": fine("BashOperator(task_id='t', bash_command='true', env={'PORT': '5432'})"),
 }
 
+CHAIN = "".join(f"def step_{n}(): step_{n + 1}()\n" for n in range(13)) + "def step_13(): ..."
+LIMITS = {
+    "deep_calls": Spelling("its calls go more than 12 deep", python("step_0"), before=CHAIN),
+    "many_calls": Spelling(
+        "it makes more than 400 calls", taskflow("step()\n" * 401), before="def step(): ..."
+    ),
+    "many_arguments": Spelling(
+        "it has more than 32 sets of arguments",
+        "task(lambda n: n, task_id='t').expand_kwargs([{'n': n} for n in range(33)])",
+    ),
+    "function_from_text": Spelling("the source of <lambda>() cannot be read", python("eval('lambda: 1')")),
+}
+
 
 @pytest.fixture(scope="module")
 def verdicts(new_project):
     project = new_project()
-    tables = (FAILING, WARNING, SILENT, PYTHON_FAILING, PYTHON_WARNING, PYTHON_SILENT)
+    tables = (FAILING, WARNING, SILENT, PYTHON_FAILING, PYTHON_WARNING, PYTHON_SILENT, LIMITS)
     env = {"PYTHONPATH": str(project.path / "site")}
     return Verdicts(project, ITEM, *tables, files=FILES | PYTHON_FILES, env=env)
 
@@ -449,4 +462,12 @@ def test_what_a_worker_may_get_by_with_warns(verdicts, name):
 
 @each(PYTHON_SILENT)
 def test_what_python_accepts_passes(verdicts, name):
+    verdicts.assert_silent(name)
+
+
+@each(LIMITS)
+def test_a_task_that_a_limit_cut_short_is_named_with_the_reason(verdicts, name):
+    heading = f"Checked in part: {len(LIMITS)} tasks with code that was not followed\n"
+    _, _, lines = verdicts.run.output.partition(heading)
+    assert f"of Dag {name!r}: {LIMITS[name].says}" in lines
     verdicts.assert_silent(name)

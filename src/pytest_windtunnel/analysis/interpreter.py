@@ -56,7 +56,7 @@ from pytest_windtunnel.analysis.values import (
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
 # How deep one walk follows calls, and how many it follows in all.
-_DEEPEST_CALL = 8
+_DEEPEST_CALL = 12
 _MOST_CALLS = 400
 # The class of a function under `functools.cache`.
 _CACHED_FUNCTION = type(functools.cache(print))
@@ -109,7 +109,7 @@ class Interpreter:
         # Their objects, kept so that those ids are not given to others.
         self._owners: list[object] = []
 
-    # Hooks that do nothing here.
+    # Hooks for a subclass.
 
     def escape(self, value: Value) -> None:
         """Called when a value goes where it cannot be followed, so that anything may be done with it."""
@@ -119,6 +119,10 @@ class Interpreter:
 
     def undefined(self, name: str) -> None:
         """Called for a name that the walk has seen nothing bind."""
+
+    def give_up(self, reason: str) -> None:
+        """Called when a limit keeps the walk out of some of the user's code."""
+        self.is_complete = False
 
     # Where the walk stands.
 
@@ -827,6 +831,8 @@ class Interpreter:
             function = self.program.function(live)
             if function:
                 return self.enter(function, arguments, live)
+            if live.__code__.co_filename in self.program.user_code:
+                self.give_up(f"the source of {live.__name__}() cannot be read")
         inner = vars(live).get("__wrapped__")
         if self._is_users_function(inner):
             # A library's decorator may add arguments.
@@ -881,7 +887,7 @@ class Interpreter:
         """
         node = function.node
         self.calls += 1
-        if node in self.running or len(self.running) >= _DEEPEST_CALL or self.calls > _MOST_CALLS:
+        if not self._can_enter(function):
             self.is_complete = False
             return self.pass_out(Vague.ANYTHING, arguments)
         callers_state = self.scope, self.line, self.callers, self.doubt, self._returns
@@ -901,6 +907,18 @@ class Interpreter:
         self.running.pop()
         self.scope, self.line, self.callers, self.doubt, self._returns = callers_state
         return result
+
+    def _can_enter(self, function: Function) -> bool:
+        # A function that calls itself is being walked already.
+        if function.node in self.running:
+            return False
+        if len(self.running) >= _DEEPEST_CALL:
+            self.give_up(f"its calls go more than {_DEEPEST_CALL} deep")
+            return False
+        if self.calls > _MOST_CALLS:
+            self.give_up(f"it makes more than {_MOST_CALLS} calls of your functions")
+            return False
+        return True
 
     def bind_parameters(
         self, node: FunctionNode, given: Arguments, live: FunctionType | None

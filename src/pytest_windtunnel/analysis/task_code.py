@@ -64,9 +64,10 @@ _CALLBACKS_BEFORE_TASK = ("pre_execute", "on_execute_callback")
 # Airflow declares these keys of the context, but gives them only to some tasks.
 _OPTIONAL_KEYS = {"templates_dict", "asset_state_store"}
 # How many sets of arguments of one mapped task are walked.
-_MOST_VARIANTS = 8
-# Keeps a file of thousands of tasks with deep helpers within the parse timeout.
-_MOST_CALLS = 20_000
+_MOST_VARIANTS = 32
+# How many calls one file's walks may follow in functions that were walked before, for other tasks. It keeps the file
+# within the parse timeout.
+_MOST_REPEATED_CALLS = 100_000
 
 
 class _Signatures(NamedTuple):
@@ -95,7 +96,9 @@ class TaskCode:
         self._pushes_of_callbacks: dict[tuple[int, int], Pushes] = {}
         # By the id of the function.
         self._signatures: dict[int, _Signatures] = {}
-        self._calls = 0
+        # The names of the functions that have been walked.
+        self._walked: set[str] = set()
+        self._repeated_calls = 0
         # In a fixed order, so that a shared callback is reported for the same task whichever check asks first.
         for dag in file.dags:
             for task in (None, *sorted(dag.tasks, key=lambda task: task.task_id)):
@@ -128,13 +131,16 @@ class TaskCode:
         return body
 
     def _walk(self, invocation: Invocation, site: Site, callee: object, arguments: Arguments) -> Value:
-        if self._calls > _MOST_CALLS:
-            invocation.body.pushes.is_open = True
+        is_repeated = site.function in self._walked
+        if is_repeated and self._repeated_calls > _MOST_REPEATED_CALLS:
+            invocation.body.give_up(f"{site.function}() was followed only with the arguments of other tasks")
             return UNKNOWN
+        self._walked.add(site.function)
         walker = TaskWalker(self._program, invocation, site)
         result = walker.call(callee, arguments)
         walker.finish()
-        self._calls += walker.calls
+        if is_repeated:
+            self._repeated_calls += walker.calls
         return result
 
     # Callbacks.
@@ -145,6 +151,7 @@ class TaskCode:
         if key not in self._pushes_of_callbacks:
             own = self._body_of_callback(dag, argument, callback, count)
             self._pushes_of_callbacks[key] = own.pushes
+            body.limits.update(own.limits)
             for event in own.events:
                 # Braces are no mistake in a callback that renders them.
                 if not (own.renders and type(event) is Braces):
@@ -253,7 +260,7 @@ class TaskCode:
             results.append(self._read_function(invocation, task, function, arguments))
         if next(variants, None):
             results.append(UNKNOWN)
-            invocation.body.pushes.is_open = True
+            invocation.body.give_up(f"it has more than {_MOST_VARIANTS} sets of arguments")
         return either(results)
 
     def _read_function(
@@ -263,8 +270,10 @@ class TaskCode:
         body = invocation.body
         signatures = self._signatures_of(function)
         if signatures is None:
-            body.pushes.is_open = True
+            body.give_up(f"{_name_of(function)}() has no signature")
             return UNKNOWN
+        if type(function) is FunctionType and _was_made_from_text(function):
+            body.give_up(f"the source of {function.__name__}() cannot be read")
         body.definition = self._definition_of(function)
         op_kwargs = given.named.items
         offered = _context_offered(invocation.context, task)
@@ -434,6 +443,11 @@ def _unwrapped_method(cls: type, name: str) -> FunctionType | None:
     if type(method) is FunctionType:
         return method
     return None
+
+
+def _was_made_from_text(function: FunctionType) -> bool:
+    """Whether `exec` or `eval` made it, and it wraps no other function."""
+    return function.__code__.co_filename == "<string>" and not hasattr(function, "__wrapped__")
 
 
 def _name_of(function: object) -> str:

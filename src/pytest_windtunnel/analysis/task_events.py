@@ -193,6 +193,13 @@ class Body:
     renders: bool = False
     # The keys that its arguments add to the context, or None if they may be any.
     extra_keys: set[str] | None = field(default_factory=set)
+    # Why some of its code was not followed.
+    limits: set[str] = field(default_factory=set)
+
+    def give_up(self, reason: str) -> None:
+        """Notes that a limit keeps some of the code unread. That code may push any key."""
+        self.limits.add(reason)
+        self.pushes.is_open = True
 
     def all(self, kind: type[SomeEvent]) -> list[SomeEvent]:
         """The events of one kind, in the order in which they happen."""

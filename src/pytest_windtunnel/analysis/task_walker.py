@@ -120,6 +120,10 @@ class TaskWalker(Interpreter):
         if not self.is_complete or not self.calls:
             self._body.pushes.is_open = True
 
+    def give_up(self, reason: str) -> None:
+        super().give_up(reason)
+        self._body.give_up(reason)
+
     @property
     def _site(self) -> Site:
         places: Places = ()

@@ -41,7 +41,7 @@ from pytest_windtunnel.compat.context import Absence
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.records import Basis, Finding
+from pytest_windtunnel.parsing.records import Basis, Finding, Gap
 
 # What Airflow passes to a callback, by the number of arguments.
 _CALLBACK_ARGUMENTS = {1: "the context", 2: "the context and the result", 5: "five arguments"}
@@ -70,6 +70,7 @@ def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Findin
     if task:
         yield from _names_from_outside(file, dag, task)
         yield from _environment_that_is_not_text(file, dag, task)
+    _note_gaps(file, dag, task)
     events = _events_to_judge(file, dag, task)
     # Code that changes where imports look may find anything there.
     changes_import_path = any(map(_reads_sys_path, events))
@@ -86,6 +87,12 @@ def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Findin
         if identity not in told:
             told.add(identity)
             yield _finding(file, dag, task, event.site, fault)
+
+
+def _note_gaps(file: ParsedFile, dag: Dag, task: Operator | None) -> None:
+    for reason in sorted(file.shared(TaskCode).of(task or dag).limits):
+        subject = wording.subject_of(dag, task)
+        file.gaps.append(Gap("with code that was not followed", subject, reason, file.origin(task or dag)))
 
 
 def _events_to_judge(file: ParsedFile, dag: Dag, task: Operator | None) -> list[Event]:

@@ -13,7 +13,7 @@ from urllib.parse import quote, quote_plus
 
 from pytest_windtunnel.compat.dag_protocols import Dag
 from pytest_windtunnel.parsing import codec, own_wording
-from pytest_windtunnel.parsing.records import CorpusDag, Failure, FileRecord, Finding
+from pytest_windtunnel.parsing.records import CorpusDag, Failure, FileRecord, Finding, Gap
 from pytest_windtunnel.parsing.secret_parts import LONG, Secrets, environment_secrets
 from pytest_windtunnel.parsing.user_code import read_source
 
@@ -109,6 +109,9 @@ class Masker:
             subject=tuple(map(self.text, finding.subject)),
             parts=tuple(map(self.finding, finding.parts)),
         )
+
+    def gap(self, gap: Gap) -> Gap:
+        return replace(gap, subject=self.message(gap.subject), reason=self.message(gap.reason))
 
     def failure(self, failure: Failure) -> Failure:
         missing = failure.missing_module and self.text(failure.missing_module)
@@ -247,6 +250,7 @@ def mask_record(record: FileRecord, read: Secrets, environ: Mapping[str, str]) -
         excused=record.excused and masker.failure(record.excused),
         lookups=tuple(replace(lookup, key=masker.text(lookup.key)) for lookup in record.lookups),
         findings=tuple(map(masker.finding, record.findings)),
+        gaps=tuple(map(masker.gap, record.gaps)),
         secrets=_secrets_in_fields(record, read),
     )
 

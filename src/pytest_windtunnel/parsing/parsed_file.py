@@ -27,7 +27,7 @@ from pytest_windtunnel.parsing.jobs import TIMED_OUT, Job, StartState, sample_ra
 from pytest_windtunnel.parsing.lookups import placeholders
 from pytest_windtunnel.parsing.lookups.answers import Lookups
 from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placeholder
-from pytest_windtunnel.parsing.records import CorpusDag, Failure, FileRecord, Finding, Location
+from pytest_windtunnel.parsing.records import CorpusDag, Failure, FileRecord, Finding, Gap, Location
 from pytest_windtunnel.parsing.spies.clock_spies import watch_clock
 from pytest_windtunnel.parsing.spies.environment_spies import watch_environment
 from pytest_windtunnel.parsing.spies.network_spies import Attempt, connections_of, open_sockets, watch_network
@@ -98,6 +98,8 @@ class ParsedFile:
         self.clock_shift: Callable[[Location], float] = lambda place: 0
         # Set by a check whose verdict rests on today's date.
         self.is_dated = False
+        # Checks add what they had to leave out.
+        self.gaps: list[Gap] = []
         self._wrap_hooks = state.wrap_hooks
         self._home = Path(state.environ["AIRFLOW_HOME"])
         self._origins: dict[int, _Origin] = {}
@@ -148,6 +150,7 @@ class ParsedFile:
             findings=(*findings, *self._crashes.values()),
             facts=facts,
             unsure=tuple(sorted(self._unsure)),
+            gaps=tuple(dict.fromkeys(self.gaps)),
             sources=self.sources,
         )
         return placeholders.excuse_record(record, gave_placeholders=self.job.placeholders.tries > 0)

@@ -211,6 +211,18 @@ class SecretsLookup:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """Something of one task that a check had to leave out. The summary counts these, and -v names each."""
+
+    # What the summary counts the tasks by. It follows "3 tasks", as "with code that was not followed" does.
+    kind: str
+    # The task or the Dag, as a message names it.
+    subject: str
+    reason: str
+    location: Location
+
+
+@dataclass(frozen=True)
 class Miss:
     """Why the cache did not have a file's record."""
 
@@ -238,6 +250,7 @@ class FileRecord:
     facts: dict[str, Any] = field(default_factory=dict)
     # The checks that could not judge all of the file, because they raised or met a placeholder.
     unsure: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()
     # The user's files that the parse imported or read as templates.
     sources: tuple[str, ...] = ()
     output: str = ""

@@ -13,7 +13,7 @@ import pytest
 
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.lookups.placeholders import unseeded_lookups
-from pytest_windtunnel.parsing.records import DagCorpus, FileRecord, Miss
+from pytest_windtunnel.parsing.records import DagCorpus, FileRecord, Gap, Miss
 from pytest_windtunnel.reports.baseline import Entry
 from pytest_windtunnel.reports.rows import Row
 from pytest_windtunnel.reports.terminal import printable
@@ -33,6 +33,7 @@ class FolderSummary:
     misses: tuple[Miss, ...]
     # The files that define Dags in another language.
     foreign: tuple[str, ...]
+    gaps: tuple[Gap, ...]
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ def summary_of(corpus: DagCorpus) -> FolderSummary:
         reused=folder.reused,
         misses=folder.misses,
         foreign=folder.listing.foreign,
+        gaps=tuple(gap for record in folder.files for gap in record.gaps),
     )
 
 

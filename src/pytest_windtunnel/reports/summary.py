@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_windtunnel.parsing.records import Miss
+from pytest_windtunnel.parsing.records import Gap, Miss
 from pytest_windtunnel.reports.item_results import FolderSummary, results_of
 from pytest_windtunnel.reports.rows import Tally, counts
 from pytest_windtunnel.reports.terminal import count, for_terminal, place, relative
@@ -95,6 +95,24 @@ class SummaryPlugin:
         if self._summary and self._summary.foreign:
             paths = [relative(path, self._settings) for path in self._summary.foreign]
             yield f"Not checked: {count(len(paths), 'file')} of Dags in other languages: {', '.join(paths)}"
+        if self._summary:
+            yield from self._gap_lines(self._summary.gaps)
+
+    def _gap_lines(self, gaps: Sequence[Gap]) -> Iterator[str]:
+        """A count of the tasks for each kind of gap, and with -v a line for each task with the reason."""
+        by_kind: dict[str, list[Gap]] = {}
+        for gap in gaps:
+            by_kind.setdefault(gap.kind, []).append(gap)
+        for kind, of_kind in sorted(by_kind.items()):
+            tasks = {gap.subject for gap in of_kind}
+            heading = f"Checked in part: {count(len(tasks), 'task')} {kind}"
+            if not self._settings.verbose:
+                yield f"{heading} (-v names each)"
+                continue
+            yield heading
+            for gap in of_kind:
+                line = f"    {place(gap.location, self._settings)}: {gap.subject}: {gap.reason}"
+                yield relative(line, self._settings)
 
     def _placeholder_lines(self) -> Iterator[str]:
         """The files that ran on placeholders, and the keys that nobody seeded."""
