@@ -86,6 +86,7 @@ class Verdicts:
 
 
 def _about(name, text):
-    """The findings placed in that file, each with the lines below it."""
+    """The findings placed in that file, or in a helper that it leads to, each with the lines below it."""
     blocks = re.split(r"(?m)^ *(?=dags/\S+\.py[:\s])", text)
-    return "".join(block for block in blocks if block.startswith(f"dags/{name}.py"))
+    about = re.compile(rf"^dags/{name}\.py|\n +From .*dags/{name}\.py")
+    return "".join(block for block in blocks if about.search(block))

@@ -121,7 +121,7 @@ FAILING = {
         "Use `logical_date`", python("lambda execution_date: 1"), applies=ON_3
     ),
     "removed_key_in_a_helper": Spelling(
-        "(through dags/shared/work.py:6)",
+        "dags/shared/work.py:6: work() in task",
         taskflow("day_of(get_current_context())", ""),
         before=WORK,
         applies=ON_3,
@@ -343,7 +343,7 @@ PYTHON_FAILING = {
     "import_of_a_library_name": code("has no 'Templat'", "from jinja2 import Templat"),
     "import_of_a_library_module": code("has no 'sandboxx'", "from jinja2.sandboxx import unsafe"),
     "attribute_of_a_module": code("Did you mean 'loads'?", "json.lods('1')"),
-    "attribute_in_a_helper": code("(through dags/shared/tools.py:4)", "tools.tidy()"),
+    "attribute_in_a_helper": code("dags/shared/tools.py:4: work() in task", "tools.tidy()"),
     "attribute_of_a_module_imported_late": code("'clear'", "from shared import late\nlate.clear('t')"),
     "attribute_of_a_class": code("'utcnoww'", "datetime.utcnoww()"),
     "attribute_of_airflows_class": code("Did you mean 'set'?", "Variable.sett('a', 1)", applies=ON_3),

@@ -4,6 +4,7 @@ import pytest
 
 from support import healthy, source
 
+CODE = "test_callables_can_run"
 FILE = "airflow-baseline.txt"
 
 
@@ -61,3 +62,35 @@ def test_its_entries_of_version_1_still_accept_it_and_become_one_with_their_comm
 def test_a_new_dag_that_imports_the_helper_adds_nothing_and_the_fix_prunes_it(shared):
     assert "1 finding accepted" in shared.grown[0].expect(0).output
     assert shared.fixed[1] == "version: 2\n"
+
+
+@pytest.fixture(scope="module")
+def typo(new_project):
+    """One undefined name in a helper that six tasks reach, first accepted as 0.2.0 did it: once for each task."""
+    project = new_project().ini(airflow_smoke=True, airflow_dags_folder="dags")
+    files = {"plugins/loading.py": "def load():\n    return rowz\n"}
+    entries = ""
+    for name in "ab":
+        files[f"dags/{name}.py"] = source(
+            f"import loading\nwith DAG({name!r}, schedule=None):\n"
+            "    for n in 'xyz': PythonOperator(task_id=n, python_callable=loading.load)"
+        )
+        entries += "".join(f"dags/{name}.py: {CODE}: {name} {task} load rowz\n" for task in "xyz")
+    new = project.write(files).run("-k", "callables")
+    project.write({FILE: f"version: 2\n[breaks]\n{entries}"})
+    stored = project.run("-k", "callables")
+    project.run("-k", "callables", "--airflow-smoke-accept").expect(0)
+    return SimpleNamespace(new=new, stored=stored, rewritten=project.read(FILE))
+
+
+def test_a_fault_in_a_helpers_code_is_one_finding_at_its_line(typo):
+    first, second, *_ = typo.new.expect(1).failures[CODE].splitlines()
+    assert first.startswith("plugins/loading.py:2: load() in task 'x' of Dag 'a' uses 'rowz'")
+    assert second == "      From dags/a.py:4, dags/b.py:4"
+    assert "\nFindings: 1 break, 0 habits\n" in typo.new.output
+
+
+def test_its_entries_for_each_task_still_accept_it_and_become_one(typo):
+    assert "no longer" not in typo.stored.expect(0).output
+    entries = [line.partition("  #")[0] for line in typo.rewritten.splitlines() if CODE in line]
+    assert entries == [f"plugins/loading.py: {CODE}: load rowz"]

@@ -12,13 +12,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 
-from pytest_windtunnel.analysis.syntax import DEFINITIONS, first_line, statements, targets_of
+from pytest_windtunnel.analysis.syntax import (
+    DEFINITIONS,
+    definitions_around,
+    first_line,
+    statements,
+    targets_of,
+)
 from pytest_windtunnel.analysis.values import (
     UNKNOWN,
     Deferred,
     Function,
     FunctionNode,
     Named,
+    Place,
     Scope,
     Value,
     only,
@@ -56,6 +63,11 @@ class Program:
         if path not in self._trees:
             self._trees[path] = shared_tree(read_source(path))
         return self._trees[path]
+
+    def name_at(self, place: Place) -> str:
+        """The name of the function that a line stands in, such as `Client.fetch`. It is empty outside any."""
+        around = definitions_around(self.tree(place.path).body, place.line)
+        return ".".join(definition.name for definition in around)
 
     def add_module(self, dotted: str, scope: Scope) -> None:
         """Lets later imports of a module find the names that a walk of its body has bound."""

@@ -6,6 +6,8 @@ import ast
 import functools
 from collections.abc import Iterable, Iterator
 
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 # At the top of a module, each of these can bind names that its source does not show.
@@ -34,6 +36,14 @@ def lines_of(node: ast.stmt | ast.expr) -> range:
     """The lines that a node spans."""
     last = node.end_lineno or node.lineno
     return range(node.lineno, last + 1)
+
+
+def definitions_around(body: Iterable[ast.AST], line: int) -> list[Definition]:
+    """The functions and classes that a line stands in, the outermost first."""
+    for node in statements(body, into_definitions=False):
+        if isinstance(node, DEFINITIONS) and line in lines_of(node):
+            return [node, *definitions_around(node.body, line)]
+    return []
 
 
 def targets_of(node: ast.AST) -> list[ast.expr]:

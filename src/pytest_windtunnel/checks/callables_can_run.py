@@ -142,8 +142,17 @@ def _finding(file: ParsedFile, dag: Dag, task: Operator | None, site: Site, faul
         warning=fault.warning,
         cause=f"{place.via or place} {fault.problem}",
         subject=wording.names_of(dag, task, site.function, fault.word or fault.absent),
+        subject_at_helper=_subject_at_helper(file, site, fault),
         rests_on=Basis(about=fault.absent, absence=bool(fault.absent)),
     )
+
+
+def _subject_at_helper(file: ParsedFile, site: Site, fault: _CodeFault) -> tuple[str, ...]:
+    # With no place, the fault is in how one task calls its function.
+    if not site.places:
+        return ()
+    function = file.shared(live_program).name_at(site.places[0]) or "lambda"
+    return (function, fault.word or fault.absent or fault.problem)
 
 
 # What Airflow does not give a task, or does not let it do.

@@ -116,7 +116,7 @@ CATALOG = (
     Check("test_templates_render"),
     Check("test_task_references_exist"),
     Check(CROSS_DAG, in_folder=True),
-    Check("test_callables_can_run"),
+    Check("test_callables_can_run", by_helper=True),
     Check("test_keys_exist", in_folder=True),
     Check("test_dag_version_is_stable", habit=True),
     Check("test_no_lost_dags", in_folder=True),

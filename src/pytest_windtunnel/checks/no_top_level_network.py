@@ -53,4 +53,5 @@ def _finding(file: ParsedFile, place: Location, attempt: Attempt) -> Finding:
         "Connect inside a task. If the answer shapes the Dag, deploy it as a file or use `.expand()`.",
         detail=detail,
         subject=(subject,),
+        subject_at_helper=(subject,),
     )

@@ -45,15 +45,18 @@ def _lookup_that_ran(lookup: SecretsLookup) -> Finding:
         _fix(lookup.key, is_variable=is_variable),
         cause=f"{lookup.kind} {quoted_key}",
         subject=(lookup.key,),
+        subject_at_helper=(lookup.key,),
     )
 
 
 def _lookup_in_source(call: ImportCall) -> Finding:
+    key = str(call.literal or call.spelling)
     return Finding(
         Location(call.place.path, call.place.line),
         f"{call.text} runs on every parse",
         _fix(call.literal, is_variable="Variable" in call.name),
-        subject=(str(call.literal or call.spelling),),
+        subject=(key,),
+        subject_at_helper=(key,),
     )
 
 

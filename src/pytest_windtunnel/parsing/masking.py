@@ -107,6 +107,7 @@ class Masker:
             detail=self.message(finding.detail),
             cause=finding.cause and self.message(finding.cause),
             subject=tuple(map(self.text, finding.subject)),
+            subject_at_helper=tuple(map(self.text, finding.subject_at_helper)),
             parts=tuple(map(self.finding, finding.parts)),
         )
 

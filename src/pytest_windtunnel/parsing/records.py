@@ -114,6 +114,10 @@ class Finding:
     echoes: str = ""
     # For one that stands at a helper's line: the places in Dag files that lead there.
     origins: tuple[Location, ...] = ()
+    # The names by which it is known at its innermost line, whatever leads there. Findings that agree in them are one.
+    subject_at_helper: tuple[str, ...] = ()
+    # Other forms in which a baseline may hold it, such as the finding for each task that leads to the helper.
+    aliases: tuple[Finding, ...] = field(default=(), repr=False, compare=False)
     # A Mermaid flowchart, for the Markdown report.
     graph: str = ""
     # What a placeholder may have caused. It is weighed, and taken off, before the finding is stored or shown.

@@ -67,8 +67,22 @@ def _entries_used(
             used[finding] = [entry]
         else:
             unmatched.append(finding)
-    used.update(sentences.match(unmatched, entries, settings))
+    for finding in unmatched:
+        taken = _take_entries_of_aliases(finding, unused, settings)
+        if taken:
+            used[finding] = taken
+    used.update(sentences.match([finding for finding in unmatched if finding not in used], entries, settings))
     return used
+
+
+def _take_entries_of_aliases(finding: Finding, unused: Counter[Entry], settings: Settings) -> list[Entry]:
+    taken = []
+    for alias in finding.aliases:
+        entry = entry_for(alias, settings)
+        if unused[entry]:
+            unused[entry] -= 1
+            taken.append(entry)
+    return taken
 
 
 def _accepted(finding: Finding, entry: Entry, used: list[Entry], settings: Settings) -> AcceptedFinding:

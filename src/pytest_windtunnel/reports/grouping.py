@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
-from pytest_windtunnel.checks.catalog import is_by_helper
 from pytest_windtunnel.parsing.records import Finding, Location
 
 
@@ -62,20 +61,23 @@ def merged_at_helpers(findings: Iterable[Finding]) -> list[Finding]:
     groups: dict[object, list[Finding]] = {}
     for finding in in_order(findings):
         key: object = finding
-        if is_by_helper(finding.check):
-            key = (finding.check, _innermost(finding), finding.subject)
+        if finding.subject_at_helper:
+            key = (finding.check, _innermost(finding), finding.subject_at_helper)
         groups.setdefault(key, []).append(finding)
     return in_order(_merged(group) for group in groups.values())
 
 
 def _merged(group: list[Finding]) -> Finding:
-    first = group[0]
-    place = _innermost(first)
-    is_in_helper = is_by_helper(first.check) and place.path != first.location.path
-    if len(group) == 1 and not is_in_helper:
+    # One task may be sure to reach a line that others only load.
+    first = min(group, key=lambda finding: finding.warning)
+    if not first.subject_at_helper:
         return first
-    origins = tuple(Location(finding.location.path, finding.location.line) for finding in group)
-    return replace(first, location=place, origins=origins)
+    place = _innermost(first)
+    at_helper = replace(first, location=place, subject=first.subject_at_helper)
+    if len(group) == 1 and place.path == first.location.path:
+        return replace(first, aliases=(at_helper,))
+    origins = dict.fromkeys(Location(finding.location.path, finding.location.line) for finding in group)
+    return replace(at_helper, origins=tuple(origins), aliases=tuple(group))
 
 
 def _innermost(finding: Finding) -> Location:

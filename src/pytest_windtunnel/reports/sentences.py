@@ -91,9 +91,12 @@ def _claims(findings: Sequence[Finding], settings: Settings) -> list[_Claim]:
     claims = []
     # A file's own findings choose first, since one in a helper may have entries elsewhere.
     for finding in sorted(findings, key=lambda finding: len(finding.origins)):
-        sentence = _sentence(finding, settings)
-        for place in finding.origins or [finding.location]:
-            claims.append(_Claim(finding, path_word(place.path, settings), word(finding.check), sentence))
+        singles: Sequence[Finding] = [finding]
+        if finding.origins:
+            singles = finding.aliases
+        for single in singles:
+            path = path_word(single.location.path, settings)
+            claims.append(_Claim(finding, path, word(finding.check), _sentence(single, settings)))
     return claims
 
 
