@@ -15,7 +15,18 @@ def trigger(conf):
     return f"TriggerDagRunOperator(task_id='go', trigger_dag_id='with_params', conf={conf})"
 
 
+def waits_then_works(target, more=""):
+    return f"{sensor(more, target)} >> EmptyOperator(task_id='work')"
+
+
 TARGETS = {
+    "circle_2": fine(waits_then_works("circle_3", "external_task_id='g.work'")),
+    "circle_3": fine(
+        "with TaskGroup('g'): " + waits_then_works("circle_1", "execution_delta=timedelta(days=-1)")
+    ),
+    "turn_2": fine(waits_then_works("turn_1")),
+    "half_2": fine(waits_then_works("half_1", "external_task_id='first'")),
+    "maybe_2": fine(waits_then_works("maybe_1")),
     "with_params": fine(EMPTY, dag="schedule=None, params={'size': Param(1, type='integer')}"),
     "stock": fine(
         "with TaskGroup('warehouse'): EmptyOperator(task_id='commit', outlets=[Asset('s3://lake/stock')])",
@@ -26,7 +37,21 @@ TARGETS = {
     "by_asset": fine(EMPTY, dag="schedule=[Asset('s3://lake/stock')]"),
     "every_six_hours": fine(EMPTY, dag="schedule=timedelta(hours=6), catchup=True"),
 }
+WARNING = {
+    "maybe_1": Spelling(
+        "none of these sensors", "task.short_circuit(lambda: 1, task_id='c')() >> " + sensor(target="maybe_2")
+    ),
+}
 FAILING = {
+    "own_run": Spelling("waits for a run of its own Dag", sensor(target="own_run")),
+    "own_later_task": Spelling("its own Dag", waits_then_works("own_later_task", "external_task_id='work'")),
+    "own_group": Spelling(
+        "its own Dag", "with TaskGroup('g'): " + sensor("external_task_group_id='g'", "own_group")
+    ),
+    "circle_1": Spelling(
+        "Dag 'circle_2', which waits for Dag 'circle_3', which waits for Dag 'circle_1'",
+        waits_then_works("circle_2", "execution_delta=timedelta(days=1)"),
+    ),
     "conf_that_the_params_refuse": Spelling("'size'", trigger({"size": "big"})),
     "the_second_name_of_an_asset": Spelling(
         "shares its URI",
@@ -79,6 +104,16 @@ FAILING = {
     ),
 }
 SILENT = {
+    "own_previous_run": fine(sensor("execution_delta=timedelta(days=1)", "own_previous_run")),
+    "own_run_while_it_runs": fine(sensor("allowed_states=['running']", "own_run_while_it_runs")),
+    "own_parallel_task": fine(f"{EMPTY}\n" + sensor("external_task_id='t'", "own_parallel_task")),
+    "own_task_of_the_run": fine(sensor("external_task_id='{{ params.t }}'", "own_task_of_the_run")),
+    "own_task_that_needs_one": fine(
+        f"""[{EMPTY}, {sensor("external_task_id='u'", "own_task_that_needs_one")}]"""
+        " >> EmptyOperator(task_id='u', trigger_rule='one_success')"
+    ),
+    "turn_1": fine(waits_then_works("turn_2", "execution_delta=timedelta(days=1)")),
+    "half_1": fine("EmptyOperator(task_id='first') >> " + waits_then_works("half_2")),
     "conf_that_the_params_take": fine(trigger({"size": 2, "other": "x"})),
     "conf_that_is_a_template": fine(trigger({"size": "{{ params.size }}"})),
     "function_with_the_right_offset": fine(
@@ -124,18 +159,23 @@ OUTSIDE = {
 
 @pytest.fixture(scope="module")
 def verdicts(new_project):
-    return Verdicts(new_project(), ITEM, TARGETS, FAILING, SILENT, OUTSIDE)
+    return Verdicts(new_project(), ITEM, TARGETS, FAILING, WARNING, SILENT, OUTSIDE)
 
 
 @pytest.fixture(scope="module")
 def with_lists(new_project):
     options = ("-o", "airflow_external_dags=finance_*", "-o", "airflow_external_assets=s3://finance/*")
-    return Verdicts(new_project(), ITEM, TARGETS, OUTSIDE, options=options)
+    return Verdicts(new_project(), ITEM, {"stock": TARGETS["stock"]}, OUTSIDE, options=options)
 
 
 @each(FAILING)
 def test_waiting_for_what_a_known_dag_never_gives_fails(verdicts, name):
     verdicts.assert_fails(name)
+
+
+@each(WARNING)
+def test_a_circle_that_a_branch_may_break_warns(verdicts, name):
+    verdicts.assert_warns(name)
 
 
 @each(SILENT | TARGETS)
@@ -148,7 +188,7 @@ def test_unknown_dags_share_one_warning_and_unknown_assets_another(verdicts):
     verdicts.assert_warns("misspelt_asset")
     assert "Also 'finance_close' at dags/listed_dag.py:3" in verdicts.warned("misspelt_dag")
     assert "Also 's3://finance/ledger'" in verdicts.warned("misspelt_asset")
-    assert verdicts.warnings.count("SmokeWarning") == 2
+    assert verdicts.warnings.count("SmokeWarning") == 2 + len(WARNING)
 
 
 @pytest.mark.parametrize("kind", ["dag", "asset"])

@@ -1,5 +1,5 @@
 import pytest
-from checks.spellings import Spelling, Verdicts, each, fine
+from checks.spellings import ON_3, Spelling, Verdicts, each, fine
 
 ITEM = "test_schedule_sanity"
 EMPTY = "EmptyOperator(task_id='t')"
@@ -47,6 +47,13 @@ FAILING = {
     ),
 }
 WARNING = {
+    "every_minute_of_one_hour": Spelling("write '0 3 * * 1'", EMPTY, dag="schedule='* 3 * * 1'"),
+    "every_minute_in_a_timetable": Spelling(
+        "60 runs", EMPTY, dag="schedule=CronTriggerTimetable('* */4 * * *', timezone='UTC')", before=TIMETABLE
+    ),
+    "daily_either_way": Spelling(
+        "Airflow 2's default", EMPTY, dag="default_args={'schedule_interval': '@daily'}", applies=not ON_3
+    ),
     "no_task": Spelling("has no task", "pass"),
     "two_schedules": Spelling(
         "where it is ignored", EMPTY, dag="schedule='@daily', default_args={'schedule': '@hourly'}"
@@ -56,6 +63,9 @@ WARNING = {
     ),
 }
 SILENT = {
+    "every_minute": fine(EMPTY, dag="schedule='* * * * *'"),
+    "every_minute_of_the_working_day": fine(EMPTY, dag="schedule='* 9-17 * * 1-5'"),
+    "every_minute_spelt_out": fine(EMPTY, dag="schedule='0-59 3 * * *'"),
     "downstream_that_has_ended": fine(
         EMPTY + " >> EmptyOperator(task_id='old', end_date=datetime(2025, 2, 1))",
         dag="schedule='@daily', catchup=False",

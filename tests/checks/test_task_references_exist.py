@@ -47,7 +47,7 @@ def branching(body, join="EmptyOperator(task_id='join', trigger_rule='none_faile
     return f"@task.branch\ndef pick(params=None):\n    {body}\npick() >> {arms} >> {join}"
 
 
-JOIN = "EmptyOperator(task_id='join')"
+JOIN = "BashOperator(task_id='join', bash_command='true')"
 FAILING = {
     "pull_by_key_alone_in_a_branch": Spelling(
         "without task_ids",
@@ -159,6 +159,13 @@ FAILING = {
     ),
 }
 WARNING = {
+    "child_that_is_never_chosen": Spelling(
+        "task 'b' of Dag 'child_that_is_never_chosen' is skipped in every run",
+        branching("return 'a' if params else None"),
+    ),
+    "join_that_only_marks_the_end": Spelling(
+        "skipped in every run", branching("return 'a' if params else 'b'", "EmptyOperator(task_id='end')")
+    ),
     "branch_to_a_task_of_production": Spelling(
         "may branch to 'c'",
         branching("return 'c' if params else 'a'") + "\nif not sys.argv: EmptyOperator(task_id='c')",
@@ -176,6 +183,13 @@ WARNING = {
     ),
 }
 SILENT = {
+    "child_after_the_chosen_one": fine(
+        "a, b = EmptyOperator(task_id='a'), EmptyOperator(task_id='b')\n"
+        "task.branch(lambda: 'a', task_id='pick')() >> [a, b]\na >> b"
+    ),
+    "child_that_only_production_chooses": fine(
+        branching("return 'a' if FAST else 'b'"), before="FAST = True"
+    ),
     "pull_of_what_only_production_returns": fine(
         "@task\ndef extract():\n    if DRY_RUN: return\n    return 1\n"
         "extract() >> BashOperator(task_id='t', bash_command='{{ ti.xcom_pull(\"extract\") }}')",

@@ -10,6 +10,7 @@ import pytest
 
 from pytest_windtunnel.checks.catalog import CATALOG
 from pytest_windtunnel.compat.version import AIRFLOW
+from pytest_windtunnel.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -74,8 +75,9 @@ def test_the_commands_of_a_recipe_pass_on_the_example_project(project, page):
         r"(?m)^(?:\$| +-| +- run:| +entry:) (?:\S+/)?pytest\b(.*)", (DOCS / page).read_text()
     )
     assert len(commands) > 2
+    defaults = sum(1 for check in CATALOG if check.enabled(Settings()))
     for command in commands:
-        assert "15 passed" in project.run(*shlex.split(command), "-m", "smoke").expect(0).output
+        assert f"{defaults} passed" in project.run(*shlex.split(command), "-m", "smoke").expect(0).output
 
 
 def test_the_manual_names_every_public_module():

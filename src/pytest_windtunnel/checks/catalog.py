@@ -115,6 +115,7 @@ CATALOG = (
     Check("test_no_runtime_varying_dag_args", enabled=lambda s: s.forbid_varying_args, habit=True),
     Check("test_templates_render"),
     Check("test_task_references_exist"),
+    Check("test_tasks_fit_together"),
     Check(CROSS_DAG, in_folder=True),
     Check("test_callables_can_run", by_helper=True),
     Check("test_keys_exist", in_folder=True),

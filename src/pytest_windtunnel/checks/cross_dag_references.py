@@ -15,6 +15,7 @@ from pytest_windtunnel.analysis.pulls import pulls_of
 from pytest_windtunnel.analysis.task_code import TaskCode, live_program
 from pytest_windtunnel.analysis.task_events import Call
 from pytest_windtunnel.analysis.values import UNKNOWN, texts
+from pytest_windtunnel.analysis.wait_circles import endless_circles
 from pytest_windtunnel.checks.catalog import CROSS_DAG
 from pytest_windtunnel.checks.shared import wording
 from pytest_windtunnel.checks.shared.facts import facts_of
@@ -24,7 +25,7 @@ from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placehold
 from pytest_windtunnel.parsing.lookups.placeholders import lacks_values
 from pytest_windtunnel.parsing.masking import written_in
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.records import Basis, DagCorpus, Finding, Location
+from pytest_windtunnel.parsing.records import Basis, CorpusTask, DagCorpus, Finding, Location
 from pytest_windtunnel.settings import Settings
 
 # What a task does to another Dag, as a message says it.
@@ -37,6 +38,10 @@ _VERBS_OF_OPERATORS = {
     "ExternalTaskSensor": _WAITS,
     "TriggerDagRunOperator": _TRIGGERS,
 }
+# A sensor that accepts one of these does not wait for an end.
+_UNFINISHED_STATES = {None, "scheduled", "queued", "running", "deferred", "up_for_retry", "up_for_reschedule"}
+# The trigger rules under which one upstream task is enough.
+_RULES_NEEDING_ONE = ("one_success", "one_failed", "one_done")
 
 # The arguments of a task, each with the values that it may have.
 _PossibleArguments = dict[str, list[Any]]
@@ -47,7 +52,8 @@ class Offer:
     """What one Dag has for others, beyond the tasks that its record lists."""
 
     dag_id: str
-    groups: tuple[str, ...]
+    # The ids of the tasks in each group.
+    groups: dict[str, tuple[str, ...]]
     # The series of its logical dates, if they are known, and whether its runs have none.
     dates: Sequence[logical_dates.Series] | None
     is_undated: bool
@@ -70,6 +76,9 @@ class Reference:
     groups: tuple[str, ...] = ()
     # How far back a sensor looks, in seconds, where that is a fixed time.
     deltas: tuple[float, ...] = ()
+    # Whether a sensor is sure to wait until all that it names has ended, and whether a branch may skip it.
+    waits_for_end: bool = False
+    may_be_skipped: bool = False
     # The keys of a trigger's conf if they are known, and those of its values that are known before a run.
     conf_keys: tuple[str, ...] | None = None
     conf: dict[str, object] | None = None
@@ -141,9 +150,12 @@ def _offer_of(dag: Dag) -> Offer:
         # Without a default it is None, unless the schema refuses that.
         if not param.has_value and _schema_error(None, param.schema):
             required.append(name)
+    groups = {}
+    for group_id, group in sorted(dag.task_group_dict.items()):
+        groups[group_id] = tuple(sorted(task.task_id for task in group.iter_tasks()))
     return Offer(
         dag.dag_id,
-        groups=tuple(sorted(dag.task_group_dict)),
+        groups=groups,
         dates=timetables.logical_dates(dag),
         is_undated=timetables.undated_runs(dag) == "all",
         schemas=schemas,
@@ -247,10 +259,39 @@ def _reference_without_target(
     if is_mapped_over_output or _decides_for_itself(task):
         return reference
     if verb == _WAITS:
-        return replace(reference, deltas=_deltas(file, arguments))
+        return replace(
+            reference,
+            deltas=_deltas(file, arguments),
+            waits_for_end=_waits_for_end(reference, arguments),
+            may_be_skipped=task.task_id in file.shared(_tasks_under_branches)[dag.dag_id],
+        )
     if verb == _TRIGGERS:
         return _with_conf(file, reference, arguments)
     return reference
+
+
+def _waits_for_end(sensor: Reference, arguments: _PossibleArguments) -> bool:
+    names_part = any(map(arguments.get, ("external_task_id", "external_task_ids", "external_task_group_id")))
+    if names_part and not sensor.tasks and not sensor.groups:
+        # Only a run knows which part.
+        return False
+    for keyword in ("allowed_states", "skipped_states", "failed_states"):
+        for states in arguments.get(keyword, ()):
+            if type(states) not in (list, tuple, set) or not _UNFINISHED_STATES.isdisjoint(states):
+                return False
+    return True
+
+
+def _tasks_under_branches(file: ParsedFile) -> dict[str, set[str]]:
+    """For each Dag, the ids of the tasks that a branch or a short circuit may skip."""
+    by_dag: dict[str, set[str]] = {}
+    for dag in file.dags:
+        by_dag[dag.dag_id] = set()
+        for task in dag.tasks:
+            # On Airflow 2 every sensor has that base.
+            if operators.is_a(task, "SkipMixin") and not operators.is_a(task, "BaseSensorOperator"):
+                by_dag[dag.dag_id] |= task.get_flat_relative_ids(upstream=False)
+    return by_dag
 
 
 def _decides_for_itself(task: Operator) -> bool:
@@ -326,6 +367,7 @@ def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
             findings += _missing_tasks_and_groups(folder, reference)
             findings += _refused_conf(folder, reference)
             findings += _dates_that_never_meet(folder, reference)
+    findings += _endless_waits(folder)
     findings += _unknown_dags(folder, settings)
     findings += _unproduced_assets(folder, settings)
     findings += _clashing_assets(folder)
@@ -345,7 +387,9 @@ class _LinkedFolder:
             self.references += file.references
             for offer in file.offers:
                 self.offers.setdefault(offer.dag_id, offer)
-        self.task_ids = {dag_id: {task.task_id for task in self.dags[dag_id].tasks} for dag_id in self.offers}
+        self.tasks: dict[str, dict[str, CorpusTask]] = {}
+        for dag_id in self.offers:
+            self.tasks[dag_id] = {task.task_id: task for task in self.dags[dag_id].tasks}
         # The Dags whose runs may have any date.
         self.triggered = {reference.target for reference in self.references if reference.verb == _TRIGGERS}
         # The files whose Dags are not known. Each is reported for that.
@@ -359,7 +403,7 @@ class _LinkedFolder:
 
 def _missing_tasks_and_groups(folder: _LinkedFolder, reference: Reference) -> Iterator[Finding]:
     target = reference.target
-    yield from _missing_ids(folder, reference, "task", reference.tasks, folder.task_ids[target])
+    yield from _missing_ids(folder, reference, "task", reference.tasks, folder.tasks[target])
     yield from _missing_ids(folder, reference, "task group", reference.groups, folder.offers[target].groups)
 
 
@@ -436,6 +480,72 @@ def _dates_that_never_meet(folder: _LinkedFolder, sensor: Reference) -> Iterator
         warning=is_unsure,
         detail=f"The schedules are {our_schedule!r} and {their_schedule!r}.",
         subject=sensor.names(),
+    )
+
+
+def _endless_waits(folder: _LinkedFolder) -> Iterator[Finding]:
+    """Finds the sensors that wait for their own run, directly or through other sensors."""
+    sensors: list[Reference] = []
+    # The numbers of each Dag's sensors.
+    numbers: dict[str, list[int]] = {}
+    for reference in folder.references:
+        if reference.waits_for_end and reference.deltas and reference.target in folder.offers:
+            numbers.setdefault(reference.dag_id, []).append(len(sensors))
+            sensors.append(reference)
+    needs: dict[int, dict[int, float]] = {}
+    for number, sensor in enumerate(sensors):
+        if sensor.target in numbers:
+            awaited = _tasks_awaited_by(folder, sensor)
+            needed = [other for other in numbers[sensor.target] if sensors[other].task_id in awaited]
+            needs[number] = dict.fromkeys(needed, min(sensor.deltas))
+    for circle in endless_circles(needs):
+        yield _circle_of_sensors(folder, [sensors[number] for number in circle])
+
+
+def _tasks_awaited_by(folder: _LinkedFolder, sensor: Reference) -> set[str]:
+    """The ids of the target's tasks that must all have ended before the sensor can."""
+    tasks = folder.tasks[sensor.target]
+    if not sensor.tasks and not sensor.groups:
+        return set(tasks)
+    awaited = set(sensor.tasks)
+    for group_id in sensor.groups:
+        awaited.update(folder.offers[sensor.target].groups.get(group_id, ()))
+    waiting = [tasks[task_id] for task_id in awaited if task_id in tasks]
+    while waiting:
+        task = waiting.pop()
+        has_choice = task.trigger_rule in _RULES_NEEDING_ONE and len(task.upstream) > 1
+        if has_choice or task.trigger_rule == "always":
+            continue
+        waiting += [tasks[parent] for parent in task.upstream if parent not in awaited]
+        awaited.update(task.upstream)
+    return awaited
+
+
+def _circle_of_sensors(folder: _LinkedFolder, circle: list[Reference]) -> Finding:
+    first, *others = circle
+    is_unsure = any(sensor.dag_id in folder.unsure for sensor in circle)
+    if not others:
+        return Finding(
+            first.location,
+            f"{first.opening} a run of its own Dag that cannot get that far before it has ended",
+            "For the previous run, set execution_delta to the schedule's interval. Within one run, use `>>`.",
+            warning=is_unsure,
+            subject=first.names("circle"),
+        )
+    way_round = ", which waits for ".join(f"Dag {sensor.target!r}" for sensor in circle)
+    steps = []
+    for sensor in others:
+        steps.append(
+            f"{sensor.opening} Dag {sensor.target!r} at {sensor.location.path}:{sensor.location.line}"
+        )
+    return Finding(
+        first.location,
+        f"{first.opening} {way_round}, so none of these sensors can succeed",
+        "Remove one of them, have it name a task that does not come after the next sensor, "
+        "or have it wait for an earlier run with execution_delta.",
+        warning=is_unsure or any(sensor.may_be_skipped for sensor in circle),
+        detail="\n".join(steps),
+        subject=first.names("circle"),
     )
 
 

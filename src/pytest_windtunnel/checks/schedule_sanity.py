@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
@@ -24,6 +24,9 @@ _OTHER_DAG_ARGUMENTS = (
 )
 # The trigger rules that do not wait for every upstream task.
 _RULES_NEEDING_ONE = ("always", "one_success", "one_failed", "one_done")
+# All hours, or spans such as 9-17, in which a run every minute is likely to be meant.
+_UNBROKEN_HOURS = re.compile(r"\*|\d+-\d+(,\d+-\d+)*")
+_DAILY = ("@daily", "@midnight", "0 0 * * *")
 _ON_DATES = Basis(plain_value=True)
 
 
@@ -32,6 +35,7 @@ def check_file(file: ParsedFile) -> Iterator[Finding]:
         with file.guarded():
             yield from _ignored_schedules(file, dag)
             yield from _ignored_settings(file, dag)
+            yield from _runs_every_minute(file, dag)
             yield from _reversed_dates(file, dag)
             if not dag.tasks and timetables.runs_unasked(dag):
                 yield _has_no_task(file, dag)
@@ -61,8 +65,11 @@ def _ignored_schedules(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
         if written == schedule or type(written) is type(dag.timetable):
             continue
         finding = _ignored_argument(file, dag, name, dag_argument="schedule")
+        if schedule and schedule == timetables.DEFAULT_SCHEDULE and written in _DAILY:
+            fix = f"{finding.fix} It runs daily only because that is Airflow 2's default, which Airflow 3 drops."
+            finding = replace(finding, fix=fix, cause=f"daily {name} in default_args")
         # With no schedule of its own, the Dag surely does not run as was meant.
-        if schedule in (None, timetables.DEFAULT_SCHEDULE):
+        elif schedule in (None, timetables.DEFAULT_SCHEDULE):
             finding = replace(finding, warning=False, cause=None)
         yield finding
 
@@ -87,16 +94,29 @@ def _ignored_argument(file: ParsedFile, dag: Dag, name: str, dag_argument: str) 
 def _unused_default_args(dag: Dag, names: tuple[str, ...]) -> Iterator[str]:
     """Those of the names that are in the Dag's default_args, and that none of its tasks takes."""
     for name in names:
-        if name in dag.default_args and not any(_takes(task, name) for task in dag.tasks):
+        if name not in dag.default_args:
+            continue
+        if not any(operators.takes_default(task, name) for task in dag.tasks):
             yield name
 
 
-def _takes(task: Operator, name: str) -> bool:
-    """Whether Airflow hands the task this key of default_args."""
-    functions = operators.constructors(operators.class_of(task))
-    if operators.is_a(task, "DecoratedOperator"):
-        functions += operators.values_of(task, "python_callable")
-    return any(name in inspect.signature(function).parameters for function in functions)
+# A cron text that fires far more often than was meant.
+
+
+def _runs_every_minute(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
+    for cron in timetables.cron_texts(dag):
+        minute, hour, *rest = [*cron.split(), ""]
+        if minute != "*" or _UNBROKEN_HOURS.fullmatch(hour):
+            continue
+        once = " ".join(["0", hour, *rest]).strip()
+        yield Finding(
+            file.origin(dag),
+            f"Dag {dag.dag_id!r} starts 60 runs in each of its hours, since {cron!r} has * for the minute",
+            f"For one run, write {once!r}. If every minute is meant, write 0-59 for the *.",
+            warning=True,
+            subject=(dag.dag_id, "every minute"),
+            rests_on=Basis(about=cron),
+        )
 
 
 # An end_date before the start_date.

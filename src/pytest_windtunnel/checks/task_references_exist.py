@@ -326,15 +326,29 @@ def _check_branch(file: ParsedFile, branch: _Branch, code: _SharedCode) -> Itera
     task = branch.task
     returns = _arms_in_arguments(task) or file.shared(TaskCode).of(task).returns
     targets = {str(choice) for choice in flattened(returns) if is_text(choice) and choice}
+    has_wrong_target = False
     for target in sorted(targets):
         if target in graph.tasks:
             if not graph.is_before(task.task_id, target):
+                has_wrong_target = True
                 yield _branches_out_of_reach(branch, target)
         elif target not in code.task_ids and target not in graph.dag.task_group_dict:
+            has_wrong_target = True
             yield _branches_to_unknown_task(file, branch, target)
     # Each instance of a mapped branch may choose another way.
-    if not operators.expand_inputs(task):
-        yield from _joins_that_never_run(file, branch)
+    if operators.expand_inputs(task):
+        return
+    skipped_by_outcome = []
+    for followed in _outcomes(file, branch):
+        skipped_by_outcome.append(_skipped_tasks(graph, task.task_id, followed))
+    if not skipped_by_outcome:
+        return
+    always_skipped = set.intersection(*skipped_by_outcome)
+    sometimes_skipped = set.union(*skipped_by_outcome) - always_skipped
+    yield from _joins_that_never_run(branch, always_skipped, sometimes_skipped)
+    # A misspelt name is likely meant for the child that is left out, and is reported already.
+    if not has_wrong_target:
+        yield from _children_never_chosen(branch, always_skipped)
 
 
 def _arms_in_arguments(task: Operator) -> Value | None:
@@ -373,17 +387,27 @@ def _branches_to_unknown_task(file: ParsedFile, branch: _Branch, target: str) ->
     )
 
 
-def _joins_that_never_run(file: ParsedFile, branch: _Branch) -> Iterator[Finding]:
+def _children_never_chosen(branch: _Branch, always_skipped: set[str]) -> Iterator[Finding]:
+    dag = branch.graph.dag
+    branch_id = branch.task.task_id
+    for task_id in sorted(always_skipped.intersection(branch.task.downstream_task_ids)):
+        if not dag.task_dict[task_id].is_teardown:
+            yield Finding(
+                branch.graph.tasks[task_id].location,
+                f"{wording.subject(dag.dag_id, task_id)} is skipped in every run, "
+                f"because the branch {branch_id!r} never chooses it",
+                "Have the branch return its id too, or put it after a task that the branch does choose.",
+                warning=True,
+                subject=(dag.dag_id, task_id, branch_id, "never chosen"),
+            )
+
+
+def _joins_that_never_run(
+    branch: _Branch, always_skipped: set[str], sometimes_skipped: set[str]
+) -> Iterator[Finding]:
     """Finds the tasks that wait for several arms of a branch, of which one is skipped whichever way it goes."""
     graph = branch.graph
     branch_id = branch.task.task_id
-    skipped_by_outcome = []
-    for followed in _outcomes(file, branch):
-        skipped_by_outcome.append(_skipped_tasks(graph, branch_id, followed))
-    if not skipped_by_outcome:
-        return
-    always_skipped = set.intersection(*skipped_by_outcome)
-    sometimes_skipped = set.union(*skipped_by_outcome) - always_skipped
     for task_id in sorted(always_skipped):
         task = graph.tasks[task_id]
         arms = sorted(sometimes_skipped.intersection(task.upstream))
@@ -393,9 +417,16 @@ def _joins_that_never_run(file: ParsedFile, branch: _Branch) -> Iterator[Finding
                 f"{wording.subject(graph.dag.dag_id, task_id)} is skipped in every run, "
                 f"because {branch_id!r} never lets all of {', '.join(map(repr, arms))} run",
                 'Give it trigger_rule="none_failed_min_one_success".',
+                warning=_is_only_a_marker(graph.dag.task_dict[task_id]),
                 subject=(graph.dag.dag_id, task_id, branch_id),
                 rests_on=Basis(structure=True),
             )
+
+
+def _is_only_a_marker(task: Operator) -> bool:
+    """Whether no work is lost when the task is skipped, since it does none and starts none."""
+    has_effect = task.downstream_task_ids or task.outlets or any(operators.callbacks(task))
+    return operators.does_nothing(task) and not has_effect
 
 
 def _outcomes(file: ParsedFile, branch: _Branch) -> list[list[str]]:

@@ -91,9 +91,12 @@ class Operator(Protocol):
     start_date: datetime | None
     end_date: datetime | None
     retries: int | None
+    retry_delay: timedelta
+    max_retry_delay: timedelta | None
     execution_timeout: timedelta | None
     # A member of Airflow's `TriggerRule`, which equals its own text.
     trigger_rule: str
+    is_teardown: bool
     pool: str
     pool_slots: int
     queue: str
@@ -123,6 +126,9 @@ class Operator(Protocol):
     def has_dag(self) -> bool:
         """Whether it has been added to a Dag. Reading `dag` raises until then."""
 
+    def get_flat_relative_ids(self, *, upstream: bool) -> set[str]:
+        """The ids of all the tasks before it, or after it, at any distance."""
+
     def iter_mapped_task_groups(self) -> Iterator[TaskGroup]:
         """The mapped groups around it, from the innermost outwards."""
 
@@ -145,6 +151,18 @@ class TaskGroup(Protocol):
     group_id: str | None
     # Its tasks that wait for no other task of the group.
     roots: Sequence[Operator]
+    # Its tasks that no other task of the group waits for.
+    leaves: Sequence[Operator]
+    parent_group: TaskGroup | None
+    default_args: Mapping[str, Any]
+    # What `>>` has put directly before it and after it.
+    upstream_task_ids: Collection[str]
+    downstream_task_ids: Collection[str]
+    upstream_group_ids: Collection[str]
+    downstream_group_ids: Collection[str]
+
+    def iter_tasks(self) -> Iterator[Operator]:
+        """Its tasks, and those of the groups within it."""
 
 
 class XComArg(Protocol):

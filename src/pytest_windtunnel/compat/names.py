@@ -399,6 +399,11 @@ ATTRIBUTES: dict[str, dict[str, str | None]] = {
         "2.10": "airflow.utils.task_group:MappedTaskGroup._expand_input",
         "3.0": "airflow.sdk.definitions.taskgroup:MappedTaskGroup._expand_input",
     },
+    "timetable_expression": {"2.10": "airflow.timetables.trigger:CronTriggerTimetable._expression"},
+    "timetable_timezone": {"2.10": "airflow.timetables.trigger:CronTriggerTimetable._timezone"},
+    "timetable_interval": {"2.10": "airflow.timetables.trigger:CronTriggerTimetable._interval"},
+    "timetable_delta": {"2.10": "airflow.timetables.interval:DeltaDataIntervalTimetable._delta"},
+    "timetable_timetables": {"3.0": "airflow.timetables.trigger:MultipleCronTriggerTimetable._timetables"},
     "context_values": {"2.10": "airflow.utils.context:Context._context", "3.0": None},
     "context_from_server": {
         "3.0": "airflow.sdk.execution_time.task_runner:RuntimeTaskInstance._ti_context_from_server"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
@@ -58,6 +59,11 @@ def is_a(task: object, *class_names: str) -> bool:
     return not lineage(class_of(task)).isdisjoint(class_names)
 
 
+def does_nothing(task: object) -> bool:
+    """Whether it is an empty task, which succeeds without running."""
+    return is_a(task, "EmptyOperator") and not overrides(class_of(task), "execute")
+
+
 def definer(cls: type, name: str) -> type | None:
     """The class, of this one and its bases, whose attribute of that name is in effect."""
     for base in cls.__mro__:
@@ -69,6 +75,27 @@ def definer(cls: type, name: str) -> type | None:
 def constructors(cls: type) -> list[Callable[..., object]]:
     """The `__init__` of the class and of each of its bases that has one, short of `object`."""
     return [vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)]
+
+
+@functools.cache
+def constructor_parameters(cls: Any) -> frozenset[str]:
+    """The names that the constructors of the class and of its bases take, short of `*args` and `**kwargs`."""
+    taken: set[str] = set()
+    for constructor in constructors(cls):
+        for parameter in inspect.signature(constructor).parameters.values():
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                taken.add(parameter.name)
+    return frozenset(taken - {"self"})
+
+
+def takes_default(task: Operator, name: str) -> bool:
+    """Whether Airflow hands the task this key of default_args."""
+    if name in constructor_parameters(class_of(task)):
+        return True
+    if not is_a(task, "DecoratedOperator"):
+        return False
+    functions = values_of(task, "python_callable")
+    return any(name in inspect.signature(function).parameters for function in functions)
 
 
 @functools.cache

@@ -31,8 +31,39 @@ def _builtin_name(timetable: object) -> str:
 
 
 def _setting(timetable: object, name: str) -> Any:
-    """An argument of the timetable, which the scheduler's classes keep under a private name."""
-    return getattr(timetable, f"_{name}", None) or getattr(timetable, name, None)
+    """An argument of one of Airflow's timetables. The task SDK's show it, and the scheduler's keep it private."""
+    if type(timetable).__module__.startswith("airflow.sdk."):
+        return getattr(timetable, name)
+    return names.read(timetable, f"timetable_{name}")
+
+
+def _look_back(timetable: object) -> object:
+    """How far before the time of a run its logical date lies, beyond what the schedule itself says."""
+    if _builtin_name(timetable).endswith("TriggerTimetable"):
+        return _setting(timetable, "interval")
+    return timedelta()
+
+
+def by_time(timetable: Any) -> Any:
+    """The part of a timetable that goes by the clock, which for most is the whole."""
+    if _builtin_name(timetable) in _BY_ASSETS_OR_TIME:
+        return timetable.timetable
+    return timetable
+
+
+def _cron_parts(timetable: object) -> list[object]:
+    """The timetables with one cron text each that make up one of Airflow's. Any other kind has none."""
+    name = _builtin_name(timetable)
+    if name == "MultipleCronTriggerTimetable":
+        return _setting(timetable, "timetables")
+    if name and "CronMixin" in lineage(type(timetable)):
+        return [timetable]
+    return []
+
+
+def cron_texts(dag: Dag) -> list[str]:
+    """The cron texts that start the Dag's runs."""
+    return [_setting(part, "expression") for part in _cron_parts(by_time(dag.timetable))]
 
 
 def schedule_of(dag: Dag) -> Any:
@@ -49,9 +80,11 @@ def schedule_text(dag: Dag) -> str | None:
         return None
     if isinstance(schedule, str | timedelta):
         return str(schedule)
-    cron = _setting(dag.timetable, "expression")
-    if isinstance(cron, str):
-        return cron
+    # A subclass of the user's need not have set it.
+    for name in ("expression", names.spelling("timetable_expression")):
+        cron = getattr(dag.timetable, name, None)
+        if isinstance(cron, str):
+            return cron
     return type(dag.timetable).__name__
 
 
@@ -62,7 +95,7 @@ def waits_for_assets(dag: Dag) -> bool:
 
 def is_held_for_assets(dag: Dag) -> bool:
     """Whether the Dag's runs go by time, and each starts only once its assets have been updated too."""
-    return AIRFLOW >= (3, 4) and bool(_setting(dag.timetable, "asset_gated"))
+    return AIRFLOW >= (3, 4) and bool(getattr(dag.timetable, "asset_gated", False))
 
 
 def runs_unasked(dag: Dag) -> bool:
@@ -91,9 +124,7 @@ def undated_runs(dag: Dag) -> str | None:
 
 def logical_dates(dag: Dag) -> list[dict[str, Any]] | None:
     """The series of dates that the Dag's scheduled runs get, if these do not depend on when it is switched on."""
-    timetable = dag.timetable
-    if _builtin_name(timetable) in _BY_ASSETS_OR_TIME:
-        timetable = _setting(timetable, "timetable")
+    timetable = by_time(dag.timetable)
     if _builtin_name(timetable) in _BY_FIXED_STEP:
         return _series_of_steps(dag, timetable)
     if _builtin_name(timetable) in _BY_CRON:
@@ -104,8 +135,8 @@ def logical_dates(dag: Dag) -> list[dict[str, Any]] | None:
 def _series_of_crons(timetable: object) -> list[dict[str, Any]] | None:
     """For each cron text: its zone, and how many seconds back from each tick the logical date lies."""
     series = []
-    for part in _setting(timetable, "timetables") or [timetable]:
-        interval = _setting(part, "interval") or timedelta()
+    for part in _cron_parts(timetable):
+        interval = _look_back(part)
         if not isinstance(interval, timedelta):
             return None
         expression = _setting(part, "expression")
@@ -119,7 +150,7 @@ def _series_of_crons(timetable: object) -> list[dict[str, Any]] | None:
 def _series_of_steps(dag: Dag, timetable: object) -> list[dict[str, Any]] | None:
     """The step and the first date. Only with catchup, and without daylight saving, are the dates fixed by those."""
     step = _setting(timetable, "delta")
-    interval = _setting(timetable, "interval") or timedelta()
+    interval = _look_back(timetable)
     if type(step) is not timedelta or type(interval) is not timedelta:
         return None
     start_dates = [dag.start_date, *(task.start_date for task in dag.tasks)]
@@ -134,8 +165,8 @@ def asset_conditions(dag: Dag) -> list[Any]:
     if not waits_for_assets(dag) and not is_held_for_assets(dag):
         return []
     if AIRFLOW >= (3, 0):
-        return [_setting(dag.timetable, "asset_condition")]
-    return [_setting(dag.timetable, "dataset_condition")]
+        return [dag.timetable.asset_condition]  # type: ignore[attr-defined]
+    return [dag.timetable.dataset_condition]  # type: ignore[attr-defined]
 
 
 def assets(things: Iterable[Any] | None) -> Iterator[Any]:
