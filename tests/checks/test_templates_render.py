@@ -23,6 +23,9 @@ FILES = {
     "dags/sql/outer.sh": "{% set day = ds %}{% include 'sql/inner.sh' %}",
     "dags/sql/inner.sh": "echo {{ day }}\necho {{ params.tabel }}",
     "dags/sql/macros.j2": "{% macro quoted(x) %}'{{ x }}'{% endmacro %}",
+    "dags/sql/dated.j2": "{% macro today() %}\n{{ ds }}{% endmacro %}",
+    "dags/sql/wrong_call.sh": "echo\n{{ ds.uper() }}",
+    "include/jobs/rotate.sh": "echo {{ dss }}",
     "dags/sql/base.sh": "{% block body %}{{ never_rendered }}{% endblock %}",
     "dags/shared/operators.py": f"""
         {NOTIFIER}
@@ -55,6 +58,11 @@ FILES = {
                 super().render_template_fields(context, jinja_env=jinja_env)
                 self.source = int(self.source)
 
+        class Logs(Upload):
+            def render_template_fields(self, context, jinja_env=None):
+                self.log.info("Rendering %s", self.source)
+                super().render_template_fields(context, jinja_env)
+
         class AddsName(Counts):
             def render_template_fields(self, context, jinja_env=None):
                 context["region"] = "eu"
@@ -81,6 +89,7 @@ FILES = {
     ),
 }
 OURS = "from shared.operators import *"
+STORE = f"{OURS}; from airflow.{'sdk' if ON_3 else 'io.path'} import ObjectStoragePath"
 
 
 def bash(command, more=""):
@@ -88,6 +97,45 @@ def bash(command, more=""):
 
 
 FAILING = {
+    "operator_that_logs_first": Spelling("'sise'", "Logs(task_id='t', source='{{ sise }}')", before=OURS),
+    "loop_outside_a_loop": Spelling("reads 'loop'", bash("{% for a in [1] %}{% endfor %}{{ loop.index }}")),
+    "key_of_python_tasks": Spelling("reads 'templates_dict'", bash("{{ templates_dict.a }}")),
+    "state_of_no_asset": Spelling("reads 'asset_state_store'", bash("{{ asset_state_store.get('a') }}")),
+    "attribute_that_the_sandbox_refuses": Spelling("'__class__'", bash("{{ task.__class__.__name__ }}")),
+    "events_by_a_uri": Spelling(
+        "inlet_events takes no text", bash("{{ inlet_events['a'] }}", "inlets=[Asset('a')]"), applies=ON_3
+    ),
+    "exception_in_a_dags_notifier": Spelling(
+        "reads 'exception'",
+        bash("ls"),
+        dag="schedule=None, on_failure_callback=Page('{{ exception }}')",
+        before=OURS,
+    ),
+    "exception_after_a_success": Spelling(
+        "on_success_callback.text",
+        "page = Page('{{ exception }}')\n" + bash("ls", "on_failure_callback=page, on_success_callback=page"),
+        before=OURS,
+    ),
+    "reason_in_a_tasks_notifier": Spelling(
+        "reads 'reason'", bash("ls", "on_failure_callback=Page('{{ reason }}')"), before=OURS
+    ),
+    "try_number_in_a_notifier": Spelling(
+        "reads 'try_number'", bash("ls", "on_retry_callback=Page('{{ try_number }}')"), before=OURS
+    ),
+    "path_in_a_store": Spelling(
+        "'dss'", "Upload(task_id='t', source=ObjectStoragePath('file:///{{ dss }}'))", before=STORE
+    ),
+    "macro_imported_without_context": Spelling(
+        "(through dags/sql/dated.j2:2)", bash("{% import 'sql/dated.j2' as d %}{{ d.today() }}")
+    ),
+    "call_in_an_included_file": Spelling(
+        "(through dags/sql/wrong_call.sh:2)", bash("{% include 'sql/wrong_call.sh' %}")
+    ),
+    "file_in_the_servers_folder": Spelling(
+        "taken for /srv/deploy/include/jobs",
+        bash("rotate.sh"),
+        dag="schedule=None, template_searchpath='/srv/deploy/include/jobs'",
+    ),
     "operator_that_only_converts_the_result": Spelling(
         "'sise'", "Counts(task_id='t', source='{{ sise }}')", before=OURS
     ),
@@ -235,6 +283,17 @@ WARNING = {
     "macro_of_an_absent_plugin": Spelling("macros.warehouse", bash("{{ macros.warehouse.latest() }}")),
 }
 SILENT = {
+    "imported_macros": fine(
+        bash(
+            "{% import 'sql/macros.j2' as m %}{% from 'sql/dated.j2' import today with context %}"
+            "{{ m.quoted(today()) }}"
+        )
+    ),
+    "reason_in_a_dags_notifier": fine(
+        bash("ls"), dag="schedule=None, on_failure_callback=Page('{{ reason }} {{ ds[:4] }}')", before=OURS
+    ),
+    "events_by_an_inlet": fine(bash("{{ inlet_events[inlets[0]] | length }}", "inlets=[Asset('a')]")),
+    "inlet_by_its_name": fine(bash("{{ ds[:4] }}", "inlets=[Asset.ref(name='a')]"), applies=ON_3),
     "macro_of_a_plugin": fine(bash("{{ macros.shop.till(ds).total }}")),
     "anything_of_an_unknown_value": fine(
         bash(

@@ -13,8 +13,14 @@ Helper = nodes.Filter | nodes.Test
 Inclusion = nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends
 SomeNode = TypeVar("SomeNode", bound=nodes.Node)
 
-# The names that Jinja itself defines within loops, macros and blocks.
-_IMPLICIT_NAMES = ("loop", "caller", "varargs", "kwargs", "self", "super")
+# The names that Jinja itself defines within the body of each kind of node.
+_NAMES_WITHIN: dict[type[nodes.Node], frozenset[str]] = {
+    nodes.Template: frozenset({"self"}),
+    nodes.For: frozenset({"loop"}),
+    nodes.Macro: frozenset({"caller", "varargs", "kwargs"}),
+    nodes.CallBlock: frozenset({"caller", "varargs", "kwargs"}),
+    nodes.Block: frozenset({"super"}),
+}
 _DEFAULT_FILTERS = ("default", "d")
 _PULLS = (("ti", "xcom_pull"), ("task_instance", "xcom_pull"))
 _LOOKUPS = (("var", "value", "get"), ("var", "json", "get"), ("conn", "get"))
@@ -74,7 +80,7 @@ class Outline:
     """What one template does, without the files that it includes."""
 
     # The names that it defines for itself.
-    assigned: set[str] = field(default_factory=lambda: set(_IMPLICIT_NAMES))
+    assigned: set[str] = field(default_factory=set)
     # Those of them that `{% set %}` gives one constant, with that.
     constants: dict[str, object] = field(default_factory=dict)
     reads: list[Read] = field(default_factory=list)
@@ -133,6 +139,8 @@ class _Outliner:
     def __init__(self, skipped_blocks: frozenset[str]) -> None:
         self.found = Outline()
         self._skipped_blocks = skipped_blocks
+        # The names that Jinja defines for the node that is being visited.
+        self._jinjas_names: frozenset[str] = frozenset()
 
     def visit(self, node: nodes.Node, reach: Reach, *, has_default: bool = False) -> None:
         if isinstance(node, nodes.Call | nodes.Filter | nodes.BinExpr | nodes.Getitem):
@@ -141,10 +149,13 @@ class _Outliner:
         if isinstance(node, nodes.Name) and node.ctx != "load":
             self.found.constants.pop(node.name, None)
             self.found.assigned.add(node.name)
-        elif path:
-            self.found.reads.append(Read(path, node.lineno, reach, has_default))
-        else:
+        elif not path:
+            outer_names = self._jinjas_names
+            self._jinjas_names = outer_names.union(_NAMES_WITHIN.get(type(node), ()))
             self._visit_compound(node, reach)
+            self._jinjas_names = outer_names
+        elif path[0] not in self._jinjas_names:
+            self.found.reads.append(Read(path, node.lineno, reach, has_default))
 
     def _visit_all(self, children: Iterable[nodes.Node], reach: Reach) -> None:
         for child in children:

@@ -7,23 +7,28 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from datetime import date, timedelta
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import date, datetime, timedelta, timezone
 from typing import Any
 
 import jinja2
-from jinja2.runtime import Context, Macro
-from jinja2.sandbox import SandboxedEnvironment
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import BlockReference, Context, LoopContext, Macro
+from jinja2.sandbox import SandboxedEnvironment, safe_range
 from jinja2.utils import missing
 
+from pytest_windtunnel.analysis import render_limits
+from pytest_windtunnel.analysis.render_limits import GivenUp
+from pytest_windtunnel.analysis.search_path import ProjectLoader
+from pytest_windtunnel.analysis.stand_ins import Opaque, StandIn, arguments_text, expression_of
+from pytest_windtunnel.analysis.values import Place
 from pytest_windtunnel.compat import names
-from pytest_windtunnel.parsing.lookups.placeholder_values import MARK, holds_placeholder
-from pytest_windtunnel.parsing.user_code import UserCode
+from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placeholder
 
-# What a stand-in renders as. It has a placeholder's mark, so that text which is made from it is not judged either.
-UNKNOWN_TEXT = f"{MARK}unknown__"
 _PLAIN_TYPES = (str, int, float, date, timedelta)
 # The functions of these packages only compute.
 _HARMLESS_PACKAGES = {
@@ -35,84 +40,95 @@ _HARMLESS_PACKAGES = {
     "markupsafe",
     "operator",
     "pendulum",
-    "random",
     "uuid",
     "yaml",
 }
+# These give another result each time, and so give a stand-in.
+_UNSTEADY_FUNCTIONS = {
+    "datetime_diff_for_humans",
+    "diff_for_humans",
+    "do_random",
+    "generate_lorem_ipsum",
+    "uuid1",
+    "uuid4",
+}
+# These give the time at which the sample run starts.
+_CLOCKS = ("now", "utcnow", "today")
 # The filters and tests that take an undefined value.
 _ASKING_FOR_PRESENCE = ("default", "d", "defined", "undefined")
 # Jinja adds these to a call within a loop or a block, and takes them out again in `Context.call`.
 _JINJAS_OWN_KEYWORDS = ("_loop_vars", "_block_vars")
 _DEEPEST_COPY = 8
-
-
-class StandIn:
-    """A value that only a run knows. It takes any attribute, item, call or comparison, and gives itself."""
-
-    # What a condition takes it for in the rendering at hand, and whether a condition has asked.
-    truth = True
-    has_decided = False
-
-    def __getattr__(self, name: str) -> StandIn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __bool__(self) -> bool:
-        StandIn.has_decided = True
-        return StandIn.truth
-
-    def __iter__(self) -> Iterator[StandIn]:
-        if self:
-            return iter([self])
-        return iter([])
-
-    def __contains__(self, member: object) -> bool:
-        return bool(self)
-
-    def __str__(self) -> str:
-        return UNKNOWN_TEXT
-
-    def _itself(self, *args: object, **kwargs: object) -> Any:
-        return self
-
-    __repr__ = __str__
-    __call__ = __getitem__ = __neg__ = __pos__ = _itself
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _itself
-    __hash__ = object.__hash__
+# What Jinja calls a template that comes from no file.
+_NO_FILE = "<template>"
+# The filters that `compile` puts in. No template can spell their names.
+_COUNTED = "counted turns"
+_MEASURED = "measured size"
+# Says, in a rendering that is made to find a line, where the text that follows it was written.
+_LINE_MARK = re.compile("\ue000([^\ue001]*):(\\d+)\ue001")
 
 
 class _Undeclared(StandIn, jinja2.Undefined):
     """A name, a macro or a param that is not there. The check finds those in the outline, and has advice for them."""
 
 
-STAND_IN = StandIn()
-
-
-class Opaque:
-    """A real object of the context. A template may ask what attributes it has, but none of its code is run."""
-
-    def __init__(self, real: object, known: Mapping[str, object] | None = None) -> None:
-        self.real = real
-        # The attributes whose value is known.
-        self.known = known or {}
-
-    def __repr__(self) -> str:
-        return UNKNOWN_TEXT
-
-
 class SampleParams(dict[str, object]):
-    """The params of a sample run. One that is missing is no error here, since a run's conf may add it."""
+    """The params of a sample run. One that is missing is no error here, since the outline shows it."""
 
 
-@dataclass
+class OpenParams(dict[str, object]):
+    """The params of a run that a person starts, and whose conf may add any."""
+
+    def __missing__(self, name: str) -> StandIn:
+        return StandIn(f"params.{name}")
+
+
+class TextRefused(StandIn):
+    """A mapping that only a run knows, and that raises this error when it is indexed with a text."""
+
+    def __init__(self, expression: str, error: Exception) -> None:
+        super().__init__(expression)
+        self._error = error
+
+    def __getitem__(self, key: object) -> StandIn:
+        if type(key) is str:
+            raise _RealError from TypeError(f"{self.stands_for} takes no text as its key: {self._error}")
+        return super().__getitem__(key)
+
+
+@dataclass(frozen=True)
+class SampleContext:
+    """What a template is rendered with."""
+
+    values: Mapping[str, object]
+    # When the run starts.
+    now: datetime
+    # Whether the task may add other names.
+    is_open: bool = False
+
+
+@dataclass(frozen=True)
 class RenderError:
     """An error that a real run would meet too."""
 
     error: BaseException
-    line: int
+    # Its path is empty unless the line is in an included file.
+    place: Place
     # Whether it came whichever way the stand-ins decided their conditions.
     is_sure: bool = True
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """What became of one template."""
+
+    # With a mark for each value that only a run knows. A condition on such a value was taken to hold.
+    text: str = ""
+    # The text if no such condition holds. None if there is no such condition.
+    other_text: str | None = None
+    error: RenderError | None = None
+    # Why there is no text.
+    not_rendered: str = ""
 
 
 class _RealError(Exception):
@@ -127,70 +143,146 @@ class SampleEnvironment(SandboxedEnvironment):
 
     intercepted_binops = frozenset(SandboxedEnvironment.default_binop_table)
 
-    def __init__(self, own: jinja2.Environment, user_code: UserCode) -> None:
+    def __init__(self, own: jinja2.Environment, *, marks_lines: bool = False) -> None:
         vars(self).update(vars(own))
-        self._user_code = user_code
-        self._own_undefined = own.undefined
+        self._own = own
+        self._marks_lines = marks_lines
+        self._files = {_NO_FILE}
+        self._steps = 0
+        self._context = SampleContext({}, datetime.min)
         self.sandboxed = True
         # The optimizer would run filters while it compiles, and `finalize` is the user's function.
         self.optimized = False
         self.finalize = None
-        self.cache = None
+        self.cache = {}
+        self.auto_reload = False
+        self.bytecode_cache = None
         self.undefined = self._undefined  # type: ignore[assignment]
-        # An included file is rendered by itself.
-        self.loader = jinja2.FunctionLoader(lambda name: "")
-        # The user's macros are left out, and so become stand-ins.
-        jinjas_own = jinja2.defaults.DEFAULT_NAMESPACE
-        self.globals = {name: value for name, value in own.globals.items() if value is jinjas_own.get(name)}
+        if type(own.loader) is not ProjectLoader:
+            self.loader = jinja2.FunctionLoader(_refuse_to_load)
+        self.globals = {name: _copy_of_global(name, value) for name, value in own.globals.items()}
         self.filters = {name: _guarded(name, function) for name, function in own.filters.items()}
+        self.filters[_COUNTED] = self._counted
+        self.filters[_MEASURED] = _measured
         self.tests = {name: _guarded(name, function) for name, function in own.tests.items()}
         self._compiled = functools.cache(self.from_string)
 
-    def error_of(self, text: str, context: Mapping[str, object]) -> RenderError | None:
-        """The error of rendering a template. If a stand-in decides a condition, it is rendered both ways."""
+    def render(self, text: str, context: SampleContext) -> Rendering:
+        """Renders a template. If a stand-in decides a condition, it is rendered both ways."""
         StandIn.has_decided = False
         if_true = self._render(text, context, truth=True)
         if not StandIn.has_decided:
             return if_true
         if_false = self._render(text, context, truth=False)
-        if if_true and if_false and str(if_true.error) == str(if_false.error):
-            return if_true
-        found = if_true or if_false
-        if found:
-            found.is_sure = False
-        return found
+        error = if_true.error or if_false.error
+        if error and _error_text(if_true) != _error_text(if_false):
+            error = replace(error, is_sure=False)
+        return replace(if_true, other_text=if_false.text, error=error)
 
-    def _render(self, text: str, context: Mapping[str, object], *, truth: bool) -> RenderError | None:
-        StandIn.truth = truth
-        try:
-            self._compiled(text).render(context)
-        except (_RealError, jinja2.UndefinedError) as error:
-            return RenderError(error.__cause__ or error, _template_line_of(error))
-        except Exception:
-            # A stand-in may have caused it.
+    def place_of(self, text: str, context: SampleContext, offset: int) -> Place | None:
+        """The line that gave the character at this offset of the template's rendering, if that can be told."""
+        plain = self._render(text, context, truth=True).text
+        marking = SampleEnvironment(self._own, marks_lines=True)
+        marked = marking._render(text, context, truth=True).text
+        # A filter around a block may have treated the marks as text.
+        if _LINE_MARK.sub("", marked) != plain:
             return None
-        return None
+        place = None
+        marks_length = 0
+        for mark in _LINE_MARK.finditer(marked):
+            if mark.start() - marks_length > offset:
+                break
+            place = Place(mark[1], int(mark[2]))
+            marks_length += len(mark[0])
+        return place
+
+    def _render(self, text: str, context: SampleContext, *, truth: bool) -> Rendering:
+        StandIn.truth = truth
+        self._context = context
+        self._steps = 0
+        try:
+            return Rendering(_joined(self._compiled(text).generate(context.values)))
+        except GivenUp as reason:
+            return Rendering(not_rendered=str(reason))
+        except RecursionError:
+            return Rendering(not_rendered=render_limits.TOO_DEEP)
+        except (_RealError, jinja2.UndefinedError, SecurityError) as error:
+            found = RenderError(error.__cause__ or error, self._place_of_error(error))
+            return Rendering(error=found, not_rendered="its template has an error")
+        except SyntaxError:
+            # Python compiles only so many blocks within each other.
+            return Rendering(not_rendered=render_limits.TOO_DEEP)
+        except jinja2.TemplateError:
+            return Rendering(not_rendered="a file or a filter that it needs is missing or broken")
+        except Exception:
+            return Rendering(not_rendered="its template works on a value that only a run knows")
+
+    def _place_of_error(self, error: BaseException) -> Place:
+        """The innermost line of a template in the error's traceback."""
+        innermost = Place("", 1)
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            path = frame.f_code.co_filename
+            if path in self._files:
+                innermost = Place(path.removeprefix(_NO_FILE), line)
+        return innermost
+
+    def compile(  # type: ignore[override]
+        self, source: str, name: str | None = None, filename: str | None = None
+    ) -> Any:
+        """Compiles a template so that its loops are counted and its joined texts are measured."""
+        render_limits.check_size(source)
+        self._files.add(filename or _NO_FILE)
+        tree = self.parse(source, name, filename)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = _filtered(loop.iter, _COUNTED)
+        for concat in list(tree.find_all(nodes.Concat)):
+            concat.nodes = [_filtered(part, _MEASURED) for part in concat.nodes]
+        if self._marks_lines:
+            _mark_lines(tree, filename or "")
+        return super().compile(tree.set_environment(self), name, filename)  # type: ignore[call-overload]
+
+    def _counted(self, members: Iterable[object]) -> Iterator[object]:
+        for member in members:
+            self._count_step()
+            yield member
+
+    def _count_step(self) -> None:
+        self._steps += 1
+        if self._steps > render_limits.MOST_STEPS:
+            raise GivenUp(f"its template takes more than {render_limits.MOST_STEPS:,} steps")
 
     def _undefined(
         self, hint: str | None = None, obj: object = missing, name: str | None = None, **more: Any
     ) -> jinja2.Undefined:
-        if obj is missing or obj is names.macros or type(obj) is SampleParams or holds_placeholder(name):
-            return _Undeclared(hint, obj, name)
-        return self._own_undefined(hint, _real(obj), name, **more)
+        if obj is names.macros:
+            return _Undeclared(f"macros.{name}")
+        if type(obj) is SampleParams:
+            return _Undeclared(f"params.{name}")
+        if holds_placeholder(name) or (obj is missing and self._context.is_open):
+            return _Undeclared(str(name))
+        return self._own.undefined(hint, _real(obj), name, **more)
 
     def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        # A Dag that renders native objects has no sandbox.
+        if isinstance(self._own, SandboxedEnvironment):
+            return self._own.is_safe_attribute(obj, attr, value)
         return True
+
+    def wrap_str_format(self, value: object) -> None:
+        """`call` decides whether `str.format` runs, as for any other method."""
 
     def getattr(self, obj: object, attribute: str) -> object:
         if type(obj) is Opaque:
             return self._member(obj, attribute)
-        if self._is_unknown(obj):
-            return STAND_IN
+        if isinstance(obj, StandIn):
+            return StandIn(f"{obj.stands_for}.{attribute}")
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: object, argument: str) -> object:
-        if self._is_unknown(obj) or _is_unknown_text(obj) or holds_placeholder(argument):
-            return STAND_IN
+        if isinstance(obj, StandIn):
+            return obj[argument]
+        if _is_unknown_text(obj) or holds_placeholder(argument):
+            return StandIn(expression_of(obj))[argument]
         if type(obj) is Opaque:
             return self._member(obj, argument)
         return super().getitem(obj, argument)
@@ -198,51 +290,131 @@ class SampleEnvironment(SandboxedEnvironment):
     def _member(self, owner: Opaque, name: str) -> object:
         if name in owner.known:
             return owner.known[name]
+        expression = f"{owner.stands_for}.{name}"
         member = inspect.getattr_static(owner.real, str(name), missing)
         if member is missing:
             if _makes_up_attributes(type(owner.real)):
-                return STAND_IN
+                return StandIn(expression)
             return self.undefined(obj=owner, name=name)
+        if not self.is_safe_attribute(owner.real, name, member):
+            return self.unsafe_undefined(owner.real, name)
         if inspect.isfunction(member) and not inspect.isclass(owner.real):
-            return Opaque(member.__get__(owner.real))
+            return Opaque(expression, member.__get__(owner.real))
         if isinstance(member, date):
             return member
-        return STAND_IN
+        return StandIn(expression)
 
     def call(self, context: Context, callee: Any, /, *args: object, **kwargs: object) -> object:
-        if isinstance(callee, jinja2.Undefined | Macro):
-            return context.call(callee, *args, **kwargs)
-        if self._is_unknown(callee):
-            return STAND_IN
         keywords = {name: value for name, value in kwargs.items() if name not in _JINJAS_OWN_KEYWORDS}
-        if _may_be_called(callee) and not holds_placeholder((args, keywords)):
-            return _on_real_values(context.call, callee, *args, **kwargs)
-        _check_arguments(_real(callee), args, keywords)
-        return STAND_IN
+        if isinstance(callee, StandIn):
+            return callee(*args, **keywords)
+        if isinstance(callee, jinja2.Undefined | Macro | BlockReference | LoopContext):
+            self._count_step()
+            return _measured(context.call(callee, *args, **kwargs))
+        if not _may_be_called(callee) or holds_placeholder((args, keywords)):
+            _check_arguments(_real(callee), args, keywords)
+            return StandIn(expression_of(callee))(*args, **keywords)
+        name = getattr(callee, "__name__", "")
+        render_limits.check_call(name, [getattr(callee, "__self__", None), *args, *keywords.values()])
+        result = _on_real_values(context.call, callee, *args, **kwargs)
+        if name in _CLOCKS and isinstance(result, date):
+            return _same_kind_of_date(result, self._context.now)
+        return result
 
     def call_binop(self, context: Context, operator: str, left: object, right: object) -> object:
         if holds_placeholder((left, right)):
-            return STAND_IN
+            return _unknown_result(operator, left, right)
+        render_limits.check_operation(operator, left, right)
         return _on_real_values(self.default_binop_table[operator], left, right)
 
-    def _is_unknown(self, thing: object) -> bool:
-        """Whether it is a stand-in, or one of the user's functions."""
-        if isinstance(thing, StandIn):
-            return True
-        return inspect.isfunction(thing) and thing.__code__.co_filename in self._user_code
 
-
-def plain_copy(value: object, depth: int = 0) -> object:
+def plain_copy(value: object, expression: str, depth: int = 0) -> object:
     """A copy that a template may change, in which any object with behaviour of its own is a stand-in."""
     if depth < _DEEPEST_COPY:
         if type(value) is dict:
-            return {key: plain_copy(member, depth + 1) for key, member in value.items()}
+            return {key: plain_copy(value[key], f"{expression}[{key!r}]", depth + 1) for key in value}
         if type(value) is list or type(value) is tuple:
-            return [plain_copy(member, depth + 1) for member in value]
+            members = [plain_copy(value[i], f"{expression}[{i}]", depth + 1) for i in range(len(value))]
+            return type(value)(members)
     package = type(value).__module__.partition(".")[0]
-    if isinstance(value, _PLAIN_TYPES) and package in _HARMLESS_PACKAGES:
+    # `isinstance` would wake a lazy value, which may ask the database.
+    if value is None or (issubclass(type(value), _PLAIN_TYPES) and package in _HARMLESS_PACKAGES):
         return value
-    return STAND_IN
+    return StandIn(expression)
+
+
+def _copy_of_global(name: str, value: object) -> object:
+    """Jinja's own globals stay. Of the Dag's macros only plain values do, and its functions become stand-ins."""
+    if value is safe_range or value is jinja2.defaults.DEFAULT_NAMESPACE.get(name):
+        if name == "range":
+            return _limited_range
+        return value
+    return plain_copy(value, name)
+
+
+def _limited_range(*bounds: int) -> range:
+    numbers = range(*bounds)
+    if numbers[render_limits.MOST_STEPS :]:
+        raise GivenUp(f"its template counts beyond {render_limits.MOST_STEPS:,}")
+    return numbers
+
+
+def _refuse_to_load(name: str) -> str:
+    raise GivenUp(render_limits.OWN_LOADER)
+
+
+def _filtered(node: nodes.Node, name: str) -> nodes.Expr:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+def _measured(value: object) -> object:
+    render_limits.check_size(value)
+    return value
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    kept = []
+    length = 0
+    for piece in pieces:
+        length += len(piece)
+        if length > render_limits.LARGEST_VALUE:
+            raise GivenUp(render_limits.TOO_LARGE)
+        kept.append(piece)
+    return "".join(kept)
+
+
+def _mark_lines(tree: nodes.Template, path: str) -> None:
+    """Puts a mark before each expression that the template prints, and before each line of its plain text."""
+    for output in list(tree.find_all(nodes.Output)):
+        marked: list[nodes.Expr] = []
+        for part in output.nodes:
+            pieces = [part]
+            if isinstance(part, nodes.TemplateData):
+                pieces = [nodes.TemplateData(line) for line in re.findall(r".*\n|.+", part.data)]
+            for line, piece in enumerate(pieces, part.lineno):
+                marked += [nodes.TemplateData(f"\ue000{path}:{line}\ue001"), piece]
+        output.nodes = marked
+        output.set_lineno(output.lineno)
+
+
+def _error_text(rendering: Rendering) -> str | None:
+    if rendering.error:
+        return str(rendering.error.error)
+    return None
+
+
+def _unknown_result(operator: str, left: object, right: object) -> object:
+    if operator == "+" and type(left) is str and type(right) is str:
+        return _measured(left + right)
+    return StandIn(f"{expression_of(left)} {operator} {expression_of(right)}")
+
+
+def _same_kind_of_date(example: date, moment: datetime) -> date:
+    """The moment, in the class and the time zone of the example."""
+    if not isinstance(example, datetime):
+        return type(example)(moment.year, moment.month, moment.day)
+    result = type(example).fromtimestamp(moment.timestamp(), example.tzinfo or timezone.utc)
+    return result.replace(tzinfo=example.tzinfo)
 
 
 def _real(thing: object) -> object:
@@ -253,15 +425,6 @@ def _real(thing: object) -> object:
 
 def _is_unknown_text(thing: object) -> bool:
     return type(thing) is str and holds_placeholder(thing)
-
-
-def _template_line_of(error: BaseException) -> int:
-    """The innermost line of the template in the error's traceback."""
-    innermost = 1
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_filename == "<template>":
-            innermost = line
-    return innermost
 
 
 def _makes_up_attributes(cls: type) -> bool:
@@ -283,8 +446,13 @@ def _guarded(name: str, function: Any) -> Callable[..., object]:
         if takes_jinjas_argument:
             from_template = args[1:]
         if is_harmless and not holds_placeholder((from_template, kwargs)):
+            render_limits.check_call(name, [*from_template, *kwargs.values()])
             return _on_real_values(function, *args, **kwargs)
-        return STAND_IN
+        expression = f"{expression_of(from_template[0])} | {name}"
+        arguments = arguments_text(from_template[1:], kwargs)
+        if arguments:
+            expression += f"({arguments})"
+        return StandIn(expression)
 
     if takes_jinjas_argument:
         vars(guarded).update(vars(function))
@@ -299,6 +467,10 @@ def _may_be_called(callee: object) -> bool:
 
 def _is_harmless(function: object) -> bool:
     """Whether the function only computes: it is one of Airflow's macros, or from a package that is known to."""
+    if getattr(function, "__name__", "") in _UNSTEADY_FUNCTIONS:
+        return False
+    if function is _limited_range or type(getattr(function, "__self__", None)) is SampleParams:
+        return True
     module = _module_of(function)
     if module.startswith("airflow.") and module.endswith(".macros"):
         return True
@@ -319,8 +491,8 @@ def _module_of(function: object) -> str:
 def _on_real_values(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """Calls a function with arguments that a real run has too, so that its error counts."""
     try:
-        return function(*args, **kwargs)
-    except (_RealError, jinja2.UndefinedError):
+        return _measured(function(*args, **kwargs))
+    except (_RealError, jinja2.UndefinedError, GivenUp, RecursionError):
         raise
     except Exception as error:
         raise _RealError from error

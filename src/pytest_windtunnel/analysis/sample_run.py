@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from datetime import datetime, timedelta, timezone
 from functools import cached_property
 from typing import Any
 
-from pytest_windtunnel.analysis.sample_render import STAND_IN, UNKNOWN_TEXT, Opaque, SampleParams, plain_copy
+from pytest_windtunnel.analysis.sample_render import OpenParams, SampleParams, TextRefused, plain_copy
+from pytest_windtunnel.analysis.stand_ins import Opaque, StandIn, mark_of
+from pytest_windtunnel.analysis.task_code import declared_params
 from pytest_windtunnel.compat import context, names, operators, timetables
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
@@ -38,50 +41,91 @@ class SampleRun:
             return self._dag
         return self._context.get(key)
 
-    def values(self, task: Operator | None, *, with_params: bool) -> dict[str, object]:
+    def values(self, task: Operator | None) -> dict[str, object]:
         """What a template of this task is rendered with. With no task, what one of a Dag's notifier is."""
         values = dict(self._values_of_run)
-        values["task"] = STAND_IN
-        values["params"] = SampleParams()
-        if task is not None and not operators.is_mapped(task):
-            values["task"] = Opaque(task, {"task_id": task.task_id})
-            # Whoever starts a run by hand may give any param another value.
-            if with_params and timetables.runs_unasked(self._dag):
-                values["params"] = _default_params(self._dag, task)
-        if task is not None and operators.loop_of(task) is not None:
-            values["loop"] = STAND_IN
+        known = {"dag_id": self._dag.dag_id, "run_id": values["run_id"]}
+        values["dag_run"] = Opaque("dag_run", self._context.get("dag_run"), dict(known))
+        values["params"] = StandIn("params")
+        if task is not None:
+            known["task_id"] = task.task_id
+            values["params"] = self._params(task)
+            if not operators.is_mapped(task):
+                values["task"] = Opaque("task", task, {"task_id": task.task_id})
+        values["ti"] = values["task_instance"] = Opaque("ti", self._context["ti"], known)
         return values
 
     @cached_property
-    def _context(self) -> dict[str, Any]:
-        interval = (_ANY_DAY, _ANY_DAY + timedelta(days=1))
+    def interval(self) -> tuple[datetime, datetime]:
+        """The run's data interval. The run starts at its end."""
+        moment = self._file.job.moment
+        if moment:
+            return self._interval_after(moment) or (moment, moment)
         run = self._file.next_run(self._dag)
         if run:
-            interval = (run.data_interval.start, run.data_interval.end)
-        unmapped = (task for task in self._dag.tasks if not operators.expand_inputs(task))
-        return context.sample_context(self._dag, next(unmapped, None), interval)
+            return run.data_interval.start, run.data_interval.end
+        return _ANY_DAY, _ANY_DAY + timedelta(days=1)
+
+    def _interval_after(self, moment: datetime) -> tuple[datetime, datetime] | None:
+        # Imported late, since only a run that is given a moment needs it.
+        from pytest_windtunnel.running.schedules import runs_after
+
+        if not timetables.runs_by_time(self._dag):
+            return None
+        try:
+            runs = runs_after(self._file.round_trip(self._dag).scheduler_dag, moment, 1)
+        except Exception:
+            # Other checks report a Dag that cannot be stored or scheduled.
+            return None
+        if runs and runs[0].data_interval:
+            return runs[0].data_interval.start, runs[0].data_interval.end
+        return None
+
+    def _params(self, task: Operator) -> object:
+        if declared_params(self._dag, task) is None:
+            return StandIn("params")
+        defaults = _default_params(self._dag, task)
+        if timetables.runs_unasked(self._dag):
+            return SampleParams(defaults)
+        # Whoever starts a run by hand is asked for the Dag's params, and may be meant to fill in an empty one.
+        params = OpenParams(defaults)
+        for name, default in defaults.items():
+            if name in self._dag.params or default is None or default == "":
+                params[name] = StandIn(f"params.{name}")
+        return params
+
+    @cached_property
+    def _context(self) -> dict[str, Any]:
+        # The context of a task with inlets may ask the supervisor for them.
+        plain = (task for task in self._dag.tasks if not operators.expand_inputs(task) and not task.inlets)
+        return context.sample_context(self._dag, next(plain, None), self.interval)
 
     @cached_property
     def _values_of_run(self) -> dict[str, object]:
         """The values that are the same for every task."""
         real = self._context
-        values: dict[str, object] = dict.fromkeys(real, STAND_IN)
+        values: dict[str, object] = {}
         for key, value in real.items():
+            values[key] = StandIn(key)
             # `isinstance` would wake a lazy value, which then asks the database.
             if issubclass(type(value), str | datetime):
-                values[key] = plain_copy(value)
-        dag_id = self._dag.dag_id
-        values["dag"] = Opaque(self._dag, {"dag_id": dag_id})
-        for key in ("ti", "task_instance", "dag_run"):
-            if key in real:
-                values[key] = Opaque(real[key], {"dag_id": dag_id, "run_id": UNKNOWN_TEXT})
+                values[key] = plain_copy(value, key)
+        # These are of the one task for which the context was made.
+        values["task_instance_key_str"] = mark_of("task_instance_key_str")
+        values["map_index_template"] = StandIn("map_index_template")
+        if not timetables.runs_by_time(self._dag):
+            values["run_id"] = mark_of("run_id")
+        refusal = context.refusal_of_text_keys(real["inlet_events"])
+        if refusal:
+            values["inlet_events"] = TextRefused("inlet_events", refusal)
+        values["dag"] = Opaque("dag", self._dag, {"dag_id": self._dag.dag_id})
         values["macros"] = names.macros
         values["var"] = {
-            "value": _with_every_key(real["var"]["value"].get, UNKNOWN_TEXT),
-            "json": _with_every_key(real["var"]["json"].get, STAND_IN),
+            "value": _with_every_key("var.value", real["var"]["value"].get, mark_of),
+            "json": _with_every_key("var.json", real["var"]["json"].get, StandIn),
         }
         connection = context.connection_class()(conn_id="sample", conn_type="generic")
-        values["conn"] = _with_every_key(real["conn"].get, Opaque(connection))
+        values["conn"] = _with_every_key("conn", real["conn"].get, lambda name: Opaque(name, connection))
         return values
 
 
@@ -90,31 +134,31 @@ def sample_runs(file: ParsedFile) -> dict[str, SampleRun]:
     return {dag.dag_id: SampleRun(file, dag) for dag in file.dags}
 
 
-def _default_params(dag: Dag, task: Operator) -> SampleParams:
-    params = SampleParams()
+def _default_params(dag: Dag, task: Operator) -> dict[str, object]:
+    defaults = {}
     for declared in (dag.params, task.params):
-        if declared and hasattr(declared, "get_param"):
-            for name in declared:
-                params[name] = plain_copy(declared.get_param(name).value)
-    return params
+        for name, default in context.defaults_of(declared).items():
+            defaults[name] = plain_copy(default, f"params.{name}")
+    return defaults
 
 
 class _EveryKey(dict[str, object]):
-    """A dict that has one value for every key that was not put in it."""
+    """A dict that makes a value for every key that was not put in it."""
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, expression: str, make: Callable[[str], object]) -> None:
         super().__init__()
-        self._value = value
+        self._expression = expression
+        self._make = make
 
     def __contains__(self, key: object) -> bool:
         return True
 
     def __missing__(self, key: str) -> object:
-        return self._value
+        return self._make(f"{self._expression}.{key}")
 
 
-def _with_every_key(real_get: object, value: object) -> Opaque:
+def _with_every_key(expression: str, real_get: object, make: Callable[[str], object]) -> Opaque:
     """What stands for `var.value`, `var.json` or `conn`. Its `get` has the signature of the real one."""
-    members = _EveryKey(value)
-    members["get"] = Opaque(real_get)
-    return Opaque(None, members)
+    members = _EveryKey(expression, make)
+    members["get"] = Opaque(f"{expression}.get", real_get)
+    return Opaque(expression, None, members)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from pytest_windtunnel.compat import operators, rendering
+from pytest_windtunnel.compat import operators, pods, rendering
 from pytest_windtunnel.compat.dag_protocols import Notifier, Operator, XComArg
 
 # Code that uses one of these may set any attribute.
 _SETTING_ANY = ("setattr", "__dict__", "vars", "__setattr__")
 _ABSENT = object()
+DEEPEST_VALUE = 50
 
 
 class FieldText(NamedTuple):
@@ -21,6 +24,8 @@ class FieldText(NamedTuple):
     # The path to it, such as `env['NAME']`.
     field: str
     text: str
+    # Whether an ending such as `.sql` makes it the name of a template file.
+    may_name_file: bool = True
 
 
 class AbsentField(NamedTuple):
@@ -42,21 +47,32 @@ class Fields:
     passed_over: list[FieldText] = field(default_factory=list)
     xcoms: list[XComArg] = field(default_factory=list)
     absent: list[AbsentField] = field(default_factory=list)
+    # Whether the walk left out what lies deeper than its limit.
+    is_too_deep: bool = False
     # The ids of the containers that the walk is within. One may hold itself.
     _within: set[int] = field(default_factory=set)
 
     def add_fields_of(self, owner: Notifier | Operator, prefix: str = "") -> None:
         """Adds each of an object's `template_fields`."""
-        for name in _field_names(owner):
+        for name in _names_in(owner.template_fields):
             try:
                 value = getattr(owner, name, _ABSENT)
             except Exception:
                 # A property may need what only a run has.
                 continue
             if value is not _ABSENT:
-                self.add(prefix + name, value)
+                self.add_field(prefix + name, value)
             elif not operators.definer(type(owner), name):
                 self.absent.append(AbsentField(prefix + name, type(owner).__name__))
+
+    def add_field(self, path: str, value: object) -> None:
+        """Adds the value of one field."""
+        if isinstance(value, dict) and pods.renders_keys(self.cls, path):
+            for key, member in value.items():
+                self.add(f"a key of {path}", key)
+                self.add(f"{path}[{key!r}]", member)
+        else:
+            self.add(path, value)
 
     def add(self, path: str, value: Any) -> None:
         """Adds one value, and all that it holds."""
@@ -66,7 +82,11 @@ class Fields:
             return
         elif operators.is_xcom(value):
             self.xcoms.append(value)
-        elif not _is_resolved_in_run(value):
+        elif rendering.is_storage_path(value):
+            self.texts.append(FieldText(path, str(value), may_name_file=False))
+        elif len(self._within) >= DEEPEST_VALUE:
+            self.is_too_deep = True
+        elif not is_resolved_in_run(value):
             self._within.add(id(value))
             self._add_members(path, value)
             self._within.discard(id(value))
@@ -77,9 +97,9 @@ class Fields:
         elif isinstance(value, list | tuple | set):
             for member in value:
                 self.add(path, member)
-        elif callable(value):
+        elif callable(value) or isinstance(value, os.PathLike):
             return
-        elif operators.definer(type(value), "template_fields") or "template_fields" in _attributes(value):
+        elif _has_template_fields(value):
             self.add_fields_of(value, f"{path}.")
         else:
             self._add_plain_object(path, value)
@@ -125,9 +145,9 @@ def fields_of_task(task: Operator) -> Fields:
     if not operators.is_mapped(task):
         fields.add_fields_of(task)
         return fields
-    for name in _field_names(cls):
+    for name in field_names(task):
         for value in operators.values_of(task, name):
-            fields.add(name, value)
+            fields.add_field(name, value)
         if not any(_may_set(base, name) for base in cls.__mro__):
             fields.absent.append(AbsentField(name, cls.__name__))
     if operators.expands_callable(task):
@@ -137,17 +157,56 @@ def fields_of_task(task: Operator) -> Fields:
     return fields
 
 
-def _field_names(owner: Any) -> list[str]:
-    names = owner.template_fields
+def field_names(task: Operator) -> list[str]:
+    """The names of the task's templated fields, in order."""
+    owner: Any = task
+    if operators.is_mapped(task):
+        owner = task.operator_class
+    return _names_in(owner.template_fields)
+
+
+def values_of_field(task: Operator, name: str) -> list[object]:
+    """Every value that one of the task's templated fields is known to take."""
+    if not operators.is_mapped(task):
+        return list(_readable_attributes(task, [name]).values())
+    if not operators.expands_callable(task) or name != "op_kwargs":
+        return operators.values_of(task, name)
+    shared = task.partial_kwargs.get(name) or {}
+    return [{**shared, **arguments} for arguments in operators.expansions(task) or [{}]]
+
+
+def rendered_attributes(cls: type, value: Any) -> dict[str, object]:
+    """The attributes that an operator of this class renders in an object within one of its fields."""
+    if callable(value):
+        return {}
+    if _has_template_fields(value):
+        return _readable_attributes(value, _names_in(value.template_fields))
+    return _readable_attributes(value, rendering.nested_fields(cls, value))
+
+
+def _readable_attributes(owner: object, names: list[str]) -> dict[str, object]:
+    attributes = {}
+    for name in names:
+        # A property may need what only a run has.
+        with contextlib.suppress(Exception):
+            attributes[name] = getattr(owner, name)
+    return attributes
+
+
+def _has_template_fields(value: object) -> bool:
+    return bool(operators.definer(type(value), "template_fields")) or "template_fields" in _attributes(value)
+
+
+def _names_in(template_fields: Collection[str] | None) -> list[str]:
     # Airflow forgives a tuple that lacks its comma.
-    if isinstance(names, str):
-        return [names]
-    return sorted(names or ())
+    if isinstance(template_fields, str):
+        return [template_fields]
+    return sorted(set(template_fields or ()))
 
 
-def _is_resolved_in_run(value: object) -> bool:
-    """Whether Airflow renders the value in a way of its own, as it does a Dag's param or a path."""
-    return operators.definer(type(value), "resolve") is not None or isinstance(value, os.PathLike)
+def is_resolved_in_run(value: object) -> bool:
+    """Whether Airflow asks the value itself what to put in its place, as it does a Dag's param."""
+    return operators.definer(type(value), "resolve") is not None and not isinstance(value, os.PathLike)
 
 
 def _attributes(value: object) -> dict[str, object]:

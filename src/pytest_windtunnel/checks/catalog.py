@@ -7,6 +7,7 @@ In the child that parses one file:
 - `watch(file)` is a context manager around the import.
 - `check_file(file)` yields findings from the live Dags of a `ParsedFile`. Most checks need only this.
 - `describe_file(file)` returns a dataclass of plain values, for `check_folder` to read with `facts_of`.
+- `render_file(file)` returns what the file's tasks send. Only `RENDERED_FIELDS` has it.
 
 In pytest:
 
@@ -37,6 +38,9 @@ INTEGRITY = "test_dag_bag_integrity"
 ROUNDTRIP = "test_dag_serialization_roundtrip"
 CROSS_DAG = "test_cross_dag_references"
 SNAPSHOT = "test_dag_serialization_snapshot"
+
+# A job that has this among its checks gets `FileRecord.rendered`.
+RENDERED_FIELDS = FileCheck("rendered_fields", "pytest_windtunnel.analysis.rendered_record")
 
 FolderHook = Callable[[DagCorpus, Settings], Iterable[Finding]]
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FunctionType
@@ -18,15 +18,18 @@ import jinja2
 
 from pytest_windtunnel.analysis import jinja
 from pytest_windtunnel.analysis.jinja import Reach
-from pytest_windtunnel.analysis.sample_render import Opaque, RenderError, SampleEnvironment
+from pytest_windtunnel.analysis.renderings import Renderings, places_of
+from pytest_windtunnel.analysis.sample_render import RenderError
 from pytest_windtunnel.analysis.sample_run import sample_runs
+from pytest_windtunnel.analysis.search_path import ProjectLoader
+from pytest_windtunnel.analysis.stand_ins import Opaque, readable
 from pytest_windtunnel.analysis.task_code import TaskCode
 from pytest_windtunnel.analysis.task_events import OPERATOR_METHOD, Body, Braces
 from pytest_windtunnel.analysis.task_templates import FieldTemplate, TaskTemplates, Template
 from pytest_windtunnel.analysis.template_fields import Fields, FieldText
 from pytest_windtunnel.analysis.values import Places
 from pytest_windtunnel.checks.shared import upgrade_advice, wording
-from pytest_windtunnel.compat import context, names, operators, timetables
+from pytest_windtunnel.compat import context, names, operators, rendering, timetables
 from pytest_windtunnel.compat.context import Absence
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
@@ -82,12 +85,24 @@ def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Findin
         yield Finding(
             place,
             f"{field} of {wording.subject_of(dag, task)} {fault.problem}",
-            fault.fix,
+            fault.fix + _note_on_folder(file, dag, fault.places),
             warning=fault.warning,
             cause=f"{place} {fault.problem}",
             subject=wording.names_of(dag, task, field, fault.word or fault.absent),
             rests_on=Basis(about=(fault.absent, fault.error), absence=bool(fault.absent)),
         )
+
+
+def _note_on_folder(file: ParsedFile, dag: Dag, places: Places) -> str:
+    """Says so if the fault is in a file that was found in place of one in the servers' folder."""
+    if not places:
+        return ""
+    loader = file.shared(TaskTemplates).environment(dag).loader
+    if isinstance(loader, ProjectLoader):
+        for ours, servers in loader.stand_ins.items():
+            if Path(places[0].path).is_relative_to(ours):
+                return f" The file's folder is taken for {servers}, which is not on this machine."
+    return ""
 
 
 def _faults_by_field(
@@ -129,48 +144,26 @@ class _TemplateJudge:
     def __init__(self, file: ParsedFile) -> None:
         self._file = file
         self._in_outline: dict[Template, list[_TemplateFault]] = {}
-        # By the template, and by the id of the task if the result may differ between tasks.
-        self._in_rendering: dict[tuple[Template, str | None], list[_TemplateFault]] = {}
-        self._environments: dict[str, SampleEnvironment] = {}
 
     def faults(self, dag: Dag, task: Operator | None, template: Template) -> list[_TemplateFault]:
+        faults = self._faults_in_outline(dag, template)
+        if not _is_worth_rendering(template):
+            return faults
+        for part in (template, *template.included):
+            if not all(fault.warning for fault in self._faults_in_outline(dag, part)):
+                return faults
+        renderings = self._file.shared(Renderings)
+        error = renderings.of(dag, task, template).error
+        if error is None:
+            return faults
+        # The next run is another one tomorrow.
+        self._file.is_dated = True
+        return [*faults, *_render_error(template, error, renderings.context(dag, task, template).values)]
+
+    def _faults_in_outline(self, dag: Dag, template: Template) -> list[_TemplateFault]:
         if template not in self._in_outline:
             self._in_outline[template] = list(_faults_in_outline(self._file, dag, template))
-        faults = self._in_outline[template]
-        if all(fault.warning for fault in faults) and _is_worth_rendering(template):
-            return faults + self._faults_in_rendering(dag, task, template)
-        return faults
-
-    def _faults_in_rendering(
-        self, dag: Dag, task: Operator | None, template: Template
-    ) -> list[_TemplateFault]:
-        used = {read.name for read in template.outline.reads}
-        task_id = None
-        if task and ("task" in used or "params" in used):
-            task_id = task.task_id
-        if (template, task_id) not in self._in_rendering:
-            faults = self._render(dag, task, template, with_params="params" in used)
-            self._in_rendering[template, task_id] = list(faults)
-        return self._in_rendering[template, task_id]
-
-    def _render(
-        self, dag: Dag, task: Operator | None, template: Template, *, with_params: bool
-    ) -> Iterator[_TemplateFault]:
-        values = self._file.shared(sample_runs)[dag.dag_id].values(task, with_params=with_params)
-        readable = template.readable.keys
-        if readable is not None:
-            values = {name: value for name, value in values.items() if name in readable}
-        error = self._environment(dag).error_of(template.text, values)
-        if error:
-            # The next run is another one tomorrow.
-            self._file.is_dated = True
-            yield from _render_error(template, error, values)
-
-    def _environment(self, dag: Dag) -> SampleEnvironment:
-        if dag.dag_id not in self._environments:
-            own = self._file.shared(TaskTemplates).environment(dag)
-            self._environments[dag.dag_id] = SampleEnvironment(own, self._file.user_code)
-        return self._environments[dag.dag_id]
+        return self._in_outline[template]
 
 
 # What a template's outline shows.
@@ -199,13 +192,17 @@ def _missing_file(file: ParsedFile, template: Template, environment: jinja2.Envi
     if name != template.text:
         problem = f"ends in {name!r}, so all of it is taken for the name of a template file"
         return _TemplateFault(problem, "End the text with a space.", places=template.included_at)
-    assert isinstance(environment.loader, jinja2.FileSystemLoader)
-    folders = environment.loader.searchpath
+    assert isinstance(environment.loader, ProjectLoader)
+    folders = environment.loader.given
     # A folder that is absent, or outside the project, may hold other files where the task runs.
     is_sure = all(_is_in_project(folder, file) for folder in folders) and not template.is_conditional
+    fix = "Put it beside the Dag file or on its template_searchpath. If it is no template, add a space after it."
+    for folder in folders:
+        if not os.path.isdir(folder):
+            fix += f" The folder {folder} is not on this machine."
     return _TemplateFault(
         f"needs the template file {name!r}, which was not found",
-        "Put it beside the Dag file or on its template_searchpath. If it is no template, add a space after it.",
+        fix,
         warning=not is_sure,
         places=template.included_at,
         absent=f"{name} in {folders}",
@@ -367,37 +364,37 @@ def _is_method_of_dict(name: str) -> bool:
 
 def _is_worth_rendering(template: Template) -> bool:
     """Whether rendering could show more than the outline has, which has judged plain names, params and keys."""
-    if template.is_imported:
+    if template.is_included:
         return False
-    if template.outline.computes:
+    if template.outline.computes or template.outline.includes:
         return True
     return any(len(read.path) > _JUDGED_PARTS.get(read.name, 1) for read in template.outline.reads)
 
 
 def _render_error(
-    template: Template, found: RenderError, values: dict[str, object]
+    template: Template, found: RenderError, values: Mapping[str, object]
 ) -> Iterator[_TemplateFault]:
     text = str(found.error).partition("\n")[0]
     found_names = _NAME_IN_ERROR.findall(text) or [("", "")]
     quoted, function = found_names[-1]
     # The template asks whether that name is there, so a real run may take another way.
-    for read in template.outline.reads:
-        if read.reach is Reach.GUARDED and quoted in read.path:
+    for part in (template, *template.included):
+        if any(read.reach is Reach.GUARDED and quoted in read.path for read in part.outline.reads):
             return
     fix = "The task fails with this error before it starts."
     if quoted:
         fix = wording.suggestion(quoted, _attributes_beside(quoted, template, values)) + fix
     yield _TemplateFault(
-        f"cannot be rendered: {type(found.error).__name__}: {text}",
+        f"cannot be rendered: {type(found.error).__name__}: {readable(text)}",
         fix,
-        warning=template.is_conditional or not found.is_sure,
-        places=template.at(found.line),
+        warning=not found.is_sure,
+        places=places_of(template, found.place),
         word=quoted or function,
         error=text,
     )
 
 
-def _attributes_beside(attribute: str, template: Template, values: dict[str, object]) -> list[str]:
+def _attributes_beside(attribute: str, template: Template, values: Mapping[str, object]) -> list[str]:
     """The public attributes of the context's object from which the template first reads this one."""
     for read in template.outline.reads:
         if read.path[1:2] == (attribute,):
@@ -445,10 +442,10 @@ def _unrendered_arguments(
     candidates += _texts_outside_fields(task, fields)
     candidates += _texts_of_params(dag, task, reads, body)
     candidates += _texts_of_macros(dag, reads)
-    for field, text in candidates:
-        quote = _airflow_template_in(text)
+    for candidate in candidates:
+        quote = _airflow_template_in(candidate.text)
         if quote and not _renders_for_itself(operators.class_of(task)):
-            yield field, _never_rendered(quote)
+            yield candidate.field, _never_rendered(quote)
 
 
 def _texts_outside_fields(task: Operator, fields: Fields) -> Iterator[FieldText]:
@@ -532,7 +529,7 @@ def _renders_for_itself(cls: type) -> bool:
 def _unrendered_in_code(task: Operator, body: Body) -> Iterator[tuple[str, _TemplateFault]]:
     """Finds templates in the strings of a task's function or callbacks."""
     # Airflow renders the command that `@task.bash` returns, and what any task returns for `expand_kwargs`.
-    if operators.is_a(task, names.spelling("BashTask")):
+    if rendering.returned_field(task):
         return
     if any(operators.expansions(child) is None for child in task.downstream_list):
         return

@@ -10,8 +10,8 @@ from datetime import datetime, timezone
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from pytest_windtunnel.compat import names
-from pytest_windtunnel.compat.dag_protocols import Dag, Operator
+from pytest_windtunnel.compat import names, operators, timetables
+from pytest_windtunnel.compat.dag_protocols import Dag, Operator, Params
 from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.compat.version import AIRFLOW
 
@@ -33,6 +33,8 @@ DATE_KEYS = frozenset(
     }
 )
 _ONLY_FOR_CALLBACKS = frozenset({"exception", "reason", "try_number"})
+_AFTER_AN_ERROR = ("on_failure_callback", "on_retry_callback")
+_BEFORE_THE_WORK = ("on_execute_callback", "pre_execute")
 _ONLY_IN_LOOPS = frozenset({"loop"})
 # Airflow 3 still declares these, and sets them nowhere.
 _NEVER_SET = frozenset({"test_mode", "expanded_ti_count", "start_date"})
@@ -80,6 +82,48 @@ def keys(*, dated: bool = True, callback: bool = False, in_loop: bool = False) -
     if not in_loop:
         present -= _ONLY_IN_LOOPS
     return present
+
+
+def template_keys(task: Operator) -> frozenset[str]:
+    """The keys that a task's templates can read."""
+    # `PythonOperator` adds this one only after its templates are rendered.
+    present = keys(in_loop=operators.loop_of(task) is not None) - {"templates_dict"}
+    if not any(timetables.assets([*task.inlets, *task.outlets])):
+        present -= {"asset_state_store"}
+    return present
+
+
+def notifier_keys(task: Operator | None, argument: str) -> frozenset[str]:
+    """The keys that a notifier can read when it is this callback of the task, or without a task of a Dag."""
+    if task is None:
+        return (keys() - {"templates_dict"}) | {"reason"}
+    present = template_keys(task)
+    if argument in _AFTER_AN_ERROR:
+        present |= {"exception"}
+    if argument not in _BEFORE_THE_WORK and operators.is_a(task, "PythonOperator", "PythonSensor"):
+        present |= {"templates_dict"}
+    return present
+
+
+def defaults_of(params: Params | None) -> dict[str, object]:
+    """The default of each param, which is not validated."""
+    if params is None:
+        return {}
+    # A mapped task may have a plain dict.
+    if isinstance(params, dict):
+        params = names.ParamsDict(params)
+    return {name: params.get_param(name).value for name in params}
+
+
+def refusal_of_text_keys(inlet_events: Any) -> TypeError | None:
+    """The error with which the context's `inlet_events` refuses a URI as its key, if it does."""
+    try:
+        inlet_events["sample://inlet"]
+    except TypeError as error:
+        return error
+    except Exception:
+        return None
+    return None
 
 
 def is_key_on_any_version(name: str) -> bool:

@@ -121,6 +121,13 @@ PLACES: dict[str, dict[str, str | None]] = {
     "KubernetesTask": {
         "2.10": "airflow.providers.cncf.kubernetes.decorators.kubernetes:_KubernetesDecoratedOperator"
     },
+    "KubernetesCommandTask": {
+        "2.10": "airflow.providers.cncf.kubernetes.decorators.kubernetes_cmd:_KubernetesCmdDecoratedOperator"
+    },
+    "SqlTask": {"2.10": "airflow.providers.common.sql.decorators.sql:_SQLDecoratedOperator"},
+    "pods_own_namespace": {
+        "2.10": "airflow.providers.cncf.kubernetes.operators.pod:KubernetesPodOperator._incluster_namespace"
+    },
     "sql_operators_hook": {"2.10": "airflow.providers.common.sql.operators.sql:BaseSQLOperator._hook"},
     "sql_sensors_hook": {"2.10": "airflow.providers.common.sql.sensors.sql:SqlSensor._get_hook"},
     "enclosing_loop": {"3.4": "airflow.sdk.definitions._internal.loop:get_enclosing_loop"},
@@ -404,6 +411,10 @@ ATTRIBUTES: dict[str, dict[str, str | None]] = {
     "timetable_interval": {"2.10": "airflow.timetables.trigger:CronTriggerTimetable._interval"},
     "timetable_delta": {"2.10": "airflow.timetables.interval:DeltaDataIntervalTimetable._delta"},
     "timetable_timetables": {"3.0": "airflow.timetables.trigger:MultipleCronTriggerTimetable._timetables"},
+    "key_of_mapped_argument": {
+        "2.10": "airflow.models.expandinput:MappedArgument._key",
+        "3.0": "airflow.sdk.definitions._internal.expandinput:MappedArgument._key",
+    },
     "context_values": {"2.10": "airflow.utils.context:Context._context", "3.0": None},
     "context_from_server": {
         "3.0": "airflow.sdk.execution_time.task_runner:RuntimeTaskInstance._ti_context_from_server"

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+from types import SimpleNamespace
 from typing import Any
 
 from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat.dag_protocols import Operator
 
 
 @functools.cache
@@ -24,6 +26,69 @@ def is_usual(cls: type) -> bool:
     return True
 
 
+def own_way(cls: type) -> str:
+    """Why the templates of a class that is not usual are left alone."""
+    return f"{cls.__name__} renders its templates in its own way"
+
+
+def is_native(task: Operator) -> bool:
+    """Whether a text that spells a number, a list or a dict becomes one when it is rendered."""
+    of_task = getattr(task, "render_template_as_native_obj", None)
+    if of_task is not None:
+        return bool(of_task)
+    return bool(getattr(task.dag, "render_template_as_native_obj", False))
+
+
+def renderers(cls: type) -> dict[str, str]:
+    """The language in which the UI shows each field, by its path."""
+    declared = inspect.getattr_static(cls, "template_fields_renderers", None)
+    if isinstance(declared, dict):
+        return declared
+    return {}
+
+
+def is_literal(value: object) -> bool:
+    """Whether `literal` made it, so that its `value` is sent as it is."""
+    return "LiteralValue" in operators.lineage(type(value))
+
+
+def is_storage_path(value: object) -> bool:
+    return "ObjectStoragePath" in operators.lineage(type(value))
+
+
+class _ConfOfNames:
+    """A run's conf that answers with the name that it is asked for."""
+
+    def __getitem__(self, name: str) -> str:
+        return f"params.{name}"
+
+
+def source_of(value: Any) -> str:
+    """Words for where a value comes from that Airflow resolves in the run, such as a task's output."""
+    kinds = operators.lineage(type(value))
+    if operators.is_xcom(value):
+        outputs = [f"{task.task_id}.output[{key!r}]" for task, key in value.iter_references()]
+        return ", ".join(outputs).replace("['return_value']", "")
+    if "DagParam" in kinds:
+        return value.resolve({"dag_run": SimpleNamespace(conf=_ConfOfNames())})
+    if "MappedArgument" in kinds:
+        return f"the group's argument {names.read(value, 'key_of_mapped_argument')}"
+    return f"a {type(value).__name__}"
+
+
+def returned_field(task: Operator) -> str | None:
+    """The field that a task such as `@task.bash` fills with what its function returns, and renders then."""
+    if operators.is_a(task, names.spelling("BashTask")):
+        return "bash_command"
+    if operators.is_a(task, names.spelling("SqlTask")):
+        return "sql"
+    if not operators.is_a(task, names.spelling("KubernetesCommandTask")):
+        return None
+    if any(operators.values_of(task, "args_only")):
+        return "arguments"
+    return "cmds"
+
+
 def _hands_on(method: Any, *, is_providers: bool) -> bool:
     """Whether the method gives its arguments, untouched, to that of `super()`."""
     function = _definition_of(method)
@@ -37,12 +102,23 @@ def _hands_on(method: Any, *, is_providers: bool) -> bool:
         arguments = _arguments_to_super(statement, function.name)
         if arguments is not None:
             return arguments <= parameters
+        if _only_logs(statement):
+            continue
         # A provider converts its fields first. The user's code may hide them.
         used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
         touched = used & parameters
         if not is_providers or touched - {"self", "parent"}:
             return False
     return False
+
+
+def _only_logs(statement: ast.stmt) -> bool:
+    """Whether the statement writes to the operator's log, or prints, and calls nothing else."""
+    calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    if not isinstance(statement, ast.Expr) or calls != [statement.value]:
+        return False
+    callee = ast.unparse(calls[0].func)
+    return callee == "print" or callee.startswith(("self.log.", "logging."))
 
 
 def _definition_of(method: Any) -> ast.FunctionDef | None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -160,6 +160,10 @@ class CorpusProvider:
             serialize=self._job.serialize or serialize,
             keep_serialized=self._job.keep_serialized or keep_serialized,
         )
+
+    def render_for(self, moment: datetime) -> None:
+        """Has templates rendered for each Dag's first run after the moment, which needs a time zone."""
+        self._job = replace(self._job, moment=moment)
 
     def want_everything(self) -> None:
         """Asks for every field of every Dag, since a test may read any."""

@@ -7,6 +7,7 @@ import hashlib
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from pytest_windtunnel.parsing.lookups.placeholders import PlaceholderPolicy
@@ -44,6 +45,8 @@ class Job:
     # Serialize only the Dags whose `sample_rank` is at most this.
     cutoff: str | None = None
     placeholders: PlaceholderPolicy = field(default_factory=PlaceholderPolicy)
+    # Templates are rendered for each Dag's first run after this moment. Without one, the clock decides.
+    moment: datetime | None = None
     # For a check that has a file parsed for a purpose of its own.
     argument: Any = None
 

@@ -91,6 +91,8 @@ class ParsedFile:
         self.modules: dict[str, str] = {}
         # The path of each template file that Airflow read into a field, by its text.
         self.template_files: dict[str, str] = {}
+        # The names of the environment variables that the import read.
+        self.environment_reads: set[str] = set()
         # Each use of the network, with the line that made it, in order.
         self.attempts: dict[tuple[Location, Attempt], None] = {}
         # Each place that read the "clock" or drew on "chance", and the seconds by which to move the clock there.
@@ -129,12 +131,16 @@ class ParsedFile:
         """Run the job's checks, and return all that pytest is to know of the file."""
         findings: list[Finding] = []
         facts = {}
+        rendered = ()
         for check in self.job.checks:
             self._check = check.name
             with self.guarded():
                 describe = check.hook("describe_file")
                 if describe:
                     facts[check.name] = describe(self)
+                render_file = check.hook("render_file")
+                if render_file:
+                    rendered = render_file(self)
                 check_file = check.hook("check_file")
                 if check_file:
                     # One by one, so that a crash keeps the findings that came before it.
@@ -152,6 +158,7 @@ class ParsedFile:
             unsure=tuple(sorted(self._unsure)),
             gaps=tuple(dict.fromkeys(self.gaps)),
             sources=self.sources,
+            rendered=rendered,
         )
         return placeholders.excuse_record(record, gave_placeholders=self.job.placeholders.tries > 0)
 
@@ -309,7 +316,7 @@ class ParsedFile:
                 watch = check.hook("watch")
                 if watch:
                     stack.enter_context(watch(self))
-            stack.enter_context(watch_environment(self.user_code, self.lookups.note_environment_read))
+            stack.enter_context(watch_environment(self.user_code, self._saw_environment_read))
             stack.enter_context(self.lookups.answering())
             # DAG.__init__ reads its caller's frame, so it cannot be wrapped. It always makes a root group.
             stack.enter_context(wrapped(names.TaskGroup, "create_root", self._saw_dag))
@@ -357,6 +364,10 @@ class ParsedFile:
         text, path, is_fresh = real(*args)
         self.template_files[text] = path
         return text, path, is_fresh
+
+    def _saw_environment_read(self, name: str) -> None:
+        self.environment_reads.add(name)
+        self.lookups.note_environment_read(name)
 
     def _saw_clock(self, kind: str) -> float:
         place = self.locator.here()

@@ -240,6 +240,32 @@ class Miss:
 
 
 @dataclass(frozen=True)
+class RenderedField:
+    """One thing that a task sends, as text, with secrets masked. What only a run knows stands as `«var.value.key»`."""
+
+    # Such as `sql`, `sql[1]` in a list or a mapped task, `configuration.query.query`, or `pod`.
+    name: str
+    # "sql", "command", "pod" or "other". A pod, and any value that is no string, is written as YAML.
+    kind: str
+    # A condition on what only a run knows is taken to hold. A template that was not rendered stands as written.
+    text: str
+    # The text if no such condition holds. None if that makes no difference.
+    other_text: str | None = None
+    template_file: str | None = None
+    # Why it was not rendered, or not all of it.
+    not_rendered: str = ""
+
+
+@dataclass(frozen=True)
+class RenderedTask:
+    """What one task sends in one run. Fields that are empty are left out."""
+
+    dag_id: str
+    task_id: str
+    fields: tuple[RenderedField, ...]
+
+
+@dataclass(frozen=True)
 class FileRecord:
     """All that is known of one Dag file after its parse."""
 
@@ -269,6 +295,8 @@ class FileRecord:
     excused: Failure | None = None
     # It was never imported: it is listed in airflow_smoke_skip_files, or is in another language.
     is_left_out: bool = False
+    # Only if the job has the check `catalog.RENDERED_FIELDS`. In the order of the ids.
+    rendered: tuple[RenderedTask, ...] = ()
 
     @property
     def may_hide_dags(self) -> bool:

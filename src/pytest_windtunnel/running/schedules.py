@@ -47,10 +47,11 @@ class NextRuns:
         dag = dags.checked(dag, "next_runs")
         with dags.timetable_registered(dag):
             scheduler_dag = processor.deserialize(processor.serialize(dag))
-        return _runs_after(scheduler_dag, aware(after or now()), count)
+        return runs_after(scheduler_dag, aware(after or now()), count)
 
 
-def _runs_after(scheduler_dag: AirflowObject, moment: datetime, count: int) -> list[ScheduledRun]:
+def runs_after(scheduler_dag: AirflowObject, moment: datetime, count: int) -> list[ScheduledRun]:
+    """The first runs of the Dag's schedule that are due later than the moment."""
     __tracebackhide__ = True
     timetable = scheduler_dag.timetable
     if operators.lineage(type(timetable)) & _WITH_ASSETS:

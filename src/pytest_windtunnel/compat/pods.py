@@ -1,0 +1,114 @@
+"""The pod that a task asks Kubernetes for, built by the provider's own code with no cluster."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat.dag_protocols import Operator
+from pytest_windtunnel.compat.patching import replaced
+
+_OPERATOR = "KubernetesPodOperator"
+_BUILD = "build_pod_request_obj"
+# The templated fields that end up in the pod. The others say how to reach the cluster.
+FIELDS = frozenset(
+    {
+        "annotations",
+        "arguments",
+        "base_container_name",
+        "cmds",
+        "configmaps",
+        "container_resources",
+        "env_from",
+        "env_vars",
+        "hostname",
+        "image",
+        "labels",
+        "name",
+        "namespace",
+        "node_selector",
+        "pod_template_dict",
+        "volume_mounts",
+        "volumes",
+    }
+)
+TEMPLATE_FILE = "pod_template_file"
+LISTS_OF_WORDS = ("cmds", "arguments")
+
+
+class _NoCluster:
+    """Takes the place of the operator's hook. Its Connection sets nothing."""
+
+    is_in_cluster = False
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None
+
+
+def starts_pod(task: Operator) -> bool:
+    return operators.is_a(task, _OPERATOR)
+
+
+def renders_keys(cls: type, argument: str) -> bool:
+    """Whether the operator turns this dict into objects, and so renders its keys too."""
+    return argument == "env_vars" and _OPERATOR in operators.lineage(cls)
+
+
+def builds_as_usual(task: Operator) -> bool:
+    """Whether the provider's own method builds the task's pod from the task's arguments."""
+    builder = operators.definer(operators.class_of(task), _BUILD)
+    if builder is None or builder.__name__ != _OPERATOR:
+        return False
+    # It takes its pod from a file of the application's.
+    return not operators.is_a(task, "SparkKubernetesOperator")
+
+
+def build(task: Operator, rendered: Mapping[str, object]) -> Any:
+    """The pod of a task whose templated fields have these values. It raises what the provider raises."""
+    builder: Any = operators.definer(type(task), _BUILD)
+    # An instance of the provider's own class, so that no method of a subclass runs.
+    operator = object.__new__(builder)
+    attributes = vars(operator)
+    for name, value in {**vars(task.prepare_for_execution()), **rendered}.items():
+        attributes[name] = _copy_for_building(value)
+    attributes["hook"] = _NoCluster()
+    attributes[names.spelling("pods_own_namespace")] = None
+    attributes[names.spelling("own_logger")] = _silent_log()
+    attributes["random_name_suffix"] = False
+    with replaced(sys.modules[builder.__module__], "pod_mutation_hook", lambda pod: None):
+        return operator.build_pod_request_obj()
+
+
+def _copy_for_building(value: object) -> object:
+    """The provider adds to the lists and dicts that it is given, and to a pod."""
+    if type(value) is list or type(value) is dict:
+        return copy.copy(value)
+    if type(value).__name__ == "V1Pod":
+        return copy.deepcopy(value)
+    return value
+
+
+@functools.cache
+def _silent_log() -> logging.Logger:
+    return logging.Logger("pod", level=logging.CRITICAL)
+
+
+def is_model(value: object) -> bool:
+    """Whether it is one of the Kubernetes client's objects, such as a `V1Pod`."""
+    return type(value).__module__.startswith("kubernetes.client.models.")
+
+
+def manifest(model: object) -> Any:
+    """One of the Kubernetes client's objects, as the dicts and lists that it sends."""
+    return _serializer().sanitize_for_serialization(model)
+
+
+@functools.cache
+def _serializer() -> Any:
+    # The provider has imported it. A real client would set up a pool of connections.
+    return object.__new__(sys.modules["kubernetes.client"].ApiClient)
