@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from pytest_windtunnel.checks.shared import wording
 from pytest_windtunnel.checks.shared.stable_form import untagged
-from pytest_windtunnel.compat import processor, storage
+from pytest_windtunnel.compat import operators, processor, storage, timetables
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile, RoundTrip
 from pytest_windtunnel.parsing.records import Basis, Failure, Finding
 
 # Postgres refuses JSON only if it holds one of these.
 _SUSPECT_JSON = ("NaN", "Infinity", "\\u0000")
+_WHAT_PRODUCTION_SHOWS = "Production shows no import error for this, and the Dag is missing or never runs."
 # Tells why one step on the way to the scheduler refuses a value, or gives None.
 _Refuses = Callable[[object], str | None]
 
@@ -48,9 +49,16 @@ def _check_dag(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
     # Decoding the text again takes time.
     if any(word in trip.text for word in _SUSPECT_JSON):
         yield from _refused_values(file, dag, json.loads(trip.text), "stored", storage.document_refusal)
-    for row in storage.dag_rows(dag, trip.scheduler_dag):
-        yield from _refused_columns(file, dag, None, row)
-    yield from _refused_assets(file, dag)
+    try:
+        for row in storage.dag_rows(dag, trip.scheduler_dag):
+            yield from _refused_columns(file, dag, None, row)
+        yield from _refused_assets(file, dag)
+    except storage.UnreadableArgument as error:
+        yield _unreadable_argument(file, dag, error)
+    yield from _tags_that_differ_by_case(file, dag)
+    yield from _refused_permissions(file, dag)
+    yield from _refused_params(file, dag, trip.scheduler_dag)
+    yield from _refused_run_id(file, dag, trip.scheduler_dag)
     yield from _refused_tasks(file, dag, trip.scheduler_dag)
 
 
@@ -59,12 +67,34 @@ def _check_dag(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
 
 def _explain_failure(file: ParsedFile, dag: Dag, trip: RoundTrip, failure: Failure) -> list[Finding]:
     if trip.text:
-        return [_step_failed(dag, failure, "deserialized")]
+        finding = _step_failed(dag, failure, "deserialized")
+        argument = _argument_not_read_back(dag, trip.text)
+        if argument:
+            finding = replace(finding, fix=f"The cause is in `{argument}`. {finding.fix}")
+        return [finding]
     return _unsent_values(file, dag) or [_step_failed(dag, failure, "serialized")]
+
+
+def _argument_not_read_back(dag: Dag, text: str) -> str | None:
+    """The argument of the Dag's tasks without which it can be deserialized, since Airflow's error names none."""
+    arguments: set[str] = set()
+    for task in dag.tasks:
+        arguments.update(operators.given(task))
+    for argument in sorted(arguments):
+        data = json.loads(text)
+        for fields in map(untagged, data["dag"]["tasks"]):
+            for holder in (fields, fields.get("partial_kwargs", {})):
+                holder.pop(argument, None)
+        with suppress(Exception):
+            processor.deserialize(json.dumps(data))
+            return argument
+    return None
 
 
 def _step_failed(dag: Dag, failure: Failure, step: str) -> Finding:
     error, _, detail = failure.message.partition("\n")
+    # Airflow 2's schema has some of the Dag's arguments under private names.
+    error = error.replace(": dag._", ": dag.")
     fix = "Give the argument a plain value of the type that Airflow documents for it."
     if "not registered" in failure.message or "Unknown priority strategy" in failure.message:
         fix = (
@@ -148,7 +178,47 @@ def _members(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, 
                 yield (*path, str(key)), member
 
 
-# Storing rows and queueing tasks.
+# Storing rows.
+
+
+def _unreadable_argument(file: ParsedFile, dag: Dag, error: storage.UnreadableArgument) -> Finding:
+    failure = file.locator.failure(error.__cause__ or error, file.origin(dag))
+    if error.argument == "owner":
+        for task in dag.tasks:
+            owner: object = task.owner
+            if not isinstance(owner, str):
+                problem = f"cannot be stored: it is of type {type(owner).__name__}, not text"
+                finding = _finding(file, dag, task, "owner", problem)
+                fix = f'Give one text, such as "finance, data". {_WHAT_PRODUCTION_SHOWS}'
+                return replace(finding, fix=fix, rests_on=Basis(about=owner))
+    finding = _finding(file, dag, None, error.argument, f"cannot be stored: {failure.message}")
+    return replace(finding, location=failure.location, frames=failure.frames)
+
+
+def _tags_that_differ_by_case(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
+    first_spellings: dict[str, str] = {}
+    for tag in sorted(map(str, dag.tags or ())):
+        first = first_spellings.setdefault(tag.lower(), tag)
+        if first != tag:
+            yield Finding(
+                file.origin(dag),
+                f"Dag {dag.dag_id!r} has both the tags {first!r} and {tag!r}, which MySQL cannot store",
+                "Keep one. Postgres stores both, but MySQL's key ignores case.",
+                warning=True,
+                subject=(dag.dag_id, "tags", tag),
+            )
+
+
+def _refused_permissions(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
+    for kind, name, known in storage.refused_permissions(dag):
+        yield Finding(
+            file.origin(dag),
+            f"access_control of Dag {dag.dag_id!r} has {name!r}, which is no {kind} that a Dag can be given",
+            f"Choose from {', '.join(map(repr, known))}. With FAB's auth manager this is an import error.",
+            cause=f"access_control {name}",
+            subject=(dag.dag_id, "access_control", name),
+            rests_on=Basis(about=name),
+        )
 
 
 def _refused_columns(
@@ -157,9 +227,10 @@ def _refused_columns(
     for column, problem in storage.refusals(row):
         # Left out here, since a finding about a column keeps the task's workload from being judged.
         if not file.is_placeholder(row.values[column]):
-            yield _finding(
-                file, dag, task, column, f"cannot be stored in the table {row.model.__tablename__}: {problem}"
-            )
+            problem = f"cannot be stored in the table {row.model.__tablename__}: {problem}"
+            finding = _finding(file, dag, task, row.argument_for(column), problem)
+            # Baselines know it by its column.
+            yield replace(finding, subject=wording.names_of(dag, task, column))
 
 
 def _refused_assets(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
@@ -168,21 +239,64 @@ def _refused_assets(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
             row = storage.asset_row(asset)
         except ValueError as error:
             yield _finding(file, dag, task, f"the asset {asset.uri!r}", f"cannot be stored: {error}")
-        else:
-            yield from _refused_columns(file, dag, task, row)
+            continue
+        findings = list(_refused_columns(file, dag, task, row))
+        yield from findings
+        too_long = storage.index_refusal(row)
+        if too_long and not findings:
+            yield _finding(file, dag, task, "an asset", f"cannot be stored: {too_long}")
+
+
+# Creating a run and queueing its tasks.
+
+
+def _refused_params(file: ParsedFile, dag: Dag, scheduler_dag: Dag) -> Iterator[Finding]:
+    for name, error in storage.refused_params(dag, scheduler_dag):
+        yield Finding(
+            file.origin(dag),
+            f"the param {name!r} of Dag {dag.dag_id!r} is not valid once it is stored, "
+            f"so no run can be created: {error}",
+            "Use only what JSON can hold. Airflow stores infinity, NaN and a Decimal as text.",
+            subject=(dag.dag_id, "params", name),
+            rests_on=Basis(about=dag.params.get_param(name).value),
+        )
+
+
+def _refused_run_id(file: ParsedFile, dag: Dag, scheduler_dag: Dag) -> Iterator[Finding]:
+    if not timetables.names_its_own_runs(dag):
+        return
+    run = file.next_run(dag)
+    if not run:
+        return
+    try:
+        storage.check_run_id(scheduler_dag, run)
+    except Exception as error:
+        failure = file.locator.failure(error, file.origin(dag))
+        yield Finding(
+            failure.location,
+            f"the schedule of Dag {dag.dag_id!r} gives no run id that Airflow takes, so no run can be created",
+            "Correct the timetable's generate_run_id, or widen [scheduler] allowed_run_id_pattern.",
+            frames=failure.frames,
+            detail=failure.message,
+            subject=(dag.dag_id, "generate_run_id"),
+        )
 
 
 def _refused_tasks(file: ParsedFile, dag: Dag, scheduler_dag: Dag) -> Iterator[Finding]:
     # Most tasks differ only in their names, so a value that one task got through with is not tried again.
     accepted: set[tuple[str, str]] = set()
     for task in dag.tasks:
-        model, values = storage.task_row(scheduler_dag.task_dict[task.task_id])
+        stored = scheduler_dag.task_dict[task.task_id]
+        model, values = storage.task_row(stored)
         untried = {name: value for name, value in values.items() if (name, repr(value)) not in accepted}
         findings = list(_refused_columns(file, dag, task, storage.TableRow(model, untried)))
         if not findings:
             for name, problem in storage.workload_refusals(untried):
                 problem = f"cannot be put in the workload that queues it: {problem}"
                 findings.append(_finding(file, dag, task, name, problem))
+        if not isinstance(stored.priority_weight, int | float):
+            problem = "is not a number, so no run can be created"
+            findings.append(_finding(file, dag, task, "priority_weight", problem))
         if not findings:
             accepted.update((name, repr(value)) for name, value in untried.items())
         yield from findings
@@ -192,7 +306,7 @@ def _finding(file: ParsedFile, dag: Dag, task: Operator | None, field: str, prob
     return Finding(
         file.origin(task or dag),
         f"{field} of {wording.subject_of(dag, task)} {problem}",
-        "Change the value. Production shows no import error for this, and the Dag is missing or never runs.",
+        f"Change the value. {_WHAT_PRODUCTION_SHOWS}",
         cause=f"{dag.dag_id} {field} {problem}",
         subject=wording.names_of(dag, task, field),
     )

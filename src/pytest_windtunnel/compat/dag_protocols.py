@@ -28,6 +28,8 @@ class Dag(Protocol):
     # The owners of all its tasks, joined by commas.
     owner: str
     owner_links: Mapping[str, str]
+    # For each role, its actions by resource.
+    access_control: Mapping[str, Any] | None
 
     timetable: Timetable
     timezone: tzinfo
@@ -99,6 +101,8 @@ class Operator(Protocol):
     is_teardown: bool
     pool: str
     pool_slots: int
+    # Airflow checks its type only for a task that is not mapped, and lets None through.
+    priority_weight: object
     queue: str
     max_active_tis_per_dag: int | None
     executor_config: Mapping[str, Any] | None

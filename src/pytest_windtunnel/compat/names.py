@@ -307,6 +307,10 @@ PLACES: dict[str, dict[str, str | None]] = {
         "3.0": "airflow.models.asset:AssetAliasModel",
     },
     "DagOwnerAttributes": {"2.10": "airflow.models.dag:DagOwnerAttributes"},
+    "dag_permissions": {
+        "2.10": "airflow.security.permissions:RESOURCE_DETAILS_MAP",
+        "3.0": "airflow.providers.fab.www.security.permissions:RESOURCE_DETAILS_MAP",
+    },
     "DagTag": {"2.10": "airflow.models.dag:DagTag"},
     "AssetActive": {"3.0": "airflow.models.asset:AssetActive"},
     "AssetDagRunQueue": {

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import json
 import math
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from pytest_windtunnel.compat import names, timetables
-from pytest_windtunnel.compat.dag_protocols import Dag, Operator
+from pytest_windtunnel.compat.dag_protocols import Dag, DagRunInfo, Operator
 from pytest_windtunnel.compat.version import AIRFLOW
 
 # The columns of a task instance that are named after the task's attribute.
@@ -25,6 +28,19 @@ _SAME_AS_THE_TASK = (
 )
 # Each type of whole number holds values from minus this to just below it.
 _INTEGER_LIMITS = {"SMALLINT": 2**15, "INTEGER": 2**31, "BIGINT": 2**63}
+# The most bytes of one entry of a Postgres index, and those of its header.
+_INDEX_ENTRY_LIMIT = 2704
+_INDEX_ENTRY_HEADER = 8
+# The argument that fills each of these columns, by the names of the table and the column.
+_ARGUMENTS = {
+    ("dag", "owners"): "owner",
+    ("dag", "timetable_summary"): "schedule",
+    ("dag", "timetable_description"): "schedule",
+    ("dag_tag", "name"): "tags",
+    ("dag_owner_attributes", "owner"): "owner_links",
+    ("dag_owner_attributes", "link"): "owner_links",
+    ("task_instance", "max_tries"): "retries",
+}
 
 
 class TableRow(NamedTuple):
@@ -34,12 +50,33 @@ class TableRow(NamedTuple):
     model: Any
     values: Mapping[str, Any]
 
+    def argument_for(self, column: str) -> str:
+        """The name under which the user gave the column's value."""
+        return _ARGUMENTS.get((self.model.__tablename__, column), column)
+
+
+class UnreadableArgument(Exception):
+    """Airflow raises as it makes a column's value from an argument. The cause is its error."""
+
+    def __init__(self, argument: str) -> None:
+        super().__init__(argument)
+        self.argument = argument
+
 
 class RefusedValue(NamedTuple):
     """A value that would not be taken, by the name of its column."""
 
     column: str
     reason: str
+
+
+class RefusedPermission(NamedTuple):
+    """A name in `access_control` that does not exist."""
+
+    # What it was given as, such as "action".
+    kind: str
+    name: str
+    known: list[str]
 
 
 class NamedAsset(NamedTuple):
@@ -67,7 +104,7 @@ def _encodable(value: Any) -> object:
 
 
 def dag_rows(dag: Dag, scheduler_dag: Any) -> Iterator[TableRow]:
-    """The Dag's own row, and one for each of its tags and owners' links."""
+    """The Dag's own row, and one for each of its tags and owners' links. It may raise `UnreadableArgument`."""
     yield TableRow(names.DagModel, _dag_values(dag, scheduler_dag))
     for tag in dag.tags or ():
         yield TableRow(names.DagTag, {"name": tag})
@@ -88,10 +125,73 @@ def _dag_values(dag: Dag, scheduler_dag: Any) -> dict[str, Any]:
     values["dag_id"] = dag.dag_id
     values["dag_display_name"] = dag.dag_display_name
     values["description"] = dag.description
-    values["owners"] = dag.owner
-    values["timetable_summary"] = scheduler_dag.timetable.summary
-    values["timetable_description"] = scheduler_dag.timetable.description
+    values["owners"] = _read(dag, "owner", argument="owner")
+    values["timetable_summary"] = _read(scheduler_dag.timetable, "summary", argument="schedule")
+    values["timetable_description"] = _read(scheduler_dag.timetable, "description", argument="schedule")
     return values
+
+
+def _read(owner: object, attribute: str, *, argument: str) -> object:
+    try:
+        return getattr(owner, attribute)
+    except Exception as error:
+        raise UnreadableArgument(argument) from error
+
+
+def refused_permissions(dag: Dag) -> Iterator[RefusedPermission]:
+    """The resources and actions in `access_control` that FAB does not have. Only the database knows the roles."""
+    if not dag.access_control:
+        return
+    if AIRFLOW >= (3, 0) and not importlib.util.find_spec("airflow.providers.fab"):
+        return
+    resources = names.dag_permissions
+    for by_resource in dag.access_control.values():
+        if not isinstance(by_resource, dict):
+            by_resource = {"DAGs": by_resource}
+        for resource, actions in by_resource.items():
+            if resource not in resources:
+                yield RefusedPermission("resource", str(resource), sorted(resources))
+                continue
+            known = sorted(resources[resource]["actions"])
+            if isinstance(actions, str):
+                yield RefusedPermission("set of actions", actions, known)
+                continue
+            for action in sorted(set(actions or ()).difference(known), key=str):
+                yield RefusedPermission("action", str(action), known)
+
+
+def refused_params(dag: Dag, scheduler_dag: Dag) -> Iterator[RefusedValue]:
+    """The params that are valid as written, and that no run can be created with once they are stored."""
+    for name in dag.params:
+        written = dag.params.get_param(name)
+        if not written.schema or not written.has_value or name not in scheduler_dag.params:
+            continue
+        stored = scheduler_dag.params.get_param(name)
+        # Validating takes a millisecond, and most come back as they were.
+        if stored.schema == written.schema and stored.value == written.value:
+            continue
+        error = _validation_error(scheduler_dag.params, name)
+        if error and not _validation_error(dag.params, name):
+            yield RefusedValue(name, error)
+
+
+def _validation_error(params: Any, name: str) -> str | None:
+    try:
+        type(params)({name: params.get_param(name)}).validate()
+    except Exception as error:
+        return str(error).partition("\n")[0].removeprefix(f"Invalid input for param {name}: ")
+    return None
+
+
+def check_run_id(scheduler_dag: Any, run: DagRunInfo) -> None:
+    """Raises if the id that the timetable gives a scheduled run cannot be made, or is one that Airflow refuses."""
+    date: dict[str, datetime] = {"run_after": run.run_after}
+    if AIRFLOW < (3, 0):
+        date = {"logical_date": run.logical_date}
+    run_id = scheduler_dag.timetable.generate_run_id(
+        run_type=names.DagRunType.SCHEDULED, data_interval=run.data_interval, **date
+    )
+    names.DagRun.validate_run_id(None, "run_id", run_id)
 
 
 def task_row(scheduler_task: Operator) -> TableRow:
@@ -116,12 +216,17 @@ def asset_row(asset: Any) -> TableRow:
 
 
 def stored_assets(dag: Dag) -> Iterator[NamedAsset]:
-    """Each asset and alias of the Dag that gets a row."""
+    """Each asset and alias of the Dag that gets a row. It may raise `UnreadableArgument`."""
     for asset in _with_rows(timetables.asset_conditions(dag)):
         yield NamedAsset(None, asset)
     for task in dag.tasks:
-        for asset in _with_rows([*task.inlets, *task.outlets]):
-            yield NamedAsset(task, asset)
+        for argument in ("inlets", "outlets"):
+            try:
+                things = list(getattr(task, argument) or ())
+            except TypeError as error:
+                raise UnreadableArgument(argument) from error
+            for asset in _with_rows(things):
+                yield NamedAsset(task, asset)
 
 
 def _with_rows(things: list[Any]) -> list[Any]:
@@ -137,6 +242,29 @@ def refusals(row: TableRow) -> Iterator[RefusedValue]:
         reason = columns[name].refusal(value)
         if reason:
             yield RefusedValue(name, reason)
+
+
+def index_refusal(row: TableRow) -> str | None:
+    """Why Postgres cannot index the row's texts together, although each fits its column."""
+    for index in row.model.__table__.indexes:
+        texts = [row.values.get(column.name) for column in index.columns]
+        encoded = [text.encode(errors="replace") for text in texts if isinstance(text, str)]
+        if _INDEX_ENTRY_HEADER + sum(map(_least_stored_size, encoded)) > _INDEX_ENTRY_LIMIT:
+            columns = " and ".join(column.name for column in index.columns)
+            return f"Postgres indexes at most {_INDEX_ENTRY_LIMIT:,} bytes of its {columns}"
+    return None
+
+
+def _least_stored_size(text: bytes) -> int:
+    """The fewest bytes in which Postgres can keep the text. It compresses one only if that saves a quarter."""
+    if len(text) < _INDEX_ENTRY_LIMIT // 8:
+        return len(text) + 1
+    # With fixed codes, zlib gains only from repeats, as Postgres does, and gains more from each.
+    compressor = zlib.compressobj(level=9, wbits=-15, strategy=zlib.Z_FIXED)
+    compressed = len(compressor.compress(text) + compressor.flush())
+    if compressed < 0.75 * len(text):
+        return compressed
+    return len(text) + 4
 
 
 def document_refusal(value: Any) -> str | None:
@@ -213,6 +341,8 @@ class _PostgresColumn:
             return self._json_refusal(value)
         if self._sql_type in _INTEGER_LIMITS:
             return self._integer_refusal(float(value))
+        if self._is_text and isinstance(value, dict):
+            return "it is a dict, not text"
         if self._is_text:
             return self._text_refusal(str(value))
         return None

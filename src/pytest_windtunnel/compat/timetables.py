@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.dag_protocols import Dag
-from pytest_windtunnel.compat.operators import lineage
+from pytest_windtunnel.compat.operators import definer, lineage
 from pytest_windtunnel.compat.version import AIRFLOW
 
 _BY_ASSETS = {"AssetTriggeredTimetable", "DatasetTriggeredTimetable"}
@@ -86,6 +86,12 @@ def schedule_text(dag: Dag) -> str | None:
         if isinstance(cron, str):
             return cron
     return type(dag.timetable).__name__
+
+
+def names_its_own_runs(dag: Dag) -> bool:
+    """Whether the ids of its runs come from a timetable that is not Airflow's."""
+    owner = definer(type(dag.timetable), "generate_run_id")
+    return owner is not None and not owner.__module__.startswith("airflow.")
 
 
 def waits_for_assets(dag: Dag) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 
 from pytest_windtunnel.compat import operators, processor, timetables
@@ -84,6 +84,7 @@ def _operator_path(task: Operator) -> str:
 
 def _addresses(task: Operator) -> tuple[str, ...]:
     email = task.email or ()
-    if isinstance(email, str):
-        return (email,)
+    # Nothing checks the type of a mapped task's argument.
+    if isinstance(email, str) or not isinstance(email, Iterable):
+        return (str(email),)
     return tuple(map(str, email))
