@@ -37,6 +37,7 @@ from pytest_windtunnel.settings import Settings
 INTEGRITY = "test_dag_bag_integrity"
 ROUNDTRIP = "test_dag_serialization_roundtrip"
 CROSS_DAG = "test_cross_dag_references"
+PLUGINS = "test_plugins_work"
 SNAPSHOT = "test_dag_serialization_snapshot"
 
 # A job that has this among its checks gets `FileRecord.rendered`.
@@ -122,6 +123,8 @@ CATALOG = (
     Check("test_tasks_fit_together"),
     Check(CROSS_DAG, in_folder=True),
     Check("test_callables_can_run", by_helper=True),
+    Check("test_hand_overs_work"),
+    Check(PLUGINS, in_folder=True, serializes=True),
     Check("test_keys_exist", in_folder=True),
     Check("test_dag_version_is_stable", habit=True),
     Check("test_no_lost_dags", in_folder=True),

@@ -34,6 +34,10 @@ PLACES: dict[str, dict[str, str | None]] = {
     "sdk_get_fernet": {"3.2": "airflow.sdk.crypto:get_fernet"},
     "sdk_configuration": {"3.2": "airflow.sdk.configuration"},
     "plugins_manager": {"2.10": "airflow.plugins_manager"},
+    "loaded_plugins": {"3.2": "airflow.plugins_manager:_get_plugins"},
+    "listener_specs": {"2.10": "airflow.listeners.spec"},
+    "shared_listener_specs": {"3.2": "airflow._shared.listeners.spec"},
+    "policies": {"2.10": "airflow.policies"},
     "ProvidersManager": {"2.10": "airflow.providers_manager:ProvidersManager"},
     "xcom_backends": {"2.10": "airflow.models.xcom", "3.0": "airflow.sdk.execution_time.xcom"},
     # What Dag files are made of.
@@ -104,6 +108,10 @@ PLACES: dict[str, dict[str, str | None]] = {
         "2.10": "airflow.models.xcom_arg:PlainXComArg",
         "3.0": "airflow.sdk.definitions.xcom_arg:PlainXComArg",
     },
+    "PythonOperator": {
+        "2.10": "airflow.operators.python:PythonOperator",
+        "3.0": "airflow.providers.standard.operators.python:PythonOperator",
+    },
     "PythonTask": {
         "2.10": "airflow.decorators.python:_PythonDecoratedOperator",
         "3.0": "airflow.providers.standard.decorators.python:_PythonDecoratedOperator",
@@ -116,6 +124,11 @@ PLACES: dict[str, dict[str, str | None]] = {
     "OtherPythonOperator": {
         "2.10": "airflow.operators.python:_BasePythonVirtualenvOperator",
         "3.0": "airflow.providers.standard.operators.python:_BasePythonVirtualenvOperator",
+    },
+    "virtualenv_context_keys": {
+        "2.10": "airflow.operators.python:PythonVirtualenvOperator._iter_serializable_context_keys",
+        "3.0": "airflow.providers.standard.operators.python:"
+        "PythonVirtualenvOperator._iter_serializable_context_keys",
     },
     "DockerTask": {"2.10": "airflow.providers.docker.decorators.docker:_DockerDecoratedOperator"},
     "KubernetesTask": {

@@ -232,3 +232,20 @@ def _each_callback(argument: str, value: Any, argument_count: int) -> Iterator[G
         return
     for callback in _possible_values(value):
         yield GivenCallback(argument, callback, argument_count)
+
+
+class DeadlineCallback(NamedTuple):
+    """The callback of one of a Dag's deadlines, as Airflow stores it."""
+
+    path: str
+    kwargs: Mapping[str, object]
+    runs_in_triggerer: bool
+
+
+def deadline_callbacks(dag: Dag) -> Iterator[DeadlineCallback]:
+    """The callback of each deadline. Deadlines came with Airflow 3.1."""
+    if AIRFLOW < (3, 1):
+        return
+    for alert in _possible_values(dag.deadline or []):  # type: ignore[attr-defined]
+        callback = alert.callback
+        yield DeadlineCallback(callback.path, callback.kwargs or {}, is_a(callback, "AsyncCallback"))

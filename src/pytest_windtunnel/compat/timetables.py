@@ -16,6 +16,8 @@ _BY_ASSETS_OR_TIME = {"AssetOrTimeSchedule", "DatasetOrTimeSchedule"}
 _NEVER_DATED = {"AssetTriggeredTimetable", "PartitionedAssetTimetable", "CronPartitionTimetable"}
 _BY_FIXED_STEP = {"DeltaDataIntervalTimetable", "DeltaTriggerTimetable"}
 _BY_CRON = {"CronTriggerTimetable", "CronDataIntervalTimetable", "MultipleCronTriggerTimetable"}
+# More than the days of a year, so that a daily schedule meets each holiday.
+_RUNS_COMPARED = 400
 # What a Dag that names no schedule gets.
 DEFAULT_SCHEDULE: timedelta | None = None
 if AIRFLOW < (3, 0):
@@ -205,6 +207,29 @@ def first_run(scheduler_dag: Any, **restrictions: object) -> Any:
     if hasattr(timetable, "next_dagrun_info_v2"):
         return timetable.next_dagrun_info_v2(last_dagrun_info=None, restriction=restriction)
     return timetable.next_dagrun_info(last_automated_data_interval=None, restriction=restriction)
+
+
+def give_different_runs(one: Any, other: Any, scheduler_dag: Any) -> bool:
+    """Whether two timetables differ in their first runs from the Dag's start. An error of only one counts too."""
+    restriction = names.read(scheduler_dag, "time_restriction")._replace(catchup=True)
+    runs = _first_runs(one, restriction)
+    # One that reads the clock differs even from itself.
+    return runs != _first_runs(other, restriction) and runs == _first_runs(one, restriction)
+
+
+def _first_runs(timetable: Any, restriction: object) -> list[object]:
+    runs: list[object] = []
+    interval = None
+    for _ in range(_RUNS_COMPARED):
+        try:
+            run = timetable.next_dagrun_info(last_automated_data_interval=interval, restriction=restriction)
+        except Exception as error:
+            return [*runs, type(error).__name__]
+        if run is None:
+            break
+        runs.append(run)
+        interval = run.data_interval
+    return runs
 
 
 def next_run(scheduler_dag: Dag) -> Any:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_windtunnel.analysis.dag_files import is_whole_folder
-from pytest_windtunnel.checks.catalog import BUILT_IN, CROSS_DAG, INTEGRITY, is_by_helper
+from pytest_windtunnel.checks.catalog import BUILT_IN, CROSS_DAG, INTEGRITY, PLUGINS, is_by_helper
 from pytest_windtunnel.parsing.lookups import placeholders
 from pytest_windtunnel.parsing.records import DagCorpus, FileRecord
 from pytest_windtunnel.reports.baseline import Entry, word
@@ -53,7 +53,7 @@ class _RunReach:
         """Whether the run saw all Dags of the project, as far as its files and the baseline's paths show."""
         if not self._is_a_folder or any(record.may_hide_dags for record in self._folder.files):
             return False
-        paths = {entry.file(self._settings) for entry in entries if entry.check != INTEGRITY}
+        paths = {entry.file(self._settings) for entry in entries if entry.check not in (INTEGRITY, PLUGINS)}
         return not any(self._is_elsewhere(path) for path in paths)
 
     def has_checked(self, path: str, check: str, *, sees_only_sample: bool) -> bool:
@@ -68,7 +68,8 @@ class _RunReach:
                 return False
             if sees_only_sample and not all(dag.sampled for dag in source.dags):
                 return False
-        if record:
+        # The plugins are the same whichever Dags a run looks at.
+        if record or check == PLUGINS:
             return True
         return self._is_a_folder and not self._is_elsewhere(path)
 
