@@ -159,7 +159,8 @@ def bench(session):
     chosen = [argument for argument in session.posargs if "=" not in argument]
     tools = {"ours": ("--reinstall-package=pytest-windtunnel", ROOT), "peer": (PEER,)}
     if not clones:
-        pythons = [new_environment(session, folder / side, *tools[side], NEWEST, "pandas") for side in tools]
+        libraries = (NEWEST, "pandas", "psycopg[binary]", "apache-airflow-providers-slack")
+        pythons = [new_environment(session, folder / side, *tools[side], *libraries) for side in tools]
         session.run("python", "benchmarks/compare.py", *pythons, *chosen)
     for name, clone in clones.items():
         pythons = [repository_environment(session, folder / side, name, clone, tools[side]) for side in tools]
@@ -176,7 +177,7 @@ def repository_environment(session, folder, name, clone, tool):
         if Path("poetry.lock").exists():
             poetry = ("uv", "tool", "run", "--with=poetry-plugin-export", "poetry")
             session.run(*poetry, "export", "--all-groups", "--without-hashes", "--output", pins)
-        installs = [install.format(poetry_export=pins).split() for install in repositories[name].installs]
+        installs = [install.format(poetry_export=pins, benchmarks=ROOT / "benchmarks").split() for install in repositories[name].installs]
         for arguments in (*installs, tool):
             session.run(
                 "uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *arguments

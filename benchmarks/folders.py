@@ -61,11 +61,12 @@ GROUPS = """\
     chain(*[stage() for _ in range(TASKS // 2)])"""
 
 
-def write_folder(folder: Path, files: int, extra_import: str = "") -> None:
-    chance = random.Random(files)
+def write_folder(folder: Path, imports: list[str]) -> None:
+    """Writes one Dag file for each member of `imports`, which holds its further import statements."""
+    chance = random.Random(len(imports))
     folder.mkdir(parents=True)
     (folder / "shared.py").write_text(HELPER)
-    for number in range(files):
+    for number, extra_import in enumerate(imports):
         owner = f"unit_{number % 8}"
         (folder / owner).mkdir(exist_ok=True)
         source = FILE.format(
@@ -77,3 +78,69 @@ def write_folder(folder: Path, files: int, extra_import: str = "") -> None:
             body=(CHAIN, FAN, MAPPED, GROUPS)[number % 4],
         )
         (folder / owner / f"feed_{number}.py").write_text(source)
+
+
+LIBRARY_IMPORTS = (
+    "import pandas as pd",
+    "import psycopg",
+    "from airflow.providers.slack.hooks.slack_webhook import SlackWebhookHook",
+    "from helpers.frames import clean",
+    "from helpers.alerts import notify",
+)
+LIBRARY_HELPERS = {
+    "__init__.py": "",
+    "dates.py": (
+        "from datetime import datetime\n\n\ndef day(moment=datetime.now()):\n    return moment.date()\n"
+    ),
+    "frames.py": "import pandas as pd\n\n\ndef clean(frame: pd.DataFrame):\n    return frame.dropna()\n",
+    "alerts.py": (
+        "from airflow.providers.slack.hooks.slack_webhook import SlackWebhookHook\n\n\n"
+        "def notify(text):\n    SlackWebhookHook(slack_webhook_conn_id='slack').send(text=text)\n"
+    ),
+}
+FACTORY = """\
+from datetime import datetime
+from pathlib import Path
+
+import yaml
+from airflow.providers.standard.operators.python import PythonOperator
+from airflow.sdk import DAG
+from shared import arguments, copy
+
+for path in sorted(Path(__file__).with_name("sources").glob("*.yaml")):
+    source = yaml.safe_load(path.read_text())
+    with DAG(
+        path.stem,
+        schedule="@daily",
+        start_date=datetime(2025, 1, 1),
+        default_args=arguments(source["owner"]),
+        tags=list({"generated", source["owner"]}),
+    ):
+        for table in set(source["tables"]):
+            PythonOperator(
+                task_id=table, python_callable=copy, op_kwargs={"table": list({table, source["owner"]})}
+            )
+"""
+
+
+def write_library_folder(folder: Path) -> None:
+    """30 files that share pandas, psycopg and Slack in varying subsets. A helper's unused default reads the clock."""
+    chance = random.Random(0)
+    imports = []
+    for _ in range(30):
+        lines = chance.sample(LIBRARY_IMPORTS, chance.randint(0, 4))
+        imports.append("\n".join([*lines, "from helpers.dates import day"]))
+    write_folder(folder, imports)
+    (folder / "helpers").mkdir()
+    for name, source in LIBRARY_HELPERS.items():
+        (folder / "helpers" / name).write_text(source)
+
+
+def write_factory_folder(folder: Path) -> None:
+    """8 files, one of which makes 20 Dags from YAML, with sets in their arguments."""
+    write_folder(folder, [""] * 7)
+    (folder / "factory.py").write_text(FACTORY)
+    (folder / "sources").mkdir()
+    for number in range(20):
+        tables = ", ".join(f"table_{table}" for table in range(8))
+        (folder / "sources" / f"source_{number}.yaml").write_text(f"owner: unit_{number}\ntables: [{tables}]\n")

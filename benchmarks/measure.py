@@ -8,9 +8,19 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+
+class Command(NamedTuple):
+    arguments: list
+    cwd: Path
+    environment: dict[str, str]
+    # The command must say that it has loaded so many Dags.
+    least_dags: int = 0
 
 
 class Cost(NamedTuple):
@@ -19,56 +29,99 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-def measure(command, cwd, env, *, allowed=(0,), memory=False) -> Cost:
-    """Sampling memory slows a short command, so such a run is not one to time."""
-    peak, done = [0], threading.Event()
-    before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+def measure(command: Command, *, memory: bool = False) -> Cost:
+    """Runs the command once. Sampling memory slows a short command, so such a run is not one to time."""
+    cpu_before = _cpu_of_children()
+    started = time.perf_counter()
     with tempfile.TemporaryFile() as output:
-        process = psutil.Popen(command, cwd=cwd, env=env, stdout=output, stderr=subprocess.STDOUT)
+        process = psutil.Popen(
+            command.arguments, cwd=command.cwd, env=command.environment, stdout=output, stderr=output
+        )
+        sampler = _MemorySampler(process)
         if memory:
-            threading.Thread(target=_watch, args=(process, peak, done), daemon=True).start()
+            sampler.start()
         status = process.wait()
         wall = time.perf_counter() - started
-        done.set()
-        if status not in allowed:
-            output.seek(0)
-            raise SystemExit(
-                f"{command} ended with {status}:\n{output.read().decode(errors='replace')[-3000:]}"
-            )
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return Cost(wall, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, peak[0] / 1e6)
+        sampler.done.set()
+        output.seek(0)
+        text = output.read().decode(errors="replace")
+    # Status 1 means findings, which real repositories have.
+    if status not in (0, 1) or (status == 1 and "--airflow-smoke" not in command.arguments):
+        raise SystemExit(f"{command.arguments} ended with {status}:\n{text[-3000:]}")
+    _refuse_unless_loaded(command, text)
+    return Cost(wall, _cpu_of_children() - cpu_before, sampler.peak / 1e6)
 
 
-def seconds_per_save(command, cwd, env, save, count) -> list[float]:
-    """Of a watch: from each `save()` to the line that ends pytest's report."""
-    with subprocess.Popen(command, cwd=cwd, env=env, stdout=subprocess.PIPE, text=True) as process:
-
-        def read_until(pattern):
-            if not any(re.search(pattern, line) for line in process.stdout):
-                raise SystemExit(f"{command} ended with {process.wait()}")
-
-        times = []
-        for _ in range(count):
-            read_until("^Watching for changes")
-            time.sleep(0.5)
-            started = time.perf_counter()
-            save()
-            read_until(r"(passed|failed).* in [\d.]+s")
-            times.append(time.perf_counter() - started)
-        process.send_signal(signal.SIGINT)
-        process.communicate()
-    return times
-
-
-def _watch(process, peak, done):
+def seconds_per_save(command: Command, save: Callable[[], None], count: int) -> tuple[float, list[float]]:
+    """Times a watch: its first round, and then from each `save()` to the line that ends pytest's report."""
     started = time.perf_counter()
-    # Ever more rarely, so that a long run is hardly slowed.
-    while not done.wait(min(1, 0.02 + (time.perf_counter() - started) / 20)):
-        total = 0
-        with contextlib.suppress(psutil.Error):
-            for each in (process, *process.children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
-                    # The proportional size counts a page that forks share once in all.
-                    info = each.memory_full_info()
-                    total += getattr(info, "pss", info.uss)
-        peak[0] = max(peak[0], total)
+    with subprocess.Popen(
+        command.arguments, cwd=command.cwd, env=command.environment, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            first_round = _finish_round(process, command) - started
+            rounds = []
+            for _ in range(count):
+                time.sleep(0.5)
+                started = time.perf_counter()
+                save()
+                rounds.append(_finish_round(process, command) - started)
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.communicate()
+    return first_round, rounds
+
+
+def _finish_round(process: subprocess.Popen, command: Command) -> float:
+    """Reads until the watch waits again, and returns the moment at which its report ended."""
+    report = _read_until(process, r"(passed|failed).* in [\d.]+s")
+    ended = time.perf_counter()
+    _refuse_unless_loaded(command, report)
+    _read_until(process, "^Watching for changes")
+    return ended
+
+
+def _read_until(process: subprocess.Popen, pattern: str) -> str:
+    text = ""
+    for line in process.stdout:
+        text += line
+        if re.search(pattern, line):
+            return text
+    raise SystemExit(f"{process.args} ended with {process.wait()}:\n{text[-3000:]}")
+
+
+def _refuse_unless_loaded(command: Command, output: str) -> None:
+    counts = re.findall(r"(?:^|files, )(\d[\d,]*) Dags", output, re.MULTILINE)
+    loaded = max((int(count.replace(",", "")) for count in counts), default=0)
+    if loaded < command.least_dags:
+        raise SystemExit(f"{command.arguments} loaded {loaded} of {command.least_dags} Dags:\n{output[-3000:]}")
+
+
+def _cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+class _MemorySampler(threading.Thread):
+    def __init__(self, process: psutil.Process) -> None:
+        super().__init__(daemon=True)
+        self.process = process
+        self.done = threading.Event()
+        self.peak = 0
+
+    def run(self) -> None:
+        started = time.perf_counter()
+        # Ever more rarely, so that a long run is hardly slowed.
+        while not self.done.wait(min(1, 0.02 + (time.perf_counter() - started) / 20)):
+            with contextlib.suppress(psutil.Error):
+                tree = [self.process, *self.process.children(recursive=True)]
+                self.peak = max(self.peak, sum(map(_proportional_size, tree)))
+
+
+def _proportional_size(process: psutil.Process) -> int:
+    """It counts a page that forks share once in all."""
+    try:
+        info = process.memory_full_info()
+    except psutil.Error:
+        return 0
+    return getattr(info, "pss", info.uss)

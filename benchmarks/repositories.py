@@ -20,12 +20,18 @@ class Repository:
     # Arguments of `uv pip install`, run in the clone one after the other.
     installs: tuple[str, ...]
     dags: str
+    # A run in which fewer Dags load measures something else, and is refused. The peer has no placeholders.
+    least_dags: int
     # The Dag file that the watch sees saved.
     saved: str
     # Where the clone goes in the project, and the folders that production imports from.
     place: str = "."
     path: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+    # A JSON file whose members become AIRFLOW_VAR_* variables, which both tools read.
+    variables: str = ""
+    # A file that most Dags read, for a second row of the watch.
+    shared: str = ""
     options: tuple[str, ...] = ()
     # For the cached row: a file that uses the network is never cached.
     conftest: str = ""
@@ -37,6 +43,7 @@ REPOSITORIES = {
         "3.12",
         ("--no-deps -r {poetry_export}",),
         "libsys_airflow/dags",
+        25,
         "data_exports/gobi_selections.py",
         path=(".",),
         conftest=_LIBSYS_HOOK,
@@ -51,6 +58,7 @@ REPOSITORIES = {
             ),
         ),
         "dev/dags",
+        15,
         "example_dag_factory.py",
         environment={"CONFIG_ROOT_DIR": "{dags}"},
     ),
@@ -59,6 +67,7 @@ REPOSITORIES = {
         "3.11",
         ("--no-deps -r requirements.txt", "--no-deps -r requirements-override.txt"),
         "dags",
+        60,
         "copy_deduplicate.py",
         path=(".", "plugins"),
         options=(
@@ -77,8 +86,57 @@ REPOSITORIES = {
             ),
         ),
         "dags",
+        50,
         "datagouvfr_data_pipelines/dgv/impact/dag.py",
         place="dags/datagouvfr_data_pipelines",
         environment={"AIRFLOW_VAR_AIRFLOW_DAG_HOME": "{dags}/"},
+        shared="datagouvfr_data_pipelines/config.py",
+    ),
+    # stellar/stellar-etl-airflow at c23b34e1
+    "stellar": Repository(
+        "3.11",
+        ("--no-deps -r {benchmarks}/stellar-requirements.txt",),
+        "dags",
+        20,
+        "history_tables_dag.py",
+        environment={
+            "AIRFLOW_VAR_SENTRY_DSN": "http://key@127.0.0.1:9/1",
+            "AIRFLOW_VAR_SCHEMA_FILEPATH": "schemas/",
+            "NO_GCE_CHECK": "true",
+        },
+        variables="airflow_variables_dev.json",
+        shared="stellar_etl_airflow/default.py",
+    ),
+    # cityofaustin/atd-airflow at 16c7a08
+    "austin": Repository(
+        "3.11",
+        ("apache-airflow==2.10.5 apache-airflow-providers-docker<4 -r requirements.txt",),
+        "dags",
+        70,
+        "atd_knack_signals.py",
+    ),
+    # GovHub-br/data-application-gov-hub at e0c154f
+    "govhub": Repository(
+        "3.11",
+        (
+            (
+                "apache-airflow==2.10.5 apache-airflow-providers-postgres<6 pandas<2.2 astronomer-cosmos==1.9.0 "
+                "imap-tools==1.10.0 zeep==4.3.1 chardet"
+            ),
+        ),
+        "airflow_lappis/dags",
+        30,
+        "data_ingest/compras_gov/contratos_ingest_dag.py",
+        path=("airflow_lappis/plugins", "airflow_lappis/helpers"),
+    ),
+    # gip-inclusion/pilotage-airflow at 4f69095
+    "pilotage": Repository(
+        "3.12",
+        ("--no-deps -r requirements/base.txt",),
+        "dags",
+        30,
+        "dbt_daily.py",
+        path=(".",),
+        variables="dag-variables.json",
     ),
 }
