@@ -177,7 +177,10 @@ def repository_environment(session, folder, name, clone, tool):
         if Path("poetry.lock").exists():
             poetry = ("uv", "tool", "run", "--with=poetry-plugin-export", "poetry")
             session.run(*poetry, "export", "--all-groups", "--without-hashes", "--output", pins)
-        installs = [install.format(poetry_export=pins, benchmarks=ROOT / "benchmarks").split() for install in repositories[name].installs]
+        installs = [
+            install.format(poetry_export=pins, benchmarks=ROOT / "benchmarks").split()
+            for install in repositories[name].installs
+        ]
         for arguments in (*installs, tool):
             session.run(
                 "uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *arguments

@@ -185,7 +185,9 @@ class Bench:
             return ""
         environment = self.environment(self.dags) | {"AIRFLOW_HOME": str(self.project.parent / "home")}
         arguments = [self.peer_python, HERE / "floor.py", self.dags]
-        return seconds(measure(Command(arguments, self.project, environment, self.repository.least_dags)).wall)
+        return seconds(
+            measure(Command(arguments, self.project, environment, self.repository.least_dags)).wall
+        )
 
     def ours(self, options: tuple[str, ...]) -> Command:
         arguments = self.pytest(self.our_python, (*options, *self.repository.options))

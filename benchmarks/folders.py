@@ -117,9 +117,8 @@ for path in sorted(Path(__file__).with_name("sources").glob("*.yaml")):
         tags=list({"generated", source["owner"]}),
     ):
         for table in set(source["tables"]):
-            PythonOperator(
-                task_id=table, python_callable=copy, op_kwargs={"table": list({table, source["owner"]})}
-            )
+            names = {table, source["owner"]} - {"scratch"}
+            PythonOperator(task_id=table, python_callable=copy, op_kwargs={"table": ".".join(names)})
 """
 
 
@@ -143,4 +142,6 @@ def write_factory_folder(folder: Path) -> None:
     (folder / "sources").mkdir()
     for number in range(20):
         tables = ", ".join(f"table_{table}" for table in range(8))
-        (folder / "sources" / f"source_{number}.yaml").write_text(f"owner: unit_{number}\ntables: [{tables}]\n")
+        (folder / "sources" / f"source_{number}.yaml").write_text(
+            f"owner: unit_{number}\ntables: [{tables}]\n"
+        )

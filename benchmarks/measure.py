@@ -94,7 +94,9 @@ def _refuse_unless_loaded(command: Command, output: str) -> None:
     counts = re.findall(r"(?:^|files, )(\d[\d,]*) Dags", output, re.MULTILINE)
     loaded = max((int(count.replace(",", "")) for count in counts), default=0)
     if loaded < command.least_dags:
-        raise SystemExit(f"{command.arguments} loaded {loaded} of {command.least_dags} Dags:\n{output[-3000:]}")
+        raise SystemExit(
+            f"{command.arguments} loaded {loaded} of {command.least_dags} Dags:\n{output[-3000:]}"
+        )
 
 
 def _cpu_of_children() -> float:

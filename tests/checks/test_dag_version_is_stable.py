@@ -234,6 +234,35 @@ def test_a_helper_that_a_conftest_has_imported_varies_all_the_same(project):
     assert "depends on the hash seed at dags/shared.py:2" in output
 
 
+def test_a_harmless_reading_costs_no_further_process_and_a_remembered_one_is_still_found(project):
+    log = "import os; print(os.getpgrp(), file=open(__file__ + '.parses', 'a'))\n"
+    project.write(
+        {
+            "site-packages/memo.py": "import datetime as d, functools\nnow = functools.cache(lambda: d.datetime.now())",
+            "dags/harmless.py": healthy(
+                "harmless", log + "def day(when=datetime.now()): ...\nlist({'a', 'b'})"
+            ),
+            "dags/remembers.py": healthy(
+                "remembers", "import memo", "schedule=None, description=str(memo.now())"
+            ),
+            "dags/stashes.py": healthy(
+                "stashes",
+                "import os; os.environ.setdefault('BEGUN', str(datetime.now()))",
+                "schedule=None, description=os.environ['BEGUN']",
+            ),
+            "dags/only_once.py": healthy(
+                "only_once", "import os; datetime.now(); hasattr(os, 'seen') and os._exit(1); os.seen = True"
+            ),
+        }
+    )
+    run = project.smoke("-k", "version or integrity", env={"PYTHONPATH": "site-packages"})
+    assert len(set(project.read("dags/harmless.py.parses").split())) == 1
+    assert "description of Dag 'remembers' differs" in run.output
+    assert "description of Dag 'stashes' differs" in run.output
+    assert "only_once" not in run.output
+    assert "harmless.py" not in run.output
+
+
 def test_a_set_in_a_zipped_dag_is_found(project):
     with zipfile.ZipFile(project.write({"dags/.keep": ""}).path / "dags" / "all.zip", "w") as archive:
         archive.writestr("a.py", healthy("a", "", "schedule=None, description=' '.join({'x', 'y'})"))

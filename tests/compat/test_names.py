@@ -74,7 +74,9 @@ def test_a_run_that_does_not_use_the_plugin_is_not_told(project):
     assert "3.99" not in project.write({"test_own.py": "def test_own(): pass"}).run(env=env).expect(0).output
 
 
-@pytest.mark.parametrize("name", ["importer_registry", "list_py_file_paths", "own_logger", "init_kwargs"])
+@pytest.mark.parametrize(
+    "name", ["plugins_manager", "importer_registry", "list_py_file_paths", "own_logger", "init_kwargs"]
+)
 def test_a_name_that_has_moved_is_our_failure_and_not_the_files(project, name):
     if not names.place_of(name):
         pytest.skip("this Airflow is not asked for it")
@@ -88,3 +90,4 @@ def test_a_name_that_has_moved_is_our_failure_and_not_the_files(project, name):
     run = project.write({"conftest.py": conftest, "dags/a.py": dag}).smoke("-o", "airflow_smoke_strict=true")
     assert "_of_old, which Airflow" in run.expect(1).output
     assert "roduction" not in run.output
+    assert "this project's settings" not in run.output

@@ -13,9 +13,11 @@ import pytest
 from support import healthy, source
 
 SECRET = "s3cr3t-of-the-region"
-LOG = "print(__file__.rpartition('/')[2], file=open('../imports', 'a'))\n"
+# In two parts, since a file with native code depends on each path that its source spells.
+LOG = "print(__file__.rpartition('/')[2], file=open('..' + '/imports', 'a'))\n"
 FILES = {
-    "site-packages/heavy.py": LOG + "import time; time.sleep(0.1)\nMODE = open('mode.txt').read()",
+    "site-packages/heavy.py": LOG
+    + "import time; time.sleep(0.2)\nimport ctypes; ctypes.CDLL(None)\nMODE = open('mode.txt').read()",
     "mode.txt": "quick",
     "dags/common.py": "OWNER = 'data'",
     "dags/first.py": healthy("first", LOG + "import heavy, common\nassert common.OWNER == 'data'"),
@@ -148,12 +150,24 @@ def test_a_saved_helper_is_imported_anew_by_its_users(shared, change):
     assert shared.imports().keys() <= {"first.py", "heavy.py"}
 
 
+def test_a_saved_data_file_leaves_native_libraries_loaded(shared, change):
+    change("dags/load.sh", "load {{ params.area }}")
+    # Native code may have read the file, so those that have any are parsed again.
+    assert shared.imports() == {"first.py": 1, "second.py": 1}
+
+
 def test_a_library_is_loaded_anew_when_a_file_that_it_read_changes(change):
     assert "dags/second.py:4: AssertionError" in change("mode.txt", "slow")
 
 
 def test_a_new_module_takes_the_place_of_a_loaded_library(change):
     assert "ZeroDivisionError" in change("src/heavy.py", "1 / 0")
+
+
+def test_a_mended_file_finds_its_library_still_loaded(shared):
+    assert "SyntaxError" in shared.save({"dags/first.py": "airflow dag ("}).answer()
+    assert "Findings: 0 breaks" in shared.save({"dags/first.py": FILES["dags/first.py"]}).answer()
+    assert shared.imports() == {"first.py": 1}
 
 
 def test_a_template_counts(change):

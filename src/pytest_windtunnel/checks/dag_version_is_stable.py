@@ -1,8 +1,10 @@
 """A Dag serializes the same in every parse.
 
-The first parse notes why its file could vary. Only such files are parsed again, in trials: a control that holds the
-clock, chance and the order of sets still, and others that move them. Where several places could be the cause of a
-difference, each is then moved alone.
+The first parse notes why its file could vary: it read the clock, drew a random value, or may walk a set. Most such
+files are harmless, so the same child first imports the file again under other conditions. If its Dags stay the same,
+that is the end. Otherwise the file gets trials, each in a child of its own: a control that holds the clock, chance and
+the order of sets still, and others that move them. Where several places could be the cause of a difference, each is
+then moved alone.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -25,12 +27,14 @@ from pytest_windtunnel.analysis.at_import import walk_import
 from pytest_windtunnel.checks.shared import dag_diff
 from pytest_windtunnel.checks.shared.wording import subject
 from pytest_windtunnel.compat import names, operators, processor
+from pytest_windtunnel.compat.dag_protocols import Dag
+from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.processes import reset_process
 from pytest_windtunnel.parsing.records import FileRecord, Finding, Location
 from pytest_windtunnel.parsing.spies import clock_spies
-from pytest_windtunnel.parsing.spies.network_spies import watch_network
+from pytest_windtunnel.parsing.spies.network_spies import Attempt, watch_network
 from pytest_windtunnel.parsing.spies.order_spies import watch_order
 
 if TYPE_CHECKING:
@@ -48,299 +52,458 @@ _FIX = (
     "Use a fixed value, or compute it when the task runs. Sort a set before you walk it, "
     "and pass plain data in place of objects that hold functions."
 )
-_EFFECT = "makes a new Dag version" if AIRFLOW >= (3, 0) else "on Airflow 3 would make a new Dag version"
 _ADDRESS = re.compile(r" at (0x[0-9a-f]{6,16})\b")
 # Older versions serialize some of Airflow's own objects by their address, and no Dag author can help it.
 _OWN_OBJECT = re.compile(r"(<airflow\.[\w.]+ object) at 0x\w+>")
 _DAY = 86_400
-# The next day; and another year, quarter and weekday.
-_SHIFTS = (0, _DAY + 3661.25, 492 * _DAY + 13 * 3661.25)
-_AROUND = 30
+# By a trial's step: no shift; the next day; and another year, quarter and weekday.
+_CLOCK_SHIFTS = (0, _DAY + 3661.25, 492 * _DAY + 13 * 3661.25)
+# The characters that are shown before the first difference. Twice as many are shown after it.
+_EXCERPT_MARGIN = 30
 # Each costs a parse.
-_MOST_MOVED = 12
+_MOST_MOVED_ALONE = 12
+
+Mask = Callable[[str], str]
 
 
 @dataclass(frozen=True)
-class Cause:
+class VaryingSource:
+    """A place at which an import gets something that another parse may get differently."""
+
+    # A key of `_CAUSES`.
     kind: str
     # The innermost place in the user's code. It has no line for `random`'s own generator, or an address in a text.
     location: Location
 
 
-class Trial(NamedTuple):
-    """The argument of a further parse."""
+@dataclass(frozen=True)
+class Trial:
+    """The conditions of a further import."""
 
-    # Where the clock starts.
-    start: int
+    clock_start: int
     # Rigging sets means compiling the user's modules again.
     rigs_order: bool
-    moved: tuple[Cause, ...] = ()
+    moved: tuple[VaryingSource, ...] = ()
     # Which of the shifts moves the clock. It is also the seed of `random`.
     step: int = 1
+    # Moves every set, hash and address, wherever it is.
+    moves_all_orders: bool = False
 
 
 @dataclass(frozen=True)
 class Suspicion:
-    """What the first parse notes."""
+    """What the first parse notes. An empty one means that the file cannot vary."""
 
-    draws: tuple[Cause, ...] = ()
-    # The control then tells where.
+    # Its readings of the clock and its random values.
+    draws: tuple[VaryingSource, ...] = ()
+    # Whether a set, a hash or an address may show. The control then tells where.
     may_follow_process: bool = False
+    # A process id is the same for all imports in one child.
+    needs_other_processes: bool = False
 
 
 @dataclass(frozen=True)
-class Version:
+class DagVersion:
     dag_id: str
-    # Airflow's own hash, where it has Dag versions.
-    hash: str | None
+    # Airflow's own hash where it has Dag versions, and else the text.
+    identity: str
     text: str
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What a trial notes."""
+class TrialOutcome:
+    versions: tuple[DagVersion, ...]
+    # The sets, hashes and addresses that the import met.
+    orders: tuple[VaryingSource, ...]
 
-    versions: tuple[Version, ...]
-    accidents: tuple[Cause, ...]
 
-
-class Difference(NamedTuple):
-    # Both empty where the Dags' ids differ.
+class _DagField(NamedTuple):
+    # Both are empty where the ids of the Dags differ.
     dag_id: str
-    field: str
+    name: str
+
+
+class _Variation(NamedTuple):
+    """A field that differs between two trials."""
+
+    field: _DagField
     task_id: str
-    values: tuple[str, str]
+    one: str
+    other: str
 
 
-def _accidents(file: ParsedFile) -> dict[Cause, None]:
-    """The sets, hashes and addresses that a trial has met."""
-    return {}
-
-
-def _is_moved(file: ParsedFile, kind: str, place: Location) -> bool:
-    file.shared(_accidents)[cause := Cause(kind, place)] = None
-    return cause in file.job.argument.moved
+# In the child
 
 
 @contextmanager
 def watch(file: ParsedFile) -> Iterator[None]:
     trial = file.job.argument
-    if not isinstance(trial, Trial):
+    with ExitStack() as rigging:
+        if isinstance(trial, Trial):
+            _rig(file, trial, rigging)
         yield
-        return
 
-    def refuse(attempt: Any) -> None:
+
+def _rig(file: ParsedFile, trial: Trial, rigging: ExitStack) -> None:
+    moved_draws = {source.location for source in trial.moved if source.kind in ("clock", "chance")}
+
+    def shift_at(place: Location) -> float:
+        if (place.via or place) in moved_draws:
+            return _CLOCK_SHIFTS[trial.step]
+        return 0
+
+    def refuse(attempt: Attempt) -> None:
         if attempt.host:
             raise ConnectionRefusedError
 
-    places = {cause.location for cause in trial.moved if cause.kind in ("clock", "chance")}
-    random.seed(trial.step if Location(file.path) in places else 0)
-    file.clock_shift = lambda place: _SHIFTS[trial.step] if (place.via or place) in places else 0
+    random.seed(0)
+    if Location(file.path) in moved_draws:
+        random.seed(trial.step)
+    file.clock_shift = shift_at
     # A conftest's copy of a helper was made before the trial began.
     reset_process.prefer_fresh_helpers()
-    order = watch_order(file.user_code, partial(_is_moved, file)) if trial.rigs_order else nullcontext()
-    with clock_spies.rigged(trial.start), order, watch_network(refuse):
-        yield
+    rigging.enter_context(clock_spies.rigged(trial.clock_start))
+    if trial.rigs_order:
+        rigging.enter_context(watch_order(file.user_code, partial(_is_order_moved, file)))
+    rigging.enter_context(watch_network(refuse))
 
 
-def describe_file(file: ParsedFile) -> Suspicion | Outcome:
-    if isinstance(file.job.argument, Trial):
-        versions = []
-        for dag in file.dags:
-            # A Dag that cannot be serialized is the round trip's finding.
-            with suppress(Exception):
-                versions.append(_version(file, dag))
-        return Outcome(tuple(versions), tuple(file.shared(_accidents)))
+def _orders_met(file: ParsedFile) -> dict[VaryingSource, None]:
+    """The sets, hashes and addresses that a trial has met, in that order. Use it through `file.shared`."""
+    return {}
+
+
+def _is_order_moved(file: ParsedFile, kind: str, place: Location) -> bool:
+    source = VaryingSource(kind, place)
+    file.shared(_orders_met)[source] = None
+    trial = file.job.argument
+    return isinstance(trial, Trial) and (trial.moves_all_orders or source in trial.moved)
+
+
+def describe_file(file: ParsedFile) -> Suspicion | TrialOutcome:
+    if not isinstance(file.job.argument, Trial):
+        return _suspicion(file)
+    versions = [DagVersion(dag_id, _identity(text), text) for dag_id, text in _texts(file).items()]
+    return TrialOutcome(tuple(versions), tuple(file.shared(_orders_met)))
+
+
+def _suspicion(file: ParsedFile) -> Suspicion:
     # A file that connects to something is not made to do so again, and under a false clock.
-    if file.failures or not file.dags or any(attempt.host for _, attempt in file.attempts):
+    has_connected = any(attempt.host for _, attempt in file.attempts)
+    if file.failures or not file.dags or has_connected:
         return Suspicion()
-    draws = [Cause(kind, place.via or place) for kind, place in file.unsteady]
+    draws = _draws(file)
     walker = file.shared(walk_import)
     walker.follow_loose_ends(_task_functions(file))
     may_follow_process = walker.may_follow_process
+    reads_pid = "getpid" in walker.used_imports
     for dag in file.dags:
         text = _fields_as_text(dag)
         if _ADDRESS.search(text) and _ADDRESS.search(_OWN_OBJECT.sub("", file.round_trip(dag).text or "")):
             may_follow_process = True
         # Files often log their process id, so only one that reaches the Dag counts.
-        if "getpid" in walker.used_imports and str(os.getpid()) in text:
-            draws.append(Cause("chance", Location(file.path)))
-    return Suspicion(tuple(dict.fromkeys(draws)), may_follow_process)
+        if reads_pid and str(os.getpid()) in text:
+            draws.append(VaryingSource("chance", Location(file.path)))
+    if not draws and not may_follow_process:
+        return Suspicion()
+    return Suspicion(tuple(dict.fromkeys(draws)), may_follow_process, reads_pid)
 
 
-def _version(file: ParsedFile, dag: Any) -> Version:
-    def fixed(match: re.Match[str]) -> str:
-        if not _is_mapped(int(match[1], 16)):
-            return match[0]
-        return f" at 0x7f00000{1 + _is_moved(file, 'address', Location(file.path))}0000"
-
-    text = _ADDRESS.sub(fixed, _OWN_OBJECT.sub(r"\1>", processor.serialize(dag)))
-    return Version(dag.dag_id, names.version_hash(json.loads(text)) if names.version_hash else None, text)
-
-
-def _is_mapped(address: int) -> bool:
-    """Whether it is one of this process, and not just text that quotes an address."""
-    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
-    return ctypes.CDLL(None).msync(page, ctypes.c_size_t(1), 1) == 0
+def _draws(file: ParsedFile) -> list[VaryingSource]:
+    return [VaryingSource(kind, place.via or place) for kind, place in file.unsteady]
 
 
 def _task_functions(file: ParsedFile) -> set[tuple[str, int]]:
-    """Where the functions start that only a run calls."""
-    owners: list[Any] = [owner for dag in file.dags for owner in (dag, *dag.tasks)]
-    functions = [callback for owner in owners for _, callback, _ in operators.callbacks(owner)]
-    functions += [
-        f for dag in file.dags for task in dag.tasks for f in operators.values_of(task, "python_callable")
-    ]
-    codes = (getattr(function, "__code__", None) for function in functions)
+    """The files and first lines of the functions that only a run calls."""
+    functions: list[object] = []
+    for dag in file.dags:
+        functions += [callback.callback for callback in operators.callbacks(dag)]
+        for task in dag.tasks:
+            functions += [callback.callback for callback in operators.callbacks(task)]
+            functions += operators.values_of(task, "python_callable")
+    codes = [getattr(function, "__code__", None) for function in functions]
     return {(code.co_filename, code.co_firstlineno) for code in codes if code}
 
 
-def _fields_as_text(dag: Any) -> str:
+def _fields_as_text(dag: Dag) -> str:
     """Stands in for the serialized Dag, which a run without the round trip should not have to make."""
-    values = [dag.description, dag.doc_md, dag.params.dump()]
+    values: list[object] = [dag.description, dag.doc_md, dag.params.dump()]
     for task in dag.tasks:
         shown = {*task.template_fields, "executor_config"}
-        values += [
-            value for name, value in operators.given(task).items() if name in shown or isinstance(value, str)
-        ]
+        for name, value in operators.given(task).items():
+            if name in shown or isinstance(value, str):
+                values.append(value)
         values.append(operators.expansions(task))
     values += [value for name, value in dag.default_args.items() if "callback" not in name]
     return str(values)
 
 
-def trials(record: FileRecord, mask: Callable[[str], str]) -> Generator[Trial, FileRecord, list[Finding]]:
-    suspicion = codec.decode(Suspicion, record.facts[_NAME]) if _NAME in record.facts else Suspicion()
-    still = Trial(int(time.time()), suspicion.may_follow_process)
-    if suspicion == Suspicion() or not (control := _outcome((yield still))):
+def dismiss(file: ParsedFile, fact: object, import_again: Callable[[Trial], ParsedFile]) -> bool:
+    """Whether the file's Dags stay the same when this process imports it again with every source moved.
+
+    The first import may have left its mark on the process, so a difference here is no finding. It only earns trials.
+    """
+    if not isinstance(fact, Suspicion) or fact == Suspicion() or fact.needs_other_processes:
+        return False
+    first = {}
+    for dag in file.dags:
+        text = file.round_trip(dag).text
+        if text:
+            first[dag.dag_id] = _with_fixed_addresses(text, file)
+    for trial in _quick_trials(fact):
+        again = import_again(trial)
+        # A reading that is not made again was remembered by something, and so has not been moved.
+        if again.failures or not set(fact.draws) <= set(_draws(again)):
+            return False
+        if not _are_the_same(first, _texts(again)):
+            return False
+    return True
+
+
+def _quick_trials(suspicion: Suspicion) -> list[Trial]:
+    """Between them and the first import, they meet every condition that the trials would."""
+    control = Trial(int(time.time()), suspicion.may_follow_process)
+    quick = [
+        replace(control, moved=suspicion.draws, step=2, moves_all_orders=True),
+        replace(control, moved=suspicion.draws, step=1),
+    ]
+    # The first import had the control's clock, but not its seed.
+    if any(source.kind == "chance" for source in suspicion.draws):
+        quick.append(control)
+    return quick
+
+
+def _are_the_same(texts: dict[str, str], others: dict[str, str]) -> bool:
+    if texts.keys() != others.keys():
+        return False
+    for dag_id, text in texts.items():
+        if text != others[dag_id] and _identity(text) != _identity(others[dag_id]):
+            return False
+    return True
+
+
+def _texts(file: ParsedFile) -> dict[str, str]:
+    """The serialized Dags of a further import, by id."""
+    texts = {}
+    # Checking the schema takes longer than the rest, and the round trip has done it.
+    with wrapped(names.DagSerialization, "validate_schema", lambda *args, **kwargs: None):
+        for dag in file.dags:
+            # A Dag that cannot be serialized is the round trip's finding.
+            with suppress(Exception):
+                texts[dag.dag_id] = _with_fixed_addresses(processor.serialize(dag), file)
+    return texts
+
+
+def _identity(text: str) -> str:
+    if names.version_hash:
+        return names.version_hash(json.loads(text))
+    return text
+
+
+def _with_fixed_addresses(text: str, file: ParsedFile) -> str:
+    """The text with one constant in place of each memory address, or another constant if addresses are moved."""
+
+    def fixed(match: re.Match[str]) -> str:
+        if not _is_mapped(int(match[1], 16)):
+            return match[0]
+        if _is_order_moved(file, "address", Location(file.path)):
+            return " at 0x7f0000020000"
+        return " at 0x7f0000010000"
+
+    return _ADDRESS.sub(fixed, _OWN_OBJECT.sub(r"\1>", text))
+
+
+def _is_mapped(address: int) -> bool:
+    """Whether the address is one of this process, and not just text that quotes an address."""
+    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    return ctypes.CDLL(None).msync(page, ctypes.c_size_t(1), 1) == 0
+
+
+# In pytest
+
+
+def trials(record: FileRecord, mask: Mask) -> Generator[Trial, FileRecord, list[Finding]]:
+    if _NAME not in record.facts:
         return []
-    findings: dict[tuple[str, str], Finding] = {}
-    for causes, steps in ((suspicion.draws, (1, 2)), (control.accidents, (1,))):
-        for step in steps if causes else ():
-            trial = still._replace(moved=causes, step=step)
-            if differences := list(_differences(control, _outcome((yield trial)))):
-                blamed = yield from _blame(control, trial)
-                for difference in differences:
-                    own = blamed.get(difference[:2], []) if causes[1:] else list(causes)
-                    findings.setdefault(difference[:2], _finding(record, difference, own, mask))
+    suspicion = codec.decode(Suspicion, record.facts[_NAME])
+    if suspicion == Suspicion():
+        return []
+    still = Trial(int(time.time()), suspicion.may_follow_process)
+    control = _outcome((yield still))
+    if not control:
+        return []
+    refused = {dag.dag_id for dag in record.dags if dag.serialization_error}
+    findings: dict[_DagField, Finding] = {}
+    for series in (_series(still, suspicion.draws, (1, 2)), _series(still, control.orders, (1,))):
+        for trial in series:
+            variations = _variations(control, _outcome((yield trial)))
+            variations = [variation for variation in variations if variation.field.dag_id not in refused]
+            if variations:
+                blamed = yield from _blame(control, trial, variations)
+                for variation in variations:
+                    finding = _finding(record, variation, blamed[variation.field], mask)
+                    findings.setdefault(variation.field, finding)
                 break
     return list(findings.values())
 
 
-def _outcome(trial: FileRecord) -> Outcome | None:
-    has_imported = not trial.failures and _NAME in trial.facts
-    return codec.decode(Outcome, trial.facts[_NAME]) if has_imported else None
+def _series(still: Trial, sources: tuple[VaryingSource, ...], steps: tuple[int, ...]) -> list[Trial]:
+    """The trials that move these sources together. The first that shows a difference is the last to be made."""
+    if not sources:
+        return []
+    return [replace(still, moved=sources, step=step) for step in steps]
 
 
-def _differences(control: Outcome, moved: Outcome | None) -> Iterator[Difference]:
-    ours, theirs = (
-        {version.dag_id: version for version in side.versions} for side in (control, moved or control)
-    )
-    if ours.keys() != theirs.keys():
-        ids = ", ".join(sorted(ours.keys() - theirs.keys())), ", ".join(sorted(theirs.keys() - ours.keys()))
-        yield Difference("", "", "", ids)
-    for dag_id in sorted(ours.keys() & theirs.keys()):
-        one, other = ours[dag_id], theirs[dag_id]
-        if (one.hash or one.text) != (other.hash or other.text):
-            for task_id, field, values in _changed_fields(
-                *(json.loads(side.text)["dag"] for side in (one, other))
-            ):
-                yield Difference(dag_id, field, task_id, values)
+def _outcome(trial: FileRecord) -> TrialOutcome | None:
+    if trial.failures or _NAME not in trial.facts:
+        return None
+    return codec.decode(TrialOutcome, trial.facts[_NAME])
+
+
+def _variations(control: TrialOutcome, moved: TrialOutcome | None) -> list[_Variation]:
+    if not moved:
+        return []
+    before = {version.dag_id: version for version in control.versions}
+    after = {version.dag_id: version for version in moved.versions}
+    variations = []
+    if before.keys() != after.keys():
+        gone = ", ".join(sorted(before.keys() - after.keys()))
+        new = ", ".join(sorted(after.keys() - before.keys()))
+        variations.append(_Variation(_DagField("", ""), "", gone, new))
+    for dag_id in sorted(before.keys() & after.keys()):
+        if before[dag_id].identity != after[dag_id].identity:
+            variations += _changed_fields(before[dag_id], after[dag_id])
+    return variations
 
 
 def _blame(
-    control: Outcome, trial: Trial
-) -> Generator[Trial, FileRecord, dict[tuple[str, str], list[Cause]]]:
-    """By Dag and field: the places that change it when they alone are moved."""
-    blamed: dict[tuple[str, str], list[Cause]] = {}
+    control: TrialOutcome, trial: Trial, variations: list[_Variation]
+) -> Generator[Trial, FileRecord, dict[_DagField, list[VaryingSource]]]:
+    """For each field that varies, the sources that change it when they alone are moved."""
+    if len(trial.moved) == 1:
+        return {variation.field: list(trial.moved) for variation in variations}
+    blamed: dict[_DagField, list[VaryingSource]] = {variation.field: [] for variation in variations}
     # The latest first, since helpers are imported before the file does its own work.
-    for cause in trial.moved[::-1][:_MOST_MOVED] if trial.moved[1:] else ():
-        for difference in _differences(control, _outcome((yield trial._replace(moved=(cause,))))):
-            blamed.setdefault(difference[:2], []).append(cause)
-    # What changes whichever place is moved has a cause that cannot be held still.
-    return {field: causes for field, causes in blamed.items() if len(causes) < len(trial.moved)}
+    for source in list(reversed(trial.moved))[:_MOST_MOVED_ALONE]:
+        outcome = _outcome((yield replace(trial, moved=(source,))))
+        for variation in _variations(control, outcome):
+            if variation.field in blamed:
+                blamed[variation.field].append(source)
+    for sources in blamed.values():
+        # A field that changed in every trial has a cause that we do not control, so no line is blamed.
+        if len(sources) >= len(trial.moved):
+            sources.clear()
+    return blamed
 
 
-def _finding(
-    record: FileRecord, difference: Difference, causes: list[Cause], mask: Callable[[str], str]
-) -> Finding:
-    dag_id, field, task_id, values = difference
-    if dag := next((dag for dag in record.dags if dag.dag_id == dag_id), None):
-        task = next((task for task in dag.tasks if task.task_id == task_id), None)
-        place, about = (task or dag).location, (dag_id, field)
-        message = (
-            f"{field} of {subject(dag_id, task_id if task else None)} differs between parses, which {_EFFECT}"
-        )
-    else:
-        place, about = record.dags[0].location, ("ids", "Dags")
-        message = "the ids of this file's Dags differ between parses, so Dags come and go"
-    blame = sorted(
-        f"The import {_CAUSES[cause.kind]}"
-        + (f" at {at.path}:{at.line}" if (at := cause.location).line else "")
-        for cause in causes
+def _changed_fields(first: DagVersion, second: DagVersion) -> list[_Variation]:
+    """One variation for each field, since what tasks inherit from their Dag or share has one cause."""
+    diff = dag_diff.diff(
+        _as_hashed(json.loads(first.text)["dag"]), _as_hashed(json.loads(second.text)["dag"])
     )
-    places = {cause.location for cause in causes if cause.location.line}
-    one, other = _excerpts(mask, *values)
-    finding = Finding(
-        place,
-        message,
-        _FIX,
-        warning=AIRFLOW < (3, 0) and bool(dag),
-        cause=f"{bool(dag)} {blame if places else (record.path, field)}",
-        detail="\n".join([f"one parse: {one!r}", f"another:   {other!r}", *blame]),
-        check=_NAME,
-        subject=about,
-    )
-    told = {
-        Location(at.path, at.line)
-        for earlier in record.findings
-        if earlier.check == _VARYING and (at := earlier.location.via or earlier.location)
-    }
-    if places and places <= told:
-        finding = replace(finding, fix=f"{_VARYING} has the cause and the fix.", detail="", echoes=_VARYING)
-    return finding
-
-
-def _changed_fields(
-    first: dict[str, Any], second: dict[str, Any]
-) -> Iterator[tuple[str, str, tuple[str, str]]]:
-    """Each field once: what tasks inherit from their Dag, or share with each other, has one cause."""
-    diff = dag_diff.diff(_as_hashed(first), _as_hashed(second))
     if diff.added_tasks or diff.removed_tasks:
-        yield "", "the set of task ids", (", ".join(diff.removed_tasks), ", ".join(diff.added_tasks))
-        return
-    seen = set()
-    for change in sorted(diff.changes, key=lambda change: change[:2]):
-        field = change.path[: 2 if change.path[0] in ("params", "default_args") else 1]
-        if field[-1] not in seen:
-            seen.add(field[-1])
-            yield change.task_id, ".".join(filter(None, field)), (_text(change.before), _text(change.after))
+        field = _DagField(first.dag_id, "the set of task ids")
+        return [_Variation(field, "", ", ".join(diff.removed_tasks), ", ".join(diff.added_tasks))]
+    variations: dict[str, _Variation] = {}
+    for change in sorted(diff.changes, key=lambda change: (change.task_id, change.path)):
+        path = change.path[:1]
+        if change.path[0] in ("params", "default_args"):
+            path = change.path[:2]
+        field = _DagField(first.dag_id, ".".join(filter(None, path)))
+        variations.setdefault(
+            path[-1], _Variation(field, change.task_id, _shown(change.before), _shown(change.after))
+        )
+    return list(variations.values())
 
 
 def _as_hashed(value: Any, key: str = "") -> Any:
-    """Airflow sorts lists of text before it hashes them, and keeps the order of params."""
+    """The JSON value as Airflow hashes it: lists of text are sorted, and the order of params counts."""
     if isinstance(value, dict):
         return {name: _as_hashed(member, name) for name, member in value.items()}
     if not isinstance(value, list):
         return value
     if key == "params" and value:
-        return {
-            "": ", ".join(str(name) for name, _ in value),
-            **{name: _as_hashed(param) for name, param in value},
-        }
-    return sorted(value) if all(isinstance(member, str) for member in value) else list(map(_as_hashed, value))
+        order = ", ".join(str(name) for name, _ in value)
+        return {"": order} | {name: _as_hashed(param) for name, param in value}
+    if all(isinstance(member, str) for member in value):
+        return sorted(value)
+    return [_as_hashed(member) for member in value]
 
 
-def _text(value: Any) -> str:
-    return "(not set)" if value is None else value.isoformat() if isinstance(value, datetime) else str(value)
+def _shown(value: object) -> str:
+    if value is None:
+        return "(not set)"
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return str(value)
 
 
-def _excerpts(mask: Callable[[str], str], *values: str) -> tuple[str, str]:
-    """Only the part around the first difference, since the rest may be long or private."""
-    # Masked first, since the end of a secret would not be recognised.
-    first, second = map(mask, values)
-    at = len(os.path.commonprefix([first, second]))
-    start, end = max(0, at - _AROUND), at + 2 * _AROUND
-    one, other = (
-        "..." * bool(start) + text[start:end] + "..." * (len(text) > end) for text in (first, second)
-    )
-    return one, other
+def _finding(record: FileRecord, variation: _Variation, sources: list[VaryingSource], mask: Mask) -> Finding:
+    finding = _bare_finding(record, variation)
+    blame = sorted(map(_blaming_sentence, sources))
+    one, other = _excerpts(mask(variation.one), mask(variation.other))
+    lines = {source.location for source in sources if source.location.line}
+    is_about_a_dag = finding.subject != ("ids", "Dags")
+    cause = f"{is_about_a_dag} {(record.path, variation.field.name)}"
+    if lines:
+        cause = f"{is_about_a_dag} {blame}"
+    if lines and lines <= _lines_told_by_the_other_check(record):
+        return replace(finding, cause=cause, fix=f"{_VARYING} has the cause and the fix.", echoes=_VARYING)
+    detail = "\n".join([f"one parse: {one!r}", f"another:   {other!r}", *blame])
+    return replace(finding, cause=cause, detail=detail)
+
+
+def _bare_finding(record: FileRecord, variation: _Variation) -> Finding:
+    field = variation.field
+    dag = next((dag for dag in record.dags if dag.dag_id == field.dag_id), None)
+    if not dag:
+        message = "the ids of this file's Dags differ between parses, so Dags come and go"
+        return Finding(record.dags[0].location, message, _FIX, check=_NAME, subject=("ids", "Dags"))
+    place = dag.location
+    owner = subject(dag.dag_id, None)
+    for task in dag.tasks:
+        if task.task_id == variation.task_id:
+            place = task.location
+            owner = subject(dag.dag_id, task.task_id)
+    has_versions = AIRFLOW >= (3, 0)
+    effect = "on Airflow 3 would make a new Dag version"
+    if has_versions:
+        effect = "makes a new Dag version"
+    message = f"{field.name} of {owner} differs between parses, which {effect}"
+    return Finding(place, message, _FIX, warning=not has_versions, check=_NAME, subject=field)
+
+
+def _blaming_sentence(source: VaryingSource) -> str:
+    sentence = f"The import {_CAUSES[source.kind]}"
+    if source.location.line:
+        sentence += f" at {source.location.path}:{source.location.line}"
+    return sentence
+
+
+def _lines_told_by_the_other_check(record: FileRecord) -> set[Location]:
+    lines = set()
+    for finding in record.findings:
+        if finding.check == _VARYING:
+            place = finding.location.via or finding.location
+            lines.add(Location(place.path, place.line))
+    return lines
+
+
+def _excerpts(one: str, other: str) -> tuple[str, str]:
+    """The part of each text around the first difference, since the rest may be long or private.
+
+    The texts must be masked already, since the end of a secret would not be recognised.
+    """
+    first_difference = len(os.path.commonprefix([one, other]))
+    start = max(0, first_difference - _EXCERPT_MARGIN)
+    end = first_difference + 2 * _EXCERPT_MARGIN
+
+    def excerpt(text: str) -> str:
+        shown = text[start:end]
+        if start:
+            shown = f"...{shown}"
+        if len(text) > end:
+            shown += "..."
+        return shown
+
+    return excerpt(one), excerpt(other)

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from pytest_windtunnel.compat import names, storage
 from pytest_windtunnel.compat.dag_protocols import Dag
-from pytest_windtunnel.compat.encryption import load_encryption_key
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
 
@@ -69,11 +68,6 @@ def use_private_database(fill: Callable[[Path], None]) -> None:
         if not path.exists():
             fill(path)
         args[0] = str(path)
-
-
-def mend_encryption() -> None:
-    """Load the encryption key, without which Airflow before 3.2 cannot even build a Connection."""
-    load_encryption_key()
 
 
 def become_parser() -> None:

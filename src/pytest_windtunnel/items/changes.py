@@ -11,6 +11,7 @@ from pytest_windtunnel.sandbox.copies import TOOL_FOLDERS, TOOL_MARKS
 
 # An editor's save is several events. They count as one until this many milliseconds pass without another.
 _QUIET = 20
+# After so many milliseconds without a change, the caller gets a turn.
 _TICK = 100
 
 
@@ -52,25 +53,34 @@ def folders_of(inputs: Iterable[str]) -> set[str]:
     for name in inputs:
         kind, _, path = name.partition(":")
         # The folders of installed packages are thousands, and the system grants only so many watches.
-        if os.path.isabs(path) and kind != "edits":
-            paths.add(os.path.dirname(path))
-            paths.update([path] if kind in ("names", "members") else [])
-            paths.update(folders_below([path]) if kind in ("file", "tree") and os.path.isdir(path) else [])
-            paths.update([os.path.dirname(os.path.realpath(path))] if os.path.islink(path) else [])
+        if kind == "edits" or not os.path.isabs(path):
+            continue
+        paths.add(os.path.dirname(path))
+        if kind in ("names", "members"):
+            paths.add(path)
+        if kind in ("file", "tree") and os.path.isdir(path):
+            paths |= folders_below([path])
+        if os.path.islink(path):
+            paths.add(os.path.dirname(os.path.realpath(path)))
     return set(map(_nearest_folder, paths))
 
 
 def folders_below(tops: Iterable[str]) -> set[str]:
-    """Links are followed. Hidden folders, logs and the folders of tools are left out."""
+    """The folders and all within them, through links too. Hidden folders, logs and those of tools are left out."""
     found = set()
     for top in tops:
         for path, folders, files in os.walk(top, followlinks=True):
-            if (real := os.path.realpath(path)) in found or not TOOL_MARKS.isdisjoint(files):
+            real = os.path.realpath(path)
+            if real in found or not TOOL_MARKS.isdisjoint(files):
                 folders.clear()
                 continue
             found.add(real)
-            folders[:] = [name for name in folders if name[0] != "." and name not in (*TOOL_FOLDERS, "logs")]
+            folders[:] = filter(_is_worth_watching, folders)
     return found
+
+
+def _is_worth_watching(folder_name: str) -> bool:
+    return not folder_name.startswith(".") and folder_name not in (*TOOL_FOLDERS, "logs")
 
 
 def _nearest_folder(path: str) -> str:

@@ -21,7 +21,10 @@ _SUPERVISOR = "PYTEST_WINDTUNNEL_WATCH"
 
 
 class RestartPlugin:
-    """Made before the conftests, to keep the environment that they find."""
+    """The first pytest becomes the supervisor of the later ones when its watch asks for a new pytest.
+
+    It is made before the conftest files load, so that each new pytest gets the environment that they found.
+    """
 
     def __init__(self) -> None:
         self._supervisor = int(os.environ.pop(_SUPERVISOR, 0))
@@ -34,6 +37,7 @@ class RestartPlugin:
 
     @property
     def is_abandoned(self) -> bool:
+        """Whether this pytest had a supervisor, which has died."""
         return self._supervisor not in (0, os.getppid())
 
     @pytest.hookimpl(hookwrapper=True)
@@ -48,15 +52,17 @@ class RestartPlugin:
         while True:
             before = self._fingerprints()
             if self._run() != AFRESH:
-                print(
-                    "pytest has stopped. A change to its settings starts it again; Ctrl-C ends.", flush=True
-                )
-                with contextlib.closing(changes_in(folders_of(self.inputs))) as changes:
-                    next(changes)
-                    # A conftest may have begun to import another module, and that one may be at fault.
-                    while self._fingerprints() == before:
-                        if any(path.endswith(".py") for path in next(filter(None, changes))):
-                            break
+                self._wait_for_a_mend(before)
+
+    def _wait_for_a_mend(self, before: dict[str, str]) -> None:
+        print("pytest has stopped. A change to its settings starts it again; Ctrl-C ends.", flush=True)
+        with contextlib.closing(changes_in(folders_of(self.inputs))) as changes:
+            next(changes)
+            while self._fingerprints() == before:
+                paths = next(filter(None, changes))
+                # A conftest may have begun to import another module, and that one may be at fault.
+                if any(path.endswith(".py") for path in paths):
+                    return
 
     def _fingerprints(self) -> dict[str, str]:
         return Snapshot(Fingerprints({"AIRFLOW_HOME": os.devnull})).of(self.inputs)
@@ -73,6 +79,6 @@ class RestartPlugin:
 
 
 def interrupt_once(*args: object) -> None:
-    """A second Ctrl-C would cut the cleaning up short."""
+    """Handles Ctrl-C, and ignores any further one, which would cut the cleaning up short."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise KeyboardInterrupt

@@ -298,7 +298,7 @@ class CorpusProvider:
     def _parse_folder(self, known: Mapping[str, FileRecord]) -> ParsedFolder:
         """`known` holds the records that need no second parse."""
         started = time.perf_counter()
-        self.pool.expect(self.folder, self._job)
+        self.pool.expect(self._job)
         listing = Listing()
         if self.folder.exists():
             listing = self.list_folder(self.folder)
@@ -362,6 +362,8 @@ class CorpusProvider:
         seconds = None
         if width:
             seconds = self.settings.fanout_timeout
+        if self._cache and len(paths) > 1:
+            self._cache.recall_routes()
         records = self.pool.parse(paths, make_job, width=width, seconds=seconds)
         for done, record in enumerate(records, len(reused) + 1):
             sample.add(record)
@@ -372,6 +374,7 @@ class CorpusProvider:
         """Gives the records to the cache. Returns why it did not have them."""
         if not self._cache:
             return []
+        self._cache.keep_routes()
         misses = []
         for record in parsed:
             self._cache.put(jobs[record.path], record)

@@ -35,6 +35,8 @@ def _hook(module: str, name: str) -> Callable[..., Any] | None:
 
 @dataclass(frozen=True)
 class Job:
+    """One parse of one file."""
+
     path: str
     # The folder that production puts on sys.path.
     root: str
@@ -52,6 +54,7 @@ class Job:
 
 
 def sample_rank(dag_id: str, settings: Settings) -> str:
+    """The Dag's place in the order from which a sample is taken."""
     return hashlib.sha256(f"{settings.sample_seed}:{dag_id}".encode(errors="replace")).hexdigest()
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import ClassVar
 
-# For work that is not a Dag file's own, such as starting Airflow.
+# The seconds allowed for work that is not a Dag file's own, such as starting Airflow.
 PATIENCE = 120.0
+# The kernel's statistics are not read more often than this, since no longer wait can have passed unseen.
+_PRECISION = 0.002
 
 
 class Stopwatch:
@@ -23,6 +25,7 @@ class Stopwatch:
     def __init__(self, pid: int | str = "self") -> None:
         self._statistics = f"/proc/{pid}/schedstat"
         self._waited = 0.0
+        self._read_at = float("-inf")
         self._start = self._now()
 
     @property
@@ -30,7 +33,7 @@ class Stopwatch:
         return max(0.0, self._now() - self._start)
 
     @classmethod
-    @contextmanager
+    @contextlib.contextmanager
     def excusing(cls) -> Iterator[None]:
         """Stops every stopwatch of this process."""
         own = cls()
@@ -45,12 +48,18 @@ class Stopwatch:
             cls.on_excuse(took - PATIENCE)
 
     def _now(self) -> float:
-        return self._running_time() if self._stopped_at is None else self._stopped_at
+        if self._stopped_at is not None:
+            return self._stopped_at
+        return self._running_time()
 
     def _running_time(self) -> float:
-        try:
-            with open(self._statistics, "rb", buffering=0) as file:
-                self._waited = int(file.read(100).split()[1]) / 1e9
-        except OSError:
-            pass  # Only Linux keeps them, and only while the process lives.
+        if time.monotonic() - self._read_at > _PRECISION:
+            self._read_statistics()
         return time.monotonic() - self._waited - self._excused
+
+    def _read_statistics(self) -> None:
+        self._read_at = time.monotonic()
+        # Only Linux keeps them, and only while the process lives.
+        with contextlib.suppress(OSError), open(self._statistics, "rb", buffering=0) as file:
+            _, nanoseconds_waited, _ = file.read(100).split()
+            self._waited = int(nanoseconds_waited) / 1e9

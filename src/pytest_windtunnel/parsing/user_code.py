@@ -18,7 +18,7 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_windtunnel.parsing import error_text
 from pytest_windtunnel.parsing.records import Failure, Frame, Location
@@ -65,8 +65,15 @@ class UserCode:
 
     def modules(self, names: Iterable[str]) -> dict[str, str]:
         """The files of those loaded modules that are the user's, by module name."""
-        files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in names}
+        files = {name: module_variables(sys.modules[name]).get("__file__") for name in names}
         return {name: file for name, file in files.items() if isinstance(file, str) and file in self}
+
+
+def module_variables(module: object) -> dict[str, Any]:
+    """A module's variables. Reading them this way does not make a lazy module load."""
+    if issubclass(type(module), ModuleType):
+        return ModuleType.__getattribute__(module, "__dict__")
+    return {}
 
 
 def read_source(path: str) -> bytes:

@@ -10,12 +10,14 @@ from typing import Protocol, TypeVar
 
 from pytest_windtunnel.parsing.jobs import Job
 from pytest_windtunnel.parsing.masking import Masker
+from pytest_windtunnel.parsing.processes.branch_plan import Routes
 from pytest_windtunnel.parsing.processes.pool import Pool
 from pytest_windtunnel.parsing.records import FileRecord, Listing, Miss
 from pytest_windtunnel.parsing.secret_parts import environment_secrets, seeded_secrets
 from pytest_windtunnel.parsing.spies.fingerprints import DATA, UNKNOWABLE, Snapshot
 
 T = TypeVar("T")
+_ROUTES = "routes"
 
 
 class Store(Protocol):
@@ -56,6 +58,16 @@ class ParseCache:
         if traced.inputs is not None:
             self._store.put(name, listing, self._with_data(traced.inputs), {})
         return listing
+
+    def recall_routes(self) -> None:
+        """Tells the pool which libraries each file shared in the last run, which spares it the scout."""
+        found = self._store.get(_ROUTES, Routes)
+        if not isinstance(found, Miss):
+            self._pool.knowledge.recall(found)
+
+    def keep_routes(self) -> None:
+        if self._pool.knowledge.routes:
+            self._store.put(_ROUTES, Routes(self._pool.knowledge.routes), {}, {})
 
     def get(self, job: Job) -> FileRecord | None:
         found = self._store.get(repr(job), FileRecord)

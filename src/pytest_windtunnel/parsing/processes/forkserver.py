@@ -1,6 +1,7 @@
 """The process that imports Airflow once, so that each file costs only a fork.
 
-pytest ── reaper ── fork server ─┬─ one child a file
+pytest ── reaper ── fork server ─┬─ the scout
+                                 ├─ one child a file
                                  └─ a branch: a fork server with more libraries ─ ...
 
 A server only does as pytest asks. It runs no Dag file, and keeps no clock.
@@ -15,74 +16,35 @@ import faulthandler
 import gc
 import importlib.util
 import os
-import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from pytest_windtunnel.compat import names, patching, processor
 from pytest_windtunnel.compat.listing import list_files
-from pytest_windtunnel.errors import WindtunnelError
+from pytest_windtunnel.errors import MissingNameError, WindtunnelError
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.jobs import Job, StartState
-from pytest_windtunnel.parsing.processes import conftest_replay, new_interpreter, preload, reset_process
+from pytest_windtunnel.parsing.processes import conftest_replay, messages, new_interpreter, reset_process
+from pytest_windtunnel.parsing.processes.messages import Channel, Word
+from pytest_windtunnel.parsing.processes.preload import Preloaded
 from pytest_windtunnel.parsing.processes.reaper import fork
 from pytest_windtunnel.parsing.records import Listing, ServerStart
 from pytest_windtunnel.parsing.spies.input_tracing import InputTrace
+from pytest_windtunnel.parsing.spies.library_spies import names_read
 from pytest_windtunnel.parsing.stopwatch import PATIENCE
-from pytest_windtunnel.parsing.user_code import UserCode, read_source, shared_tree
+from pytest_windtunnel.parsing.user_code import UserCode, read_source
 
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
-# From this many files on, it pays to rehearse again after a preload, and to tidy the server's memory.
-_SEVERAL, _MANY = 8, 40
-
-
-class Channel:
-    """One end of the line between pytest and a server. A message may carry file descriptors."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self._connection: Connection = Connection(fd)
-
-    def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        self._connection.send((message, len(fds)))
-        if fds:
-            with self._socket() as line:
-                socket.send_fds(line, [b"."], fds)
-
-    def receive(self) -> tuple[Any, list[int]]:
-        message, count = self._connection.recv()
-        if not count:
-            return message, []
-        with self._socket() as line:
-            return message, socket.recv_fds(line, 1, count)[1]
-
-    def has_message(self) -> bool:
-        return self._connection.poll()
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def hang_up(self) -> None:
-        """The other end notices, even while a fork of this process holds this one."""
-        with contextlib.suppress(OSError), self._socket() as line:
-            line.shutdown(socket.SHUT_RDWR)
-        self.close()
-
-    def _socket(self) -> socket.socket:
-        # The class in C: a plugin such as pytest-socket may have replaced the one in the module.
-        line: Any = socket.SocketType(fileno=os.dup(self.fd))
-        line.setblocking(True)
-        return contextlib.closing(line)  # type: ignore[return-value]
+# From this many files on, it pays to rehearse again after loading libraries.
+_FILES_WORTH_A_REHEARSAL = 8
 
 
 def serve(state: StartState, fd: int) -> None:
-    """Idles until the first message, and then answers with a ServerStart."""
+    """Idles until the first request, starts Airflow, and then answers requests until pytest hangs up."""
     reset_process.shed_pytest(state)
     channel = Channel(fd)
     with contextlib.suppress(EOFError, ConnectionError):
@@ -90,23 +52,31 @@ def serve(state: StartState, fd: int) -> None:
         server = _ForkServer(state, channel)
         # Plugins and local settings run here, and one that hangs must say where.
         faulthandler.dump_traceback_later(PATIENCE, exit=True, file=2)
-        started = server.start()
+        try:
+            channel.send(server.start())
+        except MissingNameError as error:
+            channel.send(error)
         faulthandler.cancel_dump_traceback_later()
-        channel.send(started)
         server.answer_requests()
     os._exit(0)
 
 
+def after_conftests(state: StartState, main: Callable[..., None], fd: int) -> Callable[[], None]:
+    """What a new interpreter runs in place of `main(state, fd)`."""
+    return partial(conftest_replay.run_after_conftests, replace(state, wrap_hooks=()), partial(main, fd=fd))
+
+
 class _ForkServer:
-    """Each request names one of the public methods, and gets an answer if that returns a tuple of one."""
+    """The modules that need Airflow are imported within its methods, since pytest imports this one too."""
 
     def __init__(self, state: StartState, channel: Channel) -> None:
-        self._state, self._channel = state, channel
+        self._state = state
+        self._channel = channel
         self._user_code = UserCode(state.folders)
-        self._preloaded = preload.Preloaded()
+        self._preloaded = Preloaded()
         self._plugin_errors: dict[str, str] = {}
-        self._statuses: dict[int, int] = {}
-        # For each kind of work, the state of the ABCs when it was rehearsed.
+        self._exit_statuses: dict[int, int] = {}
+        # For each kind of work, the state of the abstract base classes when it was rehearsed.
         self._rehearsed: dict[object, object] = {}
 
     def start(self) -> ServerStart:
@@ -129,143 +99,163 @@ class _ForkServer:
     def answer_requests(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                (name, *arguments), fds = self._channel.receive()
-                with contextlib.suppress(ChildProcessError):
-                    while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                        self._statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
-                if answer := getattr(self, name)(*arguments, *([fds] if fds else [])):
-                    self._channel.send(*answer)
+                request, fds = self._channel.receive()
+                self._collect_exit_statuses()
+                self._do(request, fds)
                 for fd in fds:
                     os.close(fd)
 
-    def list_folder(self, folder: Path) -> tuple[Listing | str]:
+    def _do(self, request: messages.Request, fds: list[int]) -> None:
+        match request:
+            case messages.ListFolder():
+                self._channel.send(self._list_folder(request.folder))
+            case messages.GetExitStatus():
+                self._channel.send(self._exit_statuses.pop(request.pid, None))
+            case messages.ForgetFolders():
+                self._forget_folders()
+            case messages.CompileHelpers():
+                _compile_helpers(request.paths)
+            case messages.Rehearse():
+                self._prepare(request.job, request.files)
+            case messages.ForkChildren():
+                for channel, output in zip(fds[::2], fds[1::2], strict=True):
+                    pid = fork(partial(self._be_child, request, channel, output, fds))
+                    # An earlier process may have had the same id.
+                    self._exit_statuses.pop(pid, None)
+            case messages.ForkBranch():
+                fork(partial(self._be_branch, request, *fds))
+            case messages.ForkScout():
+                fork(partial(self._be_scout, request, *fds))
+
+    def _collect_exit_statuses(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                self._exit_statuses[pid] = os.waitstatus_to_exitcode(status)
+
+    def _list_folder(self, folder: Path) -> Listing | str:
         try:
             with self._tracing() as trace:
                 found = list_files(folder)
         except WindtunnelError as error:
-            return (str(error),)
-        listing = Listing(
+            return str(error)
+        return Listing(
             files=tuple(sorted([*found.imported, *found.foreign])),
             skipped=tuple(found.skipped),
             foreign=tuple(found.foreign),
             plugin_errors=self._plugin_errors,
             inputs=trace.checkable,
         )
-        return (listing,)
 
-    def exit_status(self, pid: int) -> tuple[int | None]:
-        return (self._statuses.pop(pid, None),)
-
-    def still_missing(self, libraries: set[str]) -> tuple[set[str]]:
-        return (preload.still_missing(libraries),)
-
-    def preloaded_inputs(self) -> tuple[dict[str, str] | None]:
-        return (self._preloaded.inputs,)
-
-    def forget_folders(self) -> None:
+    def _forget_folders(self) -> None:
         """The import system remembers which folders of `sys.path` are missing, and what the others hold."""
         for folder in list(sys.path_importer_cache):
             if folder in self._user_code:
                 del sys.path_importer_cache[folder]
 
-    def compile_helpers(self, paths: list[str]) -> None:
-        for path in paths:
-            with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-                reset_process.compiled(source := read_source(path), path)
-                shared_tree(source)
-
-    def rehearse(self, job: Job, files: int) -> None:
-        """Parse a sample, which fills Airflow's lazy imports and caches once for all children."""
-        from pytest_windtunnel.parsing.processes import child
-
+    def _prepare(self, job: Job, files: int) -> None:
+        work = (job.checks, job.serialize)
         # Registering with any ABC empties the caches of all, and each child would walk every class to refill them.
-        work, token = (job.checks, job.serialize), abc.get_cache_token()
-        if work not in self._rehearsed or (token != self._rehearsed[work] and files >= _SEVERAL):
-            spec = importlib.util.find_spec("pytest_windtunnel.compat.sample_dag")
-            sample = (spec and spec.origin) or ""
-            job = Job(sample, os.path.dirname(sample), job.checks, job.serialize)
-            state = replace(self._state, wrap_hooks=())
-            # The user's settings may reject the sample, which costs only speed. Their policies must not see it.
-            with contextlib.suppress(Exception), contextlib.ExitStack() as patches:
-                for name in ("dag_policy", "task_policy", "get_dagbag_import_timeout"):
-                    patches.enter_context(patching.wrapped(names.settings, name, lambda *args, **kwargs: 30))
-                codec.dumps(
-                    child.parse(job, state, UserCode([sample]), preload.Preloaded(), lambda *said: None)
-                )
+        has_lost_caches = self._rehearsed.get(work) != abc.get_cache_token()
+        if work not in self._rehearsed or (has_lost_caches and files >= _FILES_WORTH_A_REHEARSAL):
+            # The user's settings may reject the sample, which costs only speed.
+            with contextlib.suppress(Exception):
+                self._parse_sample(job)
             for name in [name for name in sys.modules if name.startswith(processor.GENERATED)]:
                 del sys.modules[name]
             self._rehearsed[work] = abc.get_cache_token()
         # A collection in a child would otherwise copy every page that holds an object.
         gc.freeze()
-        if files >= _MANY:
+        if files >= 40:
             _gather_pages()
 
-    def fork_children(self, in_new_interpreter: bool, fds: list[int]) -> None:
-        """Two descriptors for each: its channel and its output."""
-        for channel, output in zip(fds[::2], fds[1::2], strict=True):
-            fork(partial(self._be_child, in_new_interpreter, channel, output, fds))
+    def _parse_sample(self, job: Job) -> None:
+        """Fills Airflow's lazy imports and caches once for all children."""
+        from pytest_windtunnel.parsing.parsed_file import ParsedFile
+        from pytest_windtunnel.parsing.processes import child
 
-    def fork_branch(self, libraries: list[str], root: str, fds: list[int]) -> None:
-        """The branch answers on its own channel: with its process id, and then with a BranchResult."""
-        fork(partial(self._be_branch, libraries, root, *fds))
+        spec = importlib.util.find_spec("pytest_windtunnel.compat.sample_dag")
+        assert spec
+        sample = Path(str(spec.origin))
+        job = Job(str(sample), str(sample.parent), job.checks, job.serialize)
+        with contextlib.ExitStack() as patches:
+            # The user's policies and hooks must not see the sample.
+            for name in ("dag_policy", "task_policy", "get_dagbag_import_timeout"):
+                patches.enter_context(patching.wrapped(names.settings, name, lambda *args, **kwargs: 0))
+            child.import_ahead(job.path)
+            file = ParsedFile(job, replace(self._state, wrap_hooks=()), UserCode([job.path]))
+            patches.enter_context(file.lookups.without_database())
+            file.load(processor.empty_bag(sample, sample.parent))
+            codec.dumps(file.record())
 
-    def _be_child(self, in_new_interpreter: bool, channel: int, output: int, fds: list[int]) -> None:
+    def _be_child(self, request: messages.ForkChildren, channel: int, output: int, fds: list[int]) -> None:
         from pytest_windtunnel.parsing.processes import child
 
         os.setpgid(0, 0)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
+        reset_process.redirect_output(output)
         # At once: while any process holds these, pytest cannot tell that their owner has died.
         for fd in {*fds, self._channel.fd} - {channel}:
             os.close(fd)
         with contextlib.suppress(ConnectionError):
-            os.write(channel, b"pid %d\n" % os.getpid())
-        if in_new_interpreter:
-            new_interpreter.become(
-                after_conftests(self._state, _parse_unforked, channel), self._state, [channel]
-            )
+            os.write(channel, f"{Word.PID.value} {os.getpid()}\n".encode())
+        if request.in_new_interpreter:
+            main = after_conftests(self._state, _parse_unforked, channel)
+            new_interpreter.become(main, self._state, [channel])
         child.run(self._state, self._user_code, self._preloaded, channel)
 
-    def _be_branch(self, libraries: list[str], root: str, fd: int) -> None:
+    def _be_branch(self, request: messages.ForkBranch, fd: int) -> None:
+        self._take_over_line(fd, request.root)
+        answer = self._preloaded.load(request.libraries, self._state, self._user_code)
+        gc.freeze()
+        self._channel.send(answer)
+        self.answer_requests()
+
+    def _be_scout(self, request: messages.ForkScout, fd: int) -> None:
+        from pytest_windtunnel.parsing.processes import scout
+
+        reset_process.discard_output()
+        self._take_over_line(fd, request.root)
+        scout.run(request, self._state, self._user_code, self._channel)
+
+    def _take_over_line(self, fd: int, root: str) -> None:
+        """For a fork that talks to pytest on a line of its own, and imports as a child would."""
         self._channel.close()
         self._channel = Channel(fd)
-        self._channel.send(os.getpid())
+        self._channel.send(messages.Hello(os.getpid()))
         if root not in sys.path:
-            # A library may look for a module of the user's, and must find what it would find in a child.
             sys.path.append(root)
-        self._preloaded, result = preload.preload(libraries, self._preloaded, self._state, self._user_code)
-        gc.freeze()
-        self._channel.send(result)
-        self.answer_requests()
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[InputTrace]:
         trace = InputTrace(self._user_code, self._state.environ)
-        with trace.watching() if self._state.caching else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self._state.caching:
+                stack.enter_context(trace.watching())
             yield trace
 
 
-def after_conftests(state: StartState, main: Callable[..., None], fd: int) -> Callable[[], None]:
-    """What a new interpreter runs in place of `main(state, fd)`."""
-    return partial(conftest_replay.run_after_conftests, replace(state, wrap_hooks=()), partial(main, fd=fd))
+def _compile_helpers(paths: tuple[str, ...]) -> None:
+    for path in paths:
+        source = read_source(path)
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+            reset_process.compiled(source, path)
+            names_read(source)
 
 
 def _parse_unforked(state: StartState, fd: int) -> None:
+    """The life of a child that is a new interpreter."""
     reset_process.shed_pytest(state)
     user_code = UserCode(state.folders)
     # What Airflow says as it starts is not the file's output.
     output = os.dup(1)
-    _redirect_output(os.open(os.devnull, os.O_WRONLY))
+    reset_process.discard_output()
     reset_process.start_airflow(state, user_code)
     from pytest_windtunnel.parsing.processes import child
 
-    _redirect_output(output)
-    child.run(state, user_code, preload.Preloaded(), fd)
-
-
-def _redirect_output(fd: int) -> None:
-    os.dup2(fd, 1)
-    os.dup2(fd, 2)
+    reset_process.redirect_output(output)
+    child.run(state, user_code, Preloaded(), fd)
 
 
 def _gather_pages() -> None:

@@ -9,12 +9,18 @@ from support import healthy, source
 
 # Slow enough to be worth preloading. Two fill the registry of the third as they load.
 LIBRARIES = {
-    "core/__init__.py": "import time; time.sleep(0.06)\nREGISTRY = {}",
+    "core/__init__.py": "import time; time.sleep(0.06)\nREGISTRY = {}\nload = __import__",
     "core/extra.py": "",
     "adds_s3.py": "import time, core; time.sleep(0.06)\ncore.REGISTRY['s3'] = 'S3'",
     "adds_gcs.py": "import time, core.extra; time.sleep(0.06)\ncore.REGISTRY['gcs'] = 'GCS'",
 }
-IMPORTS = ["import adds_s3", "import adds_gcs", "import shared", "import wsgiref.simple_server"]
+IMPORTS = [
+    "import adds_s3",
+    "import adds_gcs",
+    "import shared",
+    "import wsgiref.simple_server",
+    "core.load('adds_s3')",
+]
 USES = [
     "core.REGISTRY['s3']",
     "core.REGISTRY['gcs']",
