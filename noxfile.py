@@ -38,6 +38,7 @@ IMAGE_EXTRAS = (
 # The tests whose outcome installed providers can change.
 WITH_PROVIDERS = [
     "tests/analysis/test_template_fields.py",
+    "tests/checks/test_keys_exist.py",
     "tests/promises/test_cache_hits_in_ci.py",
     "tests/running/guard",
     "tests/promises/test_inertness.py",

@@ -28,7 +28,7 @@ def lines(check, code, **options):
     walker = walked(code)
     file = SimpleNamespace(
         shared=lambda make: walker if make is walk_import else make(file),
-        trees=[walker.scope.path],
+        trees=dict.fromkeys([walker.scope.path]),
         settings=Settings(**options),
         made=[],
         lookups=SimpleNamespace(seen=()),

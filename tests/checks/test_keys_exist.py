@@ -1,3 +1,4 @@
+import importlib.util
 import json
 
 import pytest
@@ -16,12 +17,17 @@ UPLOAD = """
             super().__init__(**kwargs)
             self.lake_conn_id = lake_conn_id
 """
+FILE_HOOK = f"from airflow.{'providers.standard.' * ON_3}hooks.filesystem import FSHook"
 SECRET = "s3cr3t-of-the-shop"
 FILES = {
+    "team.env": "AIRFLOW_CONN__SALES___SHOP=fs://",
     "variables.json": json.dumps({"bucket": SECRET, "limits": {"orders": {"most": 5}}}),
     "connections.json": json.dumps({"lake": f"fs://user:{SECRET}@host", "notes": {"conn_type": "generic"}}),
 }
-OPTIONS = ("-oairflow_variables_files=variables.json", "-oairflow_connections_files=connections.json")
+OPTIONS = (
+    "-oairflow_variables_files=variables.json",
+    "-oairflow_connections_files=connections.json\nteam.env",
+)
 
 
 def bash(command):
@@ -55,9 +61,24 @@ WARNING = {
     "connection_of_a_mapped_task": Spelling(
         "'lake5'", "Upload.partial(task_id='t').expand(lake_conn_id=['lake', 'lake5'])", before=UPLOAD
     ),
+    "first_argument_of_a_hook": Spelling("'lake6'", taskflow("FSHook('lake6')"), before=FILE_HOOK),
+    "hook_that_the_task_imports": Spelling("'lake7'", taskflow(f"{FILE_HOOK}\nFSHook('lake7')")),
+    "optional_connection_in_a_template": Spelling("'aws_default'", bash("{{ conn.aws_default.login }}")),
     "key_read_twice": Spelling("Also at dags/key_read_twice_too.py", bash("{{ var.value.shelf }}")),
 }
 SILENT = {
+    "hook_that_takes_another_thing_first": fine(
+        taskflow("HttpHook('GET', 'lake')"),
+        before="from airflow.providers.http.hooks.http import HttpHook",
+        applies=importlib.util.find_spec("airflow.providers.http") is not None,
+    ),
+    "optional_connection": fine("Upload(task_id='t', lake_conn_id='aws_default')", before=UPLOAD),
+    "connection_of_a_team": fine("Upload(task_id='t', lake_conn_id='shop')", before=UPLOAD),
+    "type_that_airflow_normalises": fine(
+        "SQLExecuteQueryOperator(task_id='t', conn_id='pg', sql='select 1')",
+        before=SQL,
+        applies=importlib.util.find_spec("airflow.providers.postgres") is not None,
+    ),
     "key_read_twice_too": fine(bash("{{ var.value.shelf }}")),
     "known_keys": fine(bash("{{ var.value.bucket }} {{ var.json.limits.orders.most }} {{ conn.lake.host }}")),
     "with_a_default": fine(taskflow("Variable.get('a', None)") + "\n" + bash("{{ var.value.get('b', 1) }}")),
@@ -79,7 +100,7 @@ SILENT = {
 
 @pytest.fixture(scope="module")
 def verdicts(new_project):
-    env = {"AIRFLOW_VAR_REGION": "north"}
+    env = {"AIRFLOW_VAR_REGION": "north", "AIRFLOW_CONN_PG": '{"conn_type": "postgresql"}'}
     return Verdicts(new_project(), ITEM, FAILING, WARNING, SILENT, files=FILES, options=OPTIONS, env=env)
 
 

@@ -47,3 +47,13 @@ def test_a_run_on_placeholders_says_where_the_values_go(project):
     )
     assert "Put the missing Variables in variables.json, a new file" in run.output
     assert pasted(run) == "airflow_dags_folder = dags\nairflow_variables_files = variables.json\n"
+
+
+def test_an_unknown_pool_counts_once_and_the_lines_to_paste_cure_it(project):
+    for name, pool in {"a": "lake", "b": "lake", "c": "ftp"}.items():
+        project.write({f"dags/{name}.py": healthy(name, "", f"default_args={{'pool': {pool!r}}}")})
+    project.ini(airflow_dags_folder="dags", airflow_pools="old = 2")
+    run = project.smoke("-k", "pool").expect(1)
+    assert "Findings: 2 breaks" in run.output
+    assert pasted(run) == "airflow_pools = old = 2\n    ftp = 128\n    lake = 128\n"
+    project.write({"pytest.ini": "[pytest]\n" + pasted(run)}).smoke("-k", "pool").expect(0)

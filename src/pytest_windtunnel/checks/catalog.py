@@ -37,6 +37,7 @@ from pytest_windtunnel.settings import Settings
 # The items that code outside their own module names.
 INTEGRITY = "test_dag_bag_integrity"
 ROUNDTRIP = "test_dag_serialization_roundtrip"
+POOLS = "test_pool_references_exist"
 CROSS_DAG = "test_cross_dag_references"
 PLUGINS = "test_plugins_work"
 SNAPSHOT = "test_dag_serialization_snapshot"
@@ -110,7 +111,7 @@ CATALOG = (
     Check(INTEGRITY, in_folder=True, db_test=True),
     Check(ROUNDTRIP, serializes=True),
     Check("test_schedule_sanity", serializes=True),
-    Check("test_pool_references_exist", in_folder=True, db_test=True),
+    Check(POOLS, in_folder=True, db_test=True),
     Check(
         "test_no_top_level_variable_access",
         enabled=lambda s: s.forbid_variable_access,

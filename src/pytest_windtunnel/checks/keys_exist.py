@@ -6,20 +6,24 @@ set a Variable. A SQL task whose Connection is no database's is found in the chi
 
 from __future__ import annotations
 
+import ast
 import inspect
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from pytest_windtunnel.analysis import jinja
 from pytest_windtunnel.analysis.jinja import Reach
+from pytest_windtunnel.analysis.libraries import Libraries
 from pytest_windtunnel.analysis.task_code import TaskCode
 from pytest_windtunnel.analysis.task_events import Call
 from pytest_windtunnel.analysis.task_templates import TaskTemplates
-from pytest_windtunnel.analysis.values import UNKNOWN, Named, Value, texts
+from pytest_windtunnel.analysis.values import UNKNOWN, Named, Value, is_class, texts
 from pytest_windtunnel.checks.shared import wording
 from pytest_windtunnel.checks.shared.facts import facts_of
 from pytest_windtunnel.compat import library, names, operators
@@ -33,6 +37,9 @@ _NAME = "test_keys_exist"
 _OPTIONS = {"variable": "airflow_variables_files", "connection": "airflow_connections_files"}
 _CONNECTION_READERS = ("BaseHook.get_connection", "Connection.get", "Connection.get_connection_from_secrets")
 _VARIABLE_WRITERS = ("Variable.set", "Variable.setdefault")
+# Without these Connections, their hooks use the identity of the machine or the pod.
+_OPTIONAL_CONNECTIONS = ("aws_default", "kubernetes_default")
+_VARIABLE_OF_A_TEAM = re.compile(r"AIRFLOW_(VAR|CONN)__(?P<team>.+?)___")
 _PLACES_NAMED = 3
 
 
@@ -90,7 +97,38 @@ class _Exports:
                 self.kinds.add("connection")
 
     def value(self, kind: str, key: str) -> str | None:
-        return os.environ.get(variable_for(kind, key)) or self._values[kind].get(key)
+        return self._in_environment(kind, key) or self._values[kind].get(key)
+
+    def connection_type(self, key: str) -> str | None:
+        """The `conn_type` of a Connection that is there. Only `airflow connections import` keeps it as written."""
+        connection = self.value("connection", key) or ""
+        if not connection.lstrip().startswith("{"):
+            return library.type_of_scheme(urlsplit(connection).scheme)
+        conn_type = json.loads(connection).get("conn_type")
+        if conn_type and self._in_environment("connection", key):
+            return library.type_of_scheme(conn_type)
+        return conn_type
+
+    def _in_environment(self, kind: str, key: str) -> str | None:
+        """The value of its environment variable, here or in an `.env` file. That of the Dag's team comes first."""
+        variables = [variable_for(kind, f"_{team}___{key}") for team in self._teams]
+        for variable in (*variables, variable_for(kind, key)):
+            value = os.environ.get(variable) or self._values[kind].get(variable)
+            if value:
+                return value
+        return None
+
+    @cached_property
+    def _teams(self) -> list[str]:
+        """The team of the Dag folder. Where the project does not say, it may be any that an `.env` file names."""
+        team = library.team_of_folder()
+        if team:
+            return [team]
+        teams = set()
+        for values in self._values.values():
+            for match in filter(None, map(_VARIABLE_OF_A_TEAM.match, values)):
+                teams.add(match["team"])
+        return sorted(teams)
 
     def keys(self, kind: str) -> Iterator[str]:
         """The keys as a Dag would spell them. An `.env` file has them as environment variables."""
@@ -171,7 +209,7 @@ class _GivenArgument(NamedTuple):
 def _uses_in_arguments(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[_KeyUse]:
     """The `*conn_id` arguments of a task and of its notifiers, less the defaults that the user did not write."""
     for cls, name, value in _given_arguments(dag, task):
-        if not name.endswith("conn_id") or not isinstance(value, str):
+        if not name.endswith("conn_id") or not isinstance(value, str) or value in _OPTIONAL_CONNECTIONS:
             continue
         if value not in _default_texts(cls) or value in file.source_text:
             yield _KeyUse(file.origin(task or dag), "connection", value)
@@ -238,7 +276,7 @@ def _uses_in_code(file: ParsedFile, owner: Dag | Operator) -> Iterator[_KeyUse]:
             continue
         for key in _variables_read_by(call):
             yield _KeyUse(file.place(owner, call.site.places), "variable", key)
-        for key in _connections_read_by(call):
+        for key in _connections_read_by(file, call):
             yield _KeyUse(file.place(owner, call.site.places), "connection", key)
 
 
@@ -254,7 +292,7 @@ def _variables_read_by(call: Call) -> list[str]:
     return []
 
 
-def _connections_read_by(call: Call) -> Iterator[str]:
+def _connections_read_by(file: ParsedFile, call: Call) -> Iterator[str]:
     """The ids that the call looks up, or passes to a hook or a library that will."""
     name = _airflows_name(call.callee)
     if name in _CONNECTION_READERS:
@@ -265,11 +303,51 @@ def _connections_read_by(call: Call) -> Iterator[str]:
     is_followed = inspect.isfunction(call.callee) and not name
     if is_followed or not call.site.places:
         return
-    for keyword, value in call.arguments.named.items.items():
+    arguments = list(call.arguments.named.items.items())
+    if name.endswith("Hook") and _passes_unknown_text(file, call):
+        arguments += zip(_positional_parameters(file, call.callee), call.arguments.positional, strict=False)
+    for keyword, value in arguments:
         if str(keyword).endswith("conn_id"):
-            yield from texts(value)
-    if name.endswith("Hook"):
-        yield from texts(call.arguments.first)
+            yield from (key for key in texts(value) if key not in _OPTIONAL_CONNECTIONS)
+
+
+def _passes_unknown_text(file: ParsedFile, call: Call) -> bool:
+    """Whether a positional argument is text that names no Connection. Only then does the signature matter."""
+    exports = file.shared(_Exports)
+    for value in call.arguments.positional:
+        if not all(exports.value("connection", text) for text in texts(value)):
+            return True
+    return False
+
+
+def _positional_parameters(file: ParsedFile, hook: object) -> list[str]:
+    """The names of the arguments that a hook's class takes by position."""
+    if type(hook) is Named:
+        libraries = file.shared(Libraries)
+        # Importing a provider takes long, and its source mostly tells.
+        in_source = _positional_parameters_in(libraries.definition(hook.name))
+        if in_source:
+            return in_source
+        hook = libraries.load(hook.name)
+    if not is_class(hook):
+        return []
+    for constructor in operators.constructors(hook):
+        _, *parameters = inspect.signature(constructor).parameters.values()
+        kinds = [parameter.kind for parameter in parameters]
+        # One that starts with `*args` passes them on to its base.
+        if kinds[:1] != [inspect.Parameter.VAR_POSITIONAL]:
+            return [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+    # A database's hook takes the id as the first of its `*args`.
+    if "DbApiHook" in operators.lineage(hook):
+        return ["conn_id"]
+    return []
+
+
+def _positional_parameters_in(definition: ast.stmt | None) -> list[str]:
+    for statement in getattr(definition, "body", ()):
+        if isinstance(statement, ast.FunctionDef) and statement.name == "__init__":
+            return [argument.arg for argument in statement.args.args[1:]]
+    return []
 
 
 def _airflows_name(callee: object) -> str:
@@ -324,10 +402,10 @@ def _check_sql_task(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterat
     for key in operators.values_of(task, field):
         if not isinstance(key, str):
             continue
-        connection = file.shared(_Exports).value("connection", key)
-        if not connection:
+        exports = file.shared(_Exports)
+        if not exports.value("connection", key):
             continue
-        conn_type = _type_of(connection)
+        conn_type = exports.connection_type(key)
         has_hook = library.has_database_hook(conn_type)
         if has_hook:
             continue
@@ -357,13 +435,6 @@ def _takes_hook_from_connection(task: Operator) -> bool:
         if definer and not definer.__module__.startswith("airflow.providers.common.sql."):
             return False
     return True
-
-
-def _type_of(connection: str) -> str | None:
-    """The `conn_type` of a Connection that is given as JSON or as a URI."""
-    if connection.lstrip().startswith("{"):
-        return json.loads(connection).get("conn_type")
-    return library.type_of_scheme(urlsplit(connection).scheme)
 
 
 # The whole folder.

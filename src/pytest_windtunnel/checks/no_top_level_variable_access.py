@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_windtunnel.analysis.at_import import ImportCall, own_calls
+from pytest_windtunnel.analysis.parse_time_uses import parse_time_use
 from pytest_windtunnel.analysis.syntax import lines_of
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import Finding, Location, SecretsLookup
@@ -24,13 +26,13 @@ def check_file(file: ParsedFile) -> Iterator[Finding]:
         if lookup.location.via:
             lines_with_lookup.add(lookup.location.via)
         if not lookup.by_library:
-            yield _lookup_that_ran(lookup)
+            yield _with_followable_fix(file, _lookup_that_ran(lookup))
     # The source also shows the lookups on a branch that this parse did not take, or after an error.
     for call in own_calls(file):
         if _LOOKUP.fullmatch(call.name):
             lines = [Location(call.place.path, line) for line in lines_of(call.node)]
             if lines_with_lookup.isdisjoint(lines):
-                yield _lookup_in_source(call)
+                yield _with_followable_fix(file, _lookup_in_source(call))
 
 
 def _lookup_that_ran(lookup: SecretsLookup) -> Finding:
@@ -58,6 +60,18 @@ def _lookup_in_source(call: ImportCall) -> Finding:
         subject=(key,),
         subject_at_helper=(key,),
     )
+
+
+def _with_followable_fix(file: ParsedFile, finding: Finding) -> Finding:
+    """The finding, with other advice if neither a task nor a template could stand in for the lookup."""
+    use = parse_time_use(file, finding.location)
+    if not use:
+        return finding
+    fix = (
+        f"It decides {use}, which Airflow needs as it parses. "
+        "Take it from an environment variable, or from a file that is deployed with the Dags."
+    )
+    return replace(finding, fix=fix)
 
 
 def _fix(key: object, *, is_variable: bool) -> str:

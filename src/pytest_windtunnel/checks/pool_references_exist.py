@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pytest_windtunnel.checks.catalog import POOLS
 from pytest_windtunnel.checks.shared import wording
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.parsing.records import Basis, CorpusTask, DagCorpus, Finding
@@ -16,7 +17,8 @@ from pytest_windtunnel.settings import Settings
 if TYPE_CHECKING:
     from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
-_NAME = "test_pool_references_exist"
+# The `cause` of the findings about an unknown pool is this and the name of the pool.
+UNKNOWN_POOL = "pool "
 
 
 def describe_file(file: ParsedFile) -> int:
@@ -26,7 +28,7 @@ def describe_file(file: ParsedFile) -> int:
 
 def check_folder(corpus: DagCorpus, settings: Settings) -> Iterator[Finding]:
     for record in corpus.folder.files:
-        sizes = {"default_pool": record.facts.get(_NAME, 0), **settings.pools}
+        sizes = {"default_pool": record.facts.get(POOLS, 0), **settings.pools}
         for dag in record.dags:
             for task in dag.tasks:
                 if task.pool not in sizes:
@@ -45,7 +47,7 @@ def _unknown_pool(dag_id: str, task: CorpusTask) -> Finding:
         task.location,
         f"{wording.subject(dag_id, task.task_id)} uses the unknown pool {task.pool!r}",
         f"It would never be scheduled. If production has the pool, add `{task.pool} = <slots>` to airflow_pools.",
-        cause=f"pool {task.pool}",
+        cause=UNKNOWN_POOL + task.pool,
         subject=(dag_id, task.task_id, task.pool),
         rests_on=Basis(about=task.pool, structure=True),
     )

@@ -103,6 +103,16 @@ def script_globals() -> frozenset[str]:
     return frozenset({*imports, "pickle", "dill", "cloudpickle", "virtualenv_string_args"})
 
 
+def team_of_folder() -> str | None:
+    """The team that the Dag folder's bundle belongs to, on an Airflow that is set up for several."""
+    if AIRFLOW < (3, 2) or not names.conf.getboolean("core", "multi_team", fallback=False):
+        return None
+    for bundle in names.conf.getjson("dag_processor", "dag_bundle_config_list") or ():
+        if bundle.get("team_name"):
+            return bundle["team_name"]
+    return None
+
+
 def type_of_scheme(scheme: str) -> str:
     """The `conn_type` that Airflow gives a Connection whose URI starts so."""
     return names.normalize_conn_type(scheme)

@@ -33,12 +33,14 @@ _EXPORTS = {
     "connections_files": re.compile(rf"\.env(\..*)?|(.*[^a-z])?conn(ection)?s?(?![a-z]){_FORMAT}"),
     "pools_files": re.compile(rf"(.*[^a-z])?pools?(?![a-z]){_FORMAT}"),
 }
+# The size of Airflow's default pool.
+_ANY_SIZE = 128
 # By kind of key: what a new export file looks like.
 _EXAMPLES = {"Variable": '{"key": "value"}', "Connection": '{"id": "postgres://host/db"}'}
 
 
 def lines(ini: Path | None, settings: Settings, keys: Collection[str], *, lacks_folder: bool) -> list[str]:
-    """What to add to pytest's configuration. `keys` are those that nobody seeded, such as "Variable region"."""
+    """What to add to pytest's configuration. `keys` are what is missing, as "Variable region" or "Pool etl"."""
     advice = _IniAdvice(settings, keys)
     if lacks_folder:
         advice.find_dag_folder()
@@ -50,7 +52,11 @@ def lines(ini: Path | None, settings: Settings, keys: Collection[str], *, lacks_
         advice.name_file_for_missing(kind)
     pasted = []
     for option, paths in advice.wanted.items():
-        pasted.extend(_setting_lines(option, paths, ini, settings))
+        names = [os.path.relpath(path, settings.root) for path in paths]
+        pasted.extend(_setting_lines(option, names, ini))
+    pools = advice.list_missing_pools()
+    if pools:
+        pasted.extend(_setting_lines("pools", pools, ini))
     if not pasted:
         return advice.notes
     if not ini:
@@ -114,16 +120,26 @@ class _IniAdvice:
             note += f", a new file of the form {_EXAMPLES[kind]}"
         self.notes.append(f"{note}.")
 
+    def list_missing_pools(self) -> list[str]:
+        """The lines of `airflow_pools`, if it lacks a pool that no file of the project has."""
+        missing = [key.removeprefix("Pool ") for key in self._missing_keys if key.startswith("Pool ")]
+        if not missing:
+            return []
+        self.notes.append(
+            f"List only the pools that production has, each with its size in place of {_ANY_SIZE}."
+        )
+        sizes = {**self._settings.pools, **dict.fromkeys(sorted(missing), _ANY_SIZE)}
+        return [f"{name} = {size:g}" for name, size in sizes.items()]
 
-def _setting_lines(option: str, paths: list[Path], ini: Path | None, settings: Settings) -> list[str]:
+
+def _setting_lines(option: str, values: list[str], ini: Path | None) -> list[str]:
     """One setting in the syntax of the configuration file. An indent would make it a part of the line above."""
     key = OPTIONS[option].key
-    names = [os.path.relpath(path, settings.root) for path in paths]
-    first, *others = names
+    first, *others = values
     if not ini or ini.suffix != ".toml":
-        return [f"{key} = {first}", *(f"    {name}" for name in others)]
-    if OPTIONS[option].kind == "paths":
-        return [f"{key} = {json.dumps(names, ensure_ascii=False)}"]
+        return [f"{key} = {first}", *(f"    {value}" for value in others)]
+    if OPTIONS[option].kind in ("paths", "lines"):
+        return [f"{key} = {json.dumps(values, ensure_ascii=False)}"]
     return [f"{key} = {json.dumps(first, ensure_ascii=False)}"]
 
 
@@ -182,7 +198,7 @@ def _read_export(option: str, path: Path) -> Seeds | None:
 
 def _keys_in(seeds: Seeds, keys: Collection[str]) -> set[str]:
     """Those of the keys, such as "Variable region", that the seeds have a value for."""
-    by_kind = {"Variable": seeds.variables, "Connection": seeds.connections}
+    by_kind = {"Variable": seeds.variables, "Connection": seeds.connections, "Pool": seeds.pools}
     found = set()
     for key in keys:
         kind, _, name = key.partition(" ")

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pytest_windtunnel.checks.catalog import INTEGRITY, is_habit
+from pytest_windtunnel.checks.catalog import INTEGRITY, POOLS, is_habit
 from pytest_windtunnel.checks.dag_bag_integrity import SLOW
+from pytest_windtunnel.checks.pool_references_exist import UNKNOWN_POOL
 from pytest_windtunnel.parsing.records import Finding
 from pytest_windtunnel.reports import terminal
 from pytest_windtunnel.reports.baseline import entry_for
@@ -40,6 +41,13 @@ class Row:
     @property
     def warning(self) -> bool:
         return self.level == "warning"
+
+    @property
+    def unknown_pool(self) -> str:
+        """The name of the pool, if this is about one that is not known."""
+        if self.check == POOLS:
+            return self.cause.removeprefix(UNKNOWN_POOL)
+        return ""
 
 
 def row_for(finding: Finding, settings: Settings) -> Row:
@@ -118,7 +126,9 @@ def one_for_each_cause(rows: Iterable[Row]) -> list[Row]:
 def counts(rows: Sequence[Row]) -> str:
     """The rows in a few words, as in `2 breaks (1 warning), 5 habits`."""
     placed = [row for row in rows if row.path]
-    breaks = [row for row in placed if not row.is_habit]
+    breaks = [row for row in placed if not row.is_habit and not row.unknown_pool]
+    # One line of the ini file cures all the tasks of a pool.
+    breaks += one_for_each_cause(row for row in placed if row.unknown_pool)
     habits = [row for row in placed if row.is_habit]
     parts = [_count_with_warnings(breaks, "break"), _count_with_warnings(habits, "habit")]
     idle_checks = len(rows) - len(placed)

@@ -136,11 +136,12 @@ class SummaryPlugin:
 
     def _ini_lines(self) -> list[str]:
         """The settings that would supply what this run lacked."""
-        if not self._unseeded and not self._has_no_dags:
+        pools = {row.unknown_pool for row in self._tally.rows if row.unknown_pool}
+        if not self._unseeded and not self._has_no_dags and not pools:
             return []
         from pytest_windtunnel.reports import ini_advice
 
-        keys = self._unseeded_keys()
+        keys = self._unseeded_keys() | {f"Pool {name}" for name in pools}
         return ini_advice.lines(self._config.inipath, self._settings, keys, lacks_folder=self._has_no_dags)
 
     def _unseeded_keys(self) -> set[str]:

@@ -1,5 +1,7 @@
 """Advice that can be followed: for a file that does not import, for a lookup, and for the ini file."""
 
+import sys
+
 import pytest
 from checks.spellings import _about
 
@@ -39,8 +41,14 @@ FAILING = {
     "service": ("raise ConnectionRefusedError(111)", "environment lacks a service"),
     "moved": ("from json import absent", "Import the name from"),
     "of_another_airflow": ("import airflow.absent", "This version of Airflow has no 'airflow.absent'"),
+    "path_of_the_servers": ("open('/opt/airflow/dags/uses.py')", "If it is the project's dags/uses.py"),
+    "path_of_the_project": ("open('absent.yaml')", "Fix the error."),
     "own": ("{}['SITE']", "Fix the error."),
 }
+if sys.version_info < (3, 12):
+    FAILING["newer_syntax"] = ("print(f'{vars()['a']}')", "lacks Python 3.12")
+if sys.version_info < (3, 14):
+    FAILING["recent_name"] = ("from uuid import uuid7", "lacks Python 3.14")
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placeholder
 from pytest_windtunnel.parsing.lookups.placeholders import UNREACHABLE, keys_to_seed
@@ -43,16 +46,31 @@ _NO_ROUTE = re.compile(
     r"failure in name resolution|Name or service not known|nodename nor servname|Connection refused"
     r"|Network is unreachable|Could not (resolve host|connect to the endpoint)"
 )
-_PROVIDER = re.compile(r"OptionalProviderFeature|No filesystem registered for scheme")
+_PROVIDER = re.compile(r"OptionalProviderFeature|No filesystem registered for scheme|requires virtualenv")
+_UNREACHED_PATH = re.compile(r"\[Errno (2|13|30)\] [\w -]+: '(?P<path>/[^']+)'")
+# For each minor version of Python 3: what an older one says of its new syntax and names, or the line that it refuses.
+_NEW_IN_PYTHON = {
+    11: r"\bexcept\s*\*|No module named 'tomllib'"
+    r"|'(UTC|StrEnum|Self|Never|LiteralString|Required|NotRequired|Unpack|assert_never|TaskGroup|chdir|file_digest)'",
+    12: r"f-string(: unmatched|: expecting '}'| expression part cannot include)"
+    r"|(?m:^(type \w+(\[.*\])? =|(async def|def|class) \w+\[))|'(batched|override|TypeAliasType)'",
+    13: r"'(TypeIs|ReadOnly|deprecated|process_cpu_count)'",
+    14: r"multiple exception types must be parenthesized|No module named '(annotationlib|compression)'|'uuid[678]'",
+}
+_STANDARD_MODULES = {*sys.stdlib_module_names, "tomllib", "annotationlib", "compression"}
+_NAME_OF_A_MODULE = re.compile(r"(from|module|No module named) '(?P<package>\w+)")
 _PATCH = "patch that client with pytest_airflow_wrap_parse"
 _KEYS_NAMED = 8
 
 
 def fix_for(failure: Failure, record: FileRecord, settings: Settings) -> str:
     """The fix for one of the record's failures."""
+    python = _python_needed(failure)
+    if python:
+        return _gap(f"Python 3.{python} or later", "Run pytest on production's version of Python")
     if failure.missing_module and not holds_placeholder(failure.missing_module):
         return _for_missing_module(failure.missing_module, settings)
-    gap = _for_gap_of_environment(failure)
+    gap = _for_gap_of_environment(failure) or _for_path_of_servers(failure, settings)
     if gap:
         return gap
     keys = listed(keys_to_seed(record, failure))
@@ -86,6 +104,40 @@ def _for_gap_of_environment(failure: Failure) -> str | None:
     if name:
         return _gap(f"the environment variable {name}", "Set it for the run or in conftest.py")
     return None
+
+
+def _python_needed(failure: Failure) -> int | None:
+    """The minor version of a newer Python that has the syntax, or the standard library's name, that failed."""
+    if failure.kind == "SyntaxError":
+        text = "\n".join([failure.message, *(frame.source for frame in failure.frames[-1:])])
+    else:
+        module = _NAME_OF_A_MODULE.search(failure.message)
+        if not module or module["package"] not in _STANDARD_MODULES:
+            return None
+        text = failure.message
+    for minor, pattern in _NEW_IN_PYTHON.items():
+        if sys.version_info < (3, minor) and re.search(pattern, text):
+            return minor
+    return None
+
+
+def _for_path_of_servers(failure: Failure, settings: Settings) -> str | None:
+    """The fix for an absolute path that lies neither in the project nor in the sandbox."""
+    match = _UNREACHED_PATH.search(failure.message)
+    if not match or holds_placeholder(match["path"]):
+        return None
+    path = Path(match["path"])
+    ours = (settings.root, settings.dag_folder, Path(tempfile.gettempdir()))
+    if any(folder and path.is_relative_to(folder) for folder in ours):
+        return None
+    remedy = "Provide it here"
+    # Such as /opt/airflow/dags/config.yaml for dags/config.yaml.
+    for start in range(1, len(path.parts)):
+        own = Path(*path.parts[start:])
+        if (settings.root / own).exists():
+            remedy = f"If it is the project's {own}, make the path from __file__"
+            break
+    return _gap("a path of the servers", remedy)
 
 
 def _for_error(failure: Failure) -> str:
