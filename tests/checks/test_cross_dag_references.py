@@ -44,6 +44,7 @@ WARNING = {
 }
 FAILING = {
     "own_run": Spelling("waits for a run of its own Dag", sensor(target="own_run")),
+    "own_run_by_template": Spelling("its own Dag", sensor(target="{{ dag.dag_id }}")),
     "own_later_task": Spelling("its own Dag", waits_then_works("own_later_task", "external_task_id='work'")),
     "own_group": Spelling(
         "its own Dag", "with TaskGroup('g'): " + sensor("external_task_group_id='g'", "own_group")

@@ -58,6 +58,9 @@ TIMETABLES = """
         def infer_manual_data_interval(self, run_after):
             return DataInterval.exact(run_after)
 
+    class Slotted(Forgetful):
+        __slots__ = ("days",)
+
     class Kept(Forgetful):
         def serialize(self):
             return {"days": self.days, "closed": list(self.closed)}
@@ -77,7 +80,7 @@ TIMETABLES = """
 
     class Timetables(AirflowPlugin):
         name = "timetables"
-        timetables = [OnlyScheduled, Forgetful, Kept, OddlyNamed, Misfit, Unused]
+        timetables = [OnlyScheduled, Forgetful, Slotted, Kept, OddlyNamed, Misfit, Unused]
 """
 SETTINGS = """
     def dag_policy(renamed): ...
@@ -101,7 +104,10 @@ def scheduled(timetable):
     }
 
 
-FAILING = {"lost_step": Spelling("loses 'days' on its way", **scheduled("Forgetful(days=7)"))}
+FAILING = {
+    "lost_step": Spelling("loses 'days' on its way", **scheduled("Forgetful(days=7)")),
+    "lost_slot": Spelling("loses 'days' on its way", **scheduled("Slotted(days=7)")),
+}
 WARNING = {"lost_holidays": Spelling("loses 'closed'", **scheduled("Forgetful(closed=['2030-01-01'])"))}
 SILENT = {
     "nothing_to_lose": fine(**scheduled("Forgetful()")),
@@ -154,6 +160,7 @@ def test_sound_hooks_and_policies_pass(verdicts, name):
 
 def test_lost_state_fails_if_it_moves_the_runs_and_else_warns(verdicts):
     verdicts.assert_fails("lost_step")
+    verdicts.assert_fails("lost_slot")
     verdicts.assert_warns("lost_holidays")
 
 

@@ -38,6 +38,7 @@ _VERBS_OF_OPERATORS = {
     "ExternalTaskSensor": _WAITS,
     "TriggerDagRunOperator": _TRIGGERS,
 }
+_OWN_DAG = re.compile(r"\{\{\s*(dag|dag_run|ti|task|task_instance)\.dag_id\s*\}\}")
 # A sensor that accepts one of these does not wait for an end.
 _UNFINISHED_STATES = {None, "scheduled", "queued", "running", "deferred", "up_for_retry", "up_for_reschedule"}
 # The trigger rules under which one upstream task is enough.
@@ -229,7 +230,10 @@ def _references_in_arguments(file: ParsedFile, dag: Dag, task: Operator) -> Iter
             target_argument = "trigger_dag_id"
         for arguments in _possible_arguments(task):
             reference = _reference_without_target(file, dag, task, verb, arguments)
-            for target in _known_ids(file, arguments, target_argument):
+            targets = _known_ids(file, arguments, target_argument)
+            if any(_OWN_DAG.fullmatch(str(value)) for value in arguments.get(target_argument, ())):
+                targets += (dag.dag_id,)
+            for target in targets:
                 yield replace(reference, target=target)
 
 

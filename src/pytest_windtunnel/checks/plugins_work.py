@@ -222,16 +222,14 @@ def _missing_methods(file: ParsedFile, cls: type) -> Iterator[Finding]:
 def _lost_state(file: ParsedFile, dag: Dag, stored_dag: Dag) -> Iterator[Finding]:
     written = timetables.by_time(dag.timetable)
     stored = timetables.by_time(stored_dag.timetable)
-    kept = vars(stored)
-    changed = []
-    for name, value in vars(written).items():
-        if not _is_same(value, kept.get(name, getattr(type(stored), name, None))):
-            changed.append(name)
+    given = _attributes_of(written)
+    kept = {name: getattr(stored, name, None) for name in given}
+    changed = [name for name in given if not _is_same(given[name], kept[name])]
     if not changed:
         return
     is_sure = timetables.give_different_runs(written, stored, stored_dag)
     # Where the first runs agree, a value of another type is likely the same one in another form.
-    lost = [name for name in changed if is_sure or _is_other_value(vars(written)[name], kept.get(name))]
+    lost = [name for name in changed if is_sure or _is_other_value(given[name], kept[name])]
     if not lost:
         return
     effect = "which may move later runs"
@@ -251,6 +249,16 @@ def _lost_state(file: ParsedFile, dag: Dag, stored_dag: Dag) -> Iterator[Finding
     )
 
 
+def _attributes_of(thing: object) -> dict[str, object]:
+    """Those in its `__dict__`, and those in slots, where attrs puts them."""
+    attributes = dict(getattr(thing, "__dict__", {}))
+    for cls in type(thing).__mro__:
+        for name, member in vars(cls).items():
+            if inspect.ismemberdescriptor(member) and hasattr(thing, name):
+                attributes[name] = getattr(thing, name)
+    return attributes
+
+
 def _is_same(one: object, other: object) -> bool:
     """Whether two attributes agree, as far as it shows. JSON turns a tuple or a set into a list."""
     if isinstance(one, list | tuple | set) and isinstance(other, list | tuple | set):
@@ -259,6 +267,9 @@ def _is_same(one: object, other: object) -> bool:
 
 
 def _shown(value: object) -> str:
+    """The value as text, with the attributes of an object that does not show them itself."""
+    if type(value).__repr__ is object.__repr__:
+        value = _attributes_of(value)
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 

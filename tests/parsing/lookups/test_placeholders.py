@@ -43,6 +43,7 @@ CURED = {
     "json_sums": (JSON + "; n = cfg['n'] + 1; t = timedelta(minutes=cfg['m']); ['a'] + cfg['l']", "", ""),
     "json_loops": (JSON + "; [(k, v['x']) for k, v in cfg.items()]; [t['name'] for t in cfg['t']]", "", ""),
     "json_arguments": (JSON, "default_args=cfg, tags=cfg['tags']", "**cfg['task']"),
+    "json_arguments_beside_keys": (JSON + "; {}.keys(); list(cfg['a'].keys())[0]", "", "**cfg['task']"),
     "json_merged": (JSON, "default_args={'retries': 1, **cfg}, params=cfg['params']", ""),
     "json_schedule": (JSON, f"schedule=cfg['when'], {START}", ""),
     "json_by_hand": ("import json; x = json.loads(Variable.get('raw'))['bucket']", "description=x", ""),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import json
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from pytest_windtunnel.parsing.user_code import UserCode
@@ -225,12 +226,22 @@ class Anything(_Members, Text):
             self._maker.note("branch")
         return True
 
-    def keys(self) -> list[Any]:
+    @property
+    def keys(self) -> Callable[[], list[Any]]:
+        """The method, which gives no key to `**value`, since a made-up keyword would be refused."""
+        caller = sys._getframe(1)
+        instruction = dis.opname[caller.f_code.co_code[caller.f_lasti]]
+        if instruction in ("LOAD_ATTR", "LOAD_METHOD"):
+            return self._made_up_keys
+        return self._no_keys
+
+    def _made_up_keys(self) -> list[Any]:
         self._maker.note("members")
-        if "keys" not in sys._getframe(1).f_code.co_names:
-            # `**value` has called this, and a made-up keyword would be refused.
-            return []
         return list(self)
+
+    def _no_keys(self) -> list[Any]:
+        self._maker.note("members")
+        return []
 
     def values(self) -> list[Any]:
         return [self._member("value")]
