@@ -41,6 +41,8 @@ WITH_PROVIDERS = [
     "tests/checks/test_keys_exist.py",
     "tests/promises/test_cache_hits_in_ci.py",
     "tests/running/guard",
+    "tests/running/test_attempts.py",
+    "tests/manual/test_unit_testing_pages.py",
     "tests/promises/test_inertness.py",
 ]
 # The tests that reach the most of `compat` for their time.
@@ -54,6 +56,10 @@ SUBSET = [
     "tests/checks/test_templates_render.py",
     "tests/checks/test_callables_can_run.py",
     "tests/running/test_driver.py",
+    "tests/running/test_run_dag.py",
+    "tests/running/test_stand_in_tasks.py",
+    "tests/running/test_alerts.py",
+    "tests/running/test_components.py",
     "tests/running/test_dag_maker.py",
     "tests/running/test_run_task.py",
     "tests/sandbox/test_postgres.py",
@@ -103,7 +109,7 @@ def image(session):
     """The example and some tests among the providers of the official image, which would slow all others."""
     # Most of these packages are never imported, so Python compiles the few that are.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
-    session.install(".[test]", NEWEST, f"apache-airflow[{IMAGE_EXTRAS}]")
+    session.install(".[test]", "pytest-postgresql", NEWEST, f"apache-airflow[{IMAGE_EXTRAS}]")
     project = shutil.copytree(ROOT / "examples", Path(session.create_tmp(), "project"), dirs_exist_ok=True)
     with session.chdir(project):
         session.run("pytest", "-q")

@@ -1,5 +1,5 @@
-"""What `run_dag` and `dag_maker.run` return."""
+"""What `run_dag`, `backfill` and `dag_maker.run` return."""
 
-from pytest_windtunnel.running.outcomes import DagRunResult, TaskResult, task_key
+from pytest_windtunnel.running.outcomes import BackfillResult, DagRunResult, TaskResult, task_key
 
-__all__ = ["DagRunResult", "TaskResult", "task_key"]
+__all__ = ["BackfillResult", "DagRunResult", "TaskResult", "task_key"]

@@ -293,6 +293,9 @@ class Settings:
     allowed_writes: tuple[str, ...] = _option(
         "airflow_allowed_writes", "lines",
         "Globs of the project's files that a unit test's tasks may create, change or delete.")
+    executor_timeout: float = _option(
+        "airflow_executor_timeout --airflow-executor-timeout", "string",
+        "Seconds that one attempt may take under `run_dag(executor=...)`.", default=300.0, parse=_seconds)
     environments: Mapping[str, str] = _option(
         "airflow_environments", "lines", "Paths for the `environment` marker, as `name = path`.",
         parse=lambda lines: _pairs(lines, "name = path"))

@@ -10,8 +10,10 @@ from airflow.triggers.base import BaseTrigger, TaskSuccessEvent, TriggerEvent
 from pytest_windtunnel.compat.version import AIRFLOW
 
 if AIRFLOW >= (3, 0):
+    from airflow.providers.smtp.operators.smtp import EmailOperator
     from airflow.providers.standard.operators.bash import BashOperator
     from airflow.providers.standard.operators.empty import EmptyOperator
+    from airflow.providers.standard.operators.latest_only import LatestOnlyOperator
     from airflow.providers.standard.operators.python import PythonOperator
     from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
     from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
@@ -22,6 +24,7 @@ if AIRFLOW >= (3, 0):
         DAG,
         Asset,
         AssetAlias,
+        BaseNotifier,
         BaseOperator,
         BaseSensorOperator,
         Connection,
@@ -36,8 +39,11 @@ else:
     from airflow.datasets import DatasetAlias as AssetAlias
     from airflow.decorators import task, task_group
     from airflow.models import BaseOperator, Connection, Variable
+    from airflow.notifications.basenotifier import BaseNotifier
     from airflow.operators.bash import BashOperator
+    from airflow.operators.email import EmailOperator
     from airflow.operators.empty import EmptyOperator
+    from airflow.operators.latest_only import LatestOnlyOperator
     from airflow.operators.python import PythonOperator, get_current_context
     from airflow.operators.trigger_dagrun import TriggerDagRunOperator
     from airflow.sensors.base import BaseSensorOperator
@@ -60,13 +66,16 @@ __all__ = [
     "Asset",
     "AssetAlias",
     "BaseHook",
+    "BaseNotifier",
     "BaseOperator",
     "BaseSensorOperator",
     "BashOperator",
     "Connection",
     "DateTimeSensorAsync",
+    "EmailOperator",
     "EmptyOperator",
     "ExternalTaskSensor",
+    "LatestOnlyOperator",
     "PythonOperator",
     "PythonSensor",
     "TimeDeltaSensor",

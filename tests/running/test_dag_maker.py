@@ -73,7 +73,7 @@ def test_the_bundle_is_named_and_created(dag_maker, testing_dag_bundle, session)
         pass
     assert (dag_maker.dag_model.bundle_name, dag_maker.dag_model.relative_fileloc) == (
         "dag_maker",
-        "test_maker.py",
+        "test_dag_maker.py",
     )
     with dag_maker(bundle_name="mine", bundle_version="v2", relative_fileloc="a/b.py"):
         pass

@@ -332,14 +332,6 @@ def test_a_task_that_exits_fails(run_dag):
     assert run_dag(dag) == {"leave": failed()}
 
 
-def test_a_failure_sends_no_mail(run_dag, monkeypatch):
-    connections = []
-    monkeypatch.setattr("smtplib.SMTP.connect", lambda *args: connections.append(args))
-    with new_dag() as dag:
-        step("doomed", boom, email="team@example.com")
-    assert (run_dag(dag).state, connections) == ("failed", [])
-
-
 def test_only_a_dag_can_be_run(run_dag):
     with pytest.raises(TypeError, match="takes a Dag or its id"):
         run_dag(new_dag)

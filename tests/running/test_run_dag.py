@@ -1,197 +1,177 @@
-"""Dags from the folder, by their id. The tests share one run of pytest, which starts under a frozen clock."""
+"""Scheduled runs, backfills and reruns. Finding a Dag by its id is among the promises."""
 
-import re
-import socket
-import sys
+from datetime import date, datetime, timedelta, timezone
 
 import pytest
+from airflow.timetables.interval import CronDataIntervalTimetable, DeltaDataIntervalTimetable
+from airflow.timetables.trigger import CronTriggerTimetable
+from running.kit import AIRFLOW, Asset, boom, new_dag, step, task
 
-from support import AIRFLOW, healthy, source
+from pytest_windtunnel.errors import DagRunDriveError
+from pytest_windtunnel.matchers import failed, not_run, succeeded, upstream_failed
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux", reason="127.0.0.2 is a loopback address only on Linux"
+
+def march(day, hour=0, minute=0):
+    return datetime(2025, 3, day, hour, minute, tzinfo=timezone.utc)
+
+
+def ledger(schedule=None, load_arguments=None, **arguments):
+    with new_dag(
+        "ledger", schedule=schedule or CronDataIntervalTimetable("0 6 * * *", "UTC"), **arguments
+    ) as dag:
+        extract = step("extract", lambda data_interval_start=None: str(data_interval_start.date()))
+        load = task(task_id="load", **load_arguments or {})(lambda day: day)(extract)
+        load >> step("report")
+        step("aside")
+    return dag
+
+
+def test_a_scheduled_run_is_the_schedulers(run_dag):
+    result = run_dag(ledger(), scheduled="2025-03-01")
+
+    run = result.dag_run
+    assert result["load"].xcom == "2025-03-01"
+    assert (run.run_type, run.logical_date) == ("scheduled", march(1, 6))
+    assert (run.data_interval_start, run.data_interval_end) == (march(1, 6), march(2, 6))
+    if AIRFLOW >= (3, 0):
+        assert (run.run_id, run.run_after) == ("scheduled__2025-03-02T06:00:00+00:00", march(2, 6))
+        assert run.triggered_by.value == "timetable"
+    else:
+        assert (run.run_id, run.external_trigger) == ("scheduled__2025-03-01T06:00:00+00:00", False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "given", "expected"),
+    [
+        ({"schedule": CronTriggerTimetable("0 6 * * 1", timezone="UTC")}, date(2025, 3, 1), march(3, 6)),
+        ({}, march(1, 6), march(1, 6)),
+        ({}, "2025-03-01T06:01", march(2, 6)),
+        ({"start_date": march(9)}, "2025-03-01", march(9, 6)),
+        ({"schedule": "@once", "start_date": march(9)}, "2025-03-01", march(9)),
+        # Its dates depend on its start, which is a million steps ago.
+        (
+            {"schedule": DeltaDataIntervalTimetable(timedelta(minutes=2)), "catchup": True}
+            | {"start_date": datetime(2020, 1, 1, 0, 1, tzinfo=timezone.utc)},
+            "2025-03-01",
+            march(1, 0, 1),
+        ),
+    ],
 )
-
-TRIGGER = """
-    from airflow.triggers.base import BaseTrigger, TriggerEvent
-
-    class Ready(BaseTrigger):
-        def serialize(self):
-            return f"{__name__}.Ready", {}
-
-        async def run(self):
-            yield TriggerEvent("ready")
-"""
-ACROSS = (
-    "from airflow.sdk import Asset; "
-    "from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator"
-    if AIRFLOW >= (3, 0)
-    else "from airflow.datasets import Dataset as Asset; "
-    "from airflow.operators.trigger_dagrun import TriggerDagRunOperator"
-)
-FILES = {
-    "dags/orders.py": source("""
-        class Export(BaseOperator):
-            def execute(self, context):
-                raise OSError
-
-        @dag(schedule="@daily", start_date=datetime(2020, 1, 1))
-        def orders():
-            Export(task_id="export")
-            task(task_id="region")(lambda region: region)(Variable.get("region", "unset"))
-
-        orders()
-    """),
-    "dags/factory.py": source("""
-        for name in ("eu", "us"):
-            with DAG(f"sales_{name}", schedule=None):
-                EmptyOperator(task_id="start")
-    """),
-    "dags/mentions.py": healthy("mentions", "OTHERS = ['orders', 'sales_us']"),
-    "dags/broken.py": healthy("broken", "import no_such_module"),
-    "dags/parent.py": source(f"""
-        {ACROSS}
-        with DAG("parent", schedule=None):
-            TriggerDagRunOperator(task_id="start", trigger_dag_id="{{{{ 'sales_' + 'eu' }}}}", outlets=[Asset("s3://done")])
-    """),
-    "dags/consumer.py": healthy(
-        "consumer", ACROSS, "schedule=[Asset('s3://done')], start_date=datetime(2020, 1, 1)"
-    ),
-    "dags/common/__init__.py": "",
-    "dags/common/early.py": "CACHE = {}",
-    "dags/common/late.py": "CACHE = {}",
-    "dags/common/triggers.py": TRIGGER,
-    "plugins/installed.py": TRIGGER,
-    "dags/state.py": source("""
-        import functools
-        from common import early
-
-        ROWS, COUNT = [], 0
-
-        class Client:
-            made = 0
-
-            def __init__(self):
-                self.calls = 0
-
-        CLIENT = Client()
-
-        @functools.cache
-        def once():
-            return object()
-
-        @dag(schedule=None)
-        def state():
-            enclosed = []
-
-            def touch(default=None):
-                global COUNT
-                from common import late
-
-                sizes = map(len, (ROWS, enclosed, early.CACHE, late.CACHE))
-                seen = [*sizes, COUNT, Client.made, CLIENT.calls, once.cache_info().currsize]
-                ROWS.append(1), enclosed.append(1), once()
-                COUNT = Client.made = CLIENT.calls = early.CACHE["a"] = late.CACHE["a"] = 1
-                return sum(seen)
-
-            task(task_id="first")(touch)() >> task(task_id="second")(touch).expand(default=[1, 2])
-
-        state()
-    """),
-    "dags/waits.py": source(
-        TRIGGER
-        + """
-    import installed
-    from common import triggers
-
-    class Wait(BaseOperator):
-        def execute(self, context):
-            kind = {"own": Ready, "folder": triggers.Ready, "plugins": installed.Ready}[self.task_id]
-            self.defer(trigger=kind(), method_name="done")
-
-        def done(self, context, event=None):
-            return event
-
-    with DAG("waits", schedule=None):
-        [Wait(task_id=name) for name in ("own", "folder", "plugins")]
-    """
-    ),
-}
-TESTS = """
-    import os, signal, socket, sys
-    import freezegun
-    import pytest
-    from pytest_windtunnel.errors import WindtunnelError
-    from pytest_windtunnel.matchers import failed, succeeded
-
-    def imported():
-        return [name.split("_")[3] for name in sys.modules if name.startswith("unusual_prefix_")]
-
-    @pytest.fixture
-    def frozen():
-        with freezegun.freeze_time("2025-03-01"):
-            yield
-
-    def test_time_is_frozen_before_the_fixtures(frozen, dag_maker):
-        with dag_maker():
-            from airflow.decorators import task
-            task(task_id="load")(lambda: 1)()
-        assert dag_maker.run()
-
-    def test_only_the_file_that_holds_the_dag_is_imported(run_dag, next_runs, caplog):
-        caplog.set_level("INFO", "pytest_windtunnel")
-        assert run_dag("orders", stub={"export": 1}) == {"export": succeeded(1), "region": succeeded("unset")}
-        assert str(next_runs("orders", after="2025-03-01T01:00")[0].run_after.date()) == "2025-03-02"
-        assert imported() == ["orders"]
-        assert "Parsing" not in caplog.text
-
-    def test_the_file_is_imported_with_what_the_test_has_set(run_dag, airflow_variables):
-        airflow_variables({"region": "eu"})
-        from orders import Export
-
-        assert run_dag("orders", stub={Export: None}).xcoms == {"region": "eu"}
-
-    def test_a_generated_id_is_found(run_dag):
-        assert run_dag("sales_us")
-        assert imported() == ["orders", "factory"]
-
-    def test_an_unknown_id_names_the_nearest_and_a_broken_file_its_error(run_dag):
-        with pytest.raises(WindtunnelError, match="(?s)The nearest ids: orders, .*broken.py does not import"):
-            run_dag("ordrs")
-        with pytest.raises(WindtunnelError, match="(?s)does not import.*no_such_module"):
-            run_dag("broken")
-
-    def test_the_folders_dags_are_followed(run_dag):
-        result = run_dag("parent", follow=True)
-        assert result and sorted(result.runs) == ["consumer", "sales_eu"]
-
-    def test_no_global_outlives_an_attempt(run_dag):
-        assert run_dag("state").xcoms == {"first": 0, "second": [0, 0]}
-
-    def test_a_trigger_must_be_on_the_triggerers_path(run_dag):
-        in_folder = succeeded() if os.environ["MAJOR"] == "2" else failed()
-        assert run_dag("waits", run_triggerer=True) == {"own": failed(), "folder": in_folder, "plugins": succeeded()}
-
-    @pytest.mark.timeout(250)
-    def test_the_time_limit_survives_the_dag_bag(request):
-        request.getfixturevalue("dag_bag")
-        assert signal.getitimer(signal.ITIMER_REAL)[0] > 0
-
-    def test_the_ini_key_allows_a_host(run_dag):
-        address = ("127.0.0.2", int(os.environ["PORT"]))
-        assert run_dag("orders", stub={"export": lambda context: socket.create_connection(address).close()})
-"""
+def test_it_is_the_first_from_that_date_on(run_dag, arguments, given, expected):
+    assert run_dag(ledger(**arguments), scheduled=given, only=[]).dag_run.logical_date == expected
 
 
-@pytest.fixture(scope="module")
-def run(new_project):
-    project = new_project().write({**FILES, "test_all.py": TESTS})
-    with socket.create_server(("127.0.0.2", 0)) as server:
-        port = server.getsockname()[1]
-        project.ini(airflow_dags_folder="dags", airflow_allowed_hosts=["other", f"127.0.0.?:{port}"])
-        return project.run("test_all.py", env={"PORT": str(port), "MAJOR": str(AIRFLOW[0])})
+def test_what_cannot_be_a_scheduled_run_is_refused(run_dag, backfill):
+    with pytest.raises(ValueError, match="has no scheduled run on or after 2025-03-01"):
+        run_dag(ledger(end_date=datetime(2021, 1, 1, tzinfo=timezone.utc)), scheduled="2025-03-01")
+    with pytest.raises(ValueError, match="has no scheduled run"):
+        run_dag(ledger([Asset("s3://bucket/orders")]), scheduled="2025-03-01")
+    with pytest.raises(ValueError, match="gives a scheduled run its logical_date"):
+        run_dag(ledger(), scheduled="2025-03-01", logical_date=march(1))
+    with pytest.raises(ValueError, match="has no scheduled run from 2025-03-03 to 2025-03-01"):
+        backfill(ledger(), "2025-03-03", "2025-03-01")
+    with pytest.raises(ValueError, match="over 1,000 runs"):
+        backfill(ledger(), "2020-01-01", "2025-03-01")
 
 
-@pytest.mark.parametrize("name", re.findall(r"def (test_\w+)", TESTS))
-def test_in_a_project(run, name):
-    assert run.outcomes.get(name) == "passed", run.failures.get(name, run)
+def test_a_backfill_includes_both_ends(backfill):
+    runs = backfill(ledger(), "2025-03-01", "2025-03-03")
+
+    assert runs
+    assert [run["load"].xcom for run in runs] == ["2025-03-01", "2025-03-02", "2025-03-03"]
+    assert len(backfill(ledger(), "2025-03-05", "2025-03-06T05:59")) == 1
+
+
+@pytest.mark.parametrize("catchup", [True, False])
+def test_a_failure_holds_later_runs_back_until_it_is_rerun(backfill, catchup):
+    def load(context):
+        return 1 / (context["logical_date"].day - 2)
+
+    dag = ledger(load_arguments={"depends_on_past": True}, catchup=catchup)
+    runs = backfill(dag, "2025-03-01", "2025-03-03", stub={"load": load})
+
+    assert not runs
+    assert [bool(run) for run in runs] == [True, False, False]
+    assert runs[2].state == "running"
+    assert runs[2] == {"extract": succeeded(), "aside": succeeded(), "load": not_run(), "report": not_run()}
+    assert not runs[2].rerun("load")
+    assert runs[1].rerun("load", stub={})
+    assert runs[2].rerun("load")
+
+
+def test_a_manual_run_that_is_held_back_is_still_an_error(run_dag):
+    dag = ledger(load_arguments={"depends_on_past": True}, catchup=False)
+    run_dag(dag, logical_date=march(1), stub={"load": ValueError})
+
+    with pytest.raises(DagRunDriveError, match="depends_on_past"):
+        run_dag(dag, logical_date=march(2))
+
+
+def test_a_rerun_repeats_the_task_and_all_downstream(run_dag):
+    first = run_dag(ledger(), stub={"aside": ValueError("boom")})
+
+    again = first.rerun("load")
+
+    assert again.order == ["load", "report"]
+    assert again.run_id == first.run_id
+    assert again["load"].xcom == first["load"].xcom
+    assert [first["load"].tries, again["load"].tries, again["extract"].tries] == [1, 2, 1]
+    assert again["aside"] == failed(ValueError)
+    assert sorted(again.rerun().order) == ["aside", "extract", "load", "report"]
+    with pytest.raises(ValueError, match="rerun: 'lod' matches no task"):
+        first.rerun("lod")
+
+
+def test_a_rerun_has_its_retries_again_and_leaves_the_first_result_alone(run_dag):
+    first = run_dag(ledger(load_arguments={"retries": 1}), stub={"load": TimeoutError})
+
+    again = first.rerun("load", stub={"load": lambda context: 1 / (context["ti"].try_number - 3)})
+
+    assert (again["load"].xcom, again["load"].tries, again["load"].error) == (1, 4, None)
+    assert again
+    assert (first["load"], first["report"], first.state) == (
+        failed(TimeoutError),
+        upstream_failed(),
+        "failed",
+    )
+
+
+def test_a_rerun_takes_in_setups_and_one_mapped_instance(dag_maker):
+    with dag_maker():
+        create = step("create")
+        doubled = task(task_id="double")(lambda x: x * 2).expand(x=[1, 2])
+        total = task(task_id="total")(lambda values: sum(values))(doubled)
+        create >> doubled
+        total >> step("drop").as_teardown(setups=create)
+
+    again = dag_maker.run().rerun("double[1]")
+
+    assert again.order == ["create", "double[1]", "total", "drop"]
+    assert again["total"].xcom == 6
+
+
+def test_a_run_with_a_failed_task_is_false_though_airflow_calls_it_a_success(dag_maker):
+    with dag_maker():
+        step("copy", boom) >> step("tidy", trigger_rule="all_done")
+
+    result = dag_maker.run()
+
+    assert (result.state, result.success, bool(result)) == ("success", True, False)
+
+
+def test_asset_events_are_those_that_this_run_sent(run_dag):
+    orders = Asset("s3://bucket/orders")
+    with new_dag() as dag:
+        send = step(
+            "send", lambda outlet_events=None: outlet_events[orders].extra.update(rows=3), outlets=[orders]
+        )
+        send >> step("broken", boom, outlets=[Asset("s3://bucket/never")])
+
+    run_dag(dag, logical_date=march(1))
+    result = run_dag(dag, logical_date=march(2))
+
+    assert [(event.uri, event.extra, event.source_task_id) for event in result.asset_events] == [
+        ("s3://bucket/orders", {"rows": 3}, "send")
+    ]
+    assert len(result.rerun("send").asset_events) == 1
+    assert result.rerun("broken").asset_events == []

@@ -38,6 +38,10 @@ PLACES: dict[str, dict[str, str | None]] = {
     "listener_specs": {"2.10": "airflow.listeners.spec"},
     "shared_listener_specs": {"3.2": "airflow._shared.listeners.spec"},
     "policies": {"2.10": "airflow.policies"},
+    "sdk_loaded_plugins": {"3.2": "airflow.sdk.plugins_manager:_get_plugins"},
+    "get_listener_manager": {"2.10": "airflow.listeners.listener:get_listener_manager"},
+    "sdk_get_listener_manager": {"3.2": "airflow.sdk.listener:get_listener_manager"},
+    "make_policy_plugin": {"2.10": "airflow.policies:make_plugin_from_local_settings"},
     "ProvidersManager": {"2.10": "airflow.providers_manager:ProvidersManager"},
     "xcom_backends": {"2.10": "airflow.models.xcom", "3.0": "airflow.sdk.execution_time.xcom"},
     # What Dag files are made of.
@@ -100,6 +104,10 @@ PLACES: dict[str, dict[str, str | None]] = {
         "3.0": "airflow.providers.standard.operators.python:"
         "_BasePythonVirtualenvOperator._execute_python_callable_in_subprocess"
     },
+    "BaseNotifier": {
+        "2.10": "airflow.notifications.basenotifier:BaseNotifier",
+        "3.0": "airflow.sdk.bases.notifier:BaseNotifier",
+    },
     "update_notifiers_context": {
         "2.10": "airflow.notifications.basenotifier:BaseNotifier._update_context",
         "3.0": "airflow.sdk.bases.notifier:BaseNotifier._update_context",
@@ -150,6 +158,14 @@ PLACES: dict[str, dict[str, str | None]] = {
     "get_connection": {"3.0": "airflow.sdk.execution_time.context:_get_connection"},
     "get_variable_keys": {"3.3": "airflow.sdk.execution_time.context:_get_variable_keys"},
     "Variable": {"2.10": "airflow.models:Variable", "3.0": "airflow.sdk:Variable"},
+    "VariableAccessor": {
+        "2.10": "airflow.utils.context:VariableAccessor",
+        "3.0": "airflow.sdk.execution_time.context:VariableAccessor",
+    },
+    "ConnectionAccessor": {
+        "2.10": "airflow.utils.context:ConnectionAccessor",
+        "3.0": "airflow.sdk.execution_time.context:ConnectionAccessor",
+    },
     "EnvironmentBackend": {"2.10": "airflow.secrets.environment_variables:EnvironmentVariablesBackend"},
     "MetastoreBackend": {"2.10": "airflow.secrets.metastore:MetastoreBackend"},
     # The Dag processor.
@@ -295,7 +311,17 @@ PLACES: dict[str, dict[str, str | None]] = {
     },
     "coerce_to_core_timetable": {"3.2": "airflow.serialization.encoders:coerce_to_core_timetable"},
     "decode_trigger_argument": {"3.3": "airflow.serialization.decoders:smart_decode_trigger_kwargs"},
-    # The execution API.
+    # Executors.
+    "BaseExecutor": {"2.10": "airflow.executors.base_executor:BaseExecutor"},
+    "executor_loader": {"2.10": "airflow.executors.executor_loader"},
+    "UnknownExecutorException": {"2.10": "airflow.exceptions:UnknownExecutorException"},
+    "wait_for_worker": {
+        "3.0": "airflow.sdk.execution_time.supervisor:ActivitySubprocess._service_subprocess"
+    },
+    "socket_patience": {"3.0": "airflow.sdk.execution_time.supervisor:SOCKET_CLEANUP_TIMEOUT"},
+    "platforms_with_exec": {"3.3": "airflow.sdk.execution_time.supervisor:_FORK_EXEC_PLATFORMS"},
+    # The REST API and the execution API.
+    "create_api_app": {"2.10": "airflow.www.app:create_app", "3.0": "airflow.api_fastapi.app:create_app"},
     "api_routes": {"3.0": "airflow.api_fastapi.execution_api.routes"},
     "ApiClient": {"3.0": "airflow.sdk.api.client:Client"},
     "ServerResponseError": {"3.0": "airflow.sdk.api.client:ServerResponseError"},
@@ -368,6 +394,7 @@ PLACES: dict[str, dict[str, str | None]] = {
     "DagRunType": {"2.10": "airflow.utils.types:DagRunType"},
     "DagRunTriggeredByType": {"3.0": "airflow.utils.types:DagRunTriggeredByType"},
     "DepContext": {"2.10": "airflow.ti_deps.dep_context:DepContext"},
+    "PrevDagrunDep": {"2.10": "airflow.ti_deps.deps.prev_dagrun_dep:PrevDagrunDep"},
     "DagRunState": {"2.10": "airflow.utils.state:DagRunState"},
     "State": {"2.10": "airflow.utils.state:State"},
     "TaskInstanceState": {"2.10": "airflow.utils.state:TaskInstanceState"},
@@ -414,6 +441,14 @@ ATTRIBUTES: dict[str, dict[str, str | None]] = {
     "operators_dag": {
         "2.10": "airflow.models.baseoperator:BaseOperator._dag",
         "3.0": "airflow.sdk.bases.operator:BaseOperator._dag",
+    },
+    "pre_execute_hook": {
+        "2.10": "airflow.models.baseoperator:BaseOperator._pre_execute_hook",
+        "3.0": "airflow.sdk.bases.operator:BaseOperator._pre_execute_hook",
+    },
+    "post_execute_hook": {
+        "2.10": "airflow.models.baseoperator:BaseOperator._post_execute_hook",
+        "3.0": "airflow.sdk.bases.operator:BaseOperator._post_execute_hook",
     },
     "expand_input_attr": {
         "2.10": "airflow.models.mappedoperator:MappedOperator._expand_input_attr",

@@ -7,7 +7,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -78,11 +78,13 @@ class ImportWatch:
 
 
 class FileImportWatch:
-    """Calls `after(module)` once the code has run of any module whose file `is_wanted`."""
+    """Runs the code of each module whose file `is_wanted` within the context manager `around(module)`."""
 
-    def __init__(self, is_wanted: Callable[[str], bool], *, after: Callable[[ModuleType], None]) -> None:
+    def __init__(
+        self, is_wanted: Callable[[str], bool], around: Callable[[ModuleType], AbstractContextManager[None]]
+    ) -> None:
         self._is_wanted = is_wanted
-        self._after = after
+        self._around = around
         self._pid = os.getpid()
         # Behind pytest's own finder, which must go on rewriting asserts.
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
@@ -92,7 +94,9 @@ class FileImportWatch:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target)
+        # That is the finder of files, or another watch.
+        following = sys.meta_path[sys.meta_path.index(self) + 1]
+        spec = following.find_spec(name, path, target)
         if spec and spec.origin and self._is_wanted(spec.origin) and os.getpid() == self._pid:
             spec.loader = _Loader(spec.loader, self._load)  # type: ignore[assignment]
         return spec
@@ -100,8 +104,8 @@ class FileImportWatch:
     def _load(self, loader: Any, module: ModuleType) -> None:
         __tracebackhide__ = True
         module.__loader__ = module.__spec__.loader = loader  # type: ignore[union-attr]
-        loader.exec_module(module)
-        self._after(module)
+        with self._around(module):
+            loader.exec_module(module)
 
 
 class _Loader:

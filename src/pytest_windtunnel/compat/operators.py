@@ -11,7 +11,7 @@ from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.dag_protocols import Dag, MappedOperator, Operator
 from pytest_windtunnel.compat.version import AIRFLOW
 
-_TASK_CALLBACKS = (
+TASK_CALLBACKS = (
     "on_execute_callback",
     "on_failure_callback",
     "on_retry_callback",
@@ -217,7 +217,7 @@ def callbacks(owner: Dag | Operator) -> Iterator[GivenCallback]:
             yield from _each_callback(name, getattr(owner, name, None), count)
         return
     arguments = given(owner)
-    for name in _TASK_CALLBACKS:
+    for name in TASK_CALLBACKS:
         # The attribute also shows what a cluster policy has set. A mapped task has none.
         if is_mapped(owner):
             yield from _each_callback(name, arguments.get(name), 1)

@@ -84,6 +84,18 @@ def build(task: Operator, rendered: Mapping[str, object]) -> Any:
         return operator.build_pod_request_obj()
 
 
+def build_in_run(operator: Any, context: Mapping[str, object]) -> Any:
+    """The pod of a rendered operator in a test's run. Its own methods and the `pod_mutation_hook` have their say."""
+    builder = copy.copy(operator)
+    attributes = vars(builder)
+    for name, value in vars(operator).items():
+        attributes[name] = _copy_for_building(value)
+    attributes["hook"] = _NoCluster()
+    attributes[names.spelling("pods_own_namespace")] = None
+    attributes[names.spelling("own_logger")] = _silent_log()
+    return builder.build_pod_request_obj(context)
+
+
 def _copy_for_building(value: object) -> object:
     """The provider adds to the lists and dicts that it is given, and to a pod."""
     if type(value) is list or type(value) is dict:

@@ -34,6 +34,9 @@ class SchedulerDag(Protocol):
     # The arguments of these two differ between versions.
     create_dagrun: Callable[..., DagRun]
     next_dagrun_info: Callable[..., AirflowObject]
+    # So do those of these two, which find and clear the instances to run again.
+    partial_subset: Callable[..., SchedulerDag]
+    clear: Callable[..., int]
 
     def get_task(self, task_id: str) -> Operator:
         """The task of that id. It raises if there is none."""
@@ -71,6 +74,9 @@ class DagRun(Protocol):
     # Not a column: whoever reads the row sets it.
     dag: SchedulerDag
     task_instances: Sequence[TaskInstance]
+
+    def notify_dagrun_state_changed(self, msg: str) -> None:
+        """Tell the listeners of the run's present state."""
 
     def set_state(self, state: str) -> None:
         """Change the state, and the dates that go with it."""
@@ -115,6 +121,7 @@ class TaskInstance(Protocol):
 
     check_and_change_state_before_execution: Callable[..., bool]
     get_failed_dep_statuses: Callable[..., Iterable[AirflowObject]]
+    handle_failure: Callable[..., None]
     next_retry_datetime: Callable[..., datetime]
     # From Airflow 3.4.
     expand_mapped_task: Callable[..., object]

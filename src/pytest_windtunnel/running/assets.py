@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from sqlalchemy import delete, or_, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, joinedload
 
 from pytest_windtunnel.compat import names, timetables
 from pytest_windtunnel.compat.dag_protocols import Dag
@@ -168,6 +168,17 @@ def consume(run: DagRun, events: list[AirflowObject], session: Session) -> None:
         session.flush()  # One at a time, or their order would be left to chance.
     session.execute(delete(names.AssetDagRunQueue).filter_by(target_dag_id=run.dag_id))
     session.commit()
+
+
+def sent_events(run: DagRun, dag: Dag, session: Session) -> list[AirflowObject]:
+    """The events that the run's tasks have sent, in order."""
+    if not any(task.outlets for task in dag.tasks):
+        return []
+    model = names.AssetEvent
+    query = select(model).filter_by(source_dag_id=run.dag_id, source_run_id=run.run_id).order_by(model.id)
+    # An event's URI is its asset's, which could no longer be loaded once a later task has closed the session.
+    query = query.options(joinedload(getattr(model, _ASSET)))
+    return list(session.scalars(query).unique())
 
 
 def dags_due(session: Session) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlalchemy.orm import Session
 
-from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat import names, operators, pods
 from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.compat.run_protocols import RunningInstance, TaskInstance
@@ -41,6 +41,8 @@ def observed(execute: Callable[[], TaskAttempt], adjust: Adjustment | None = Non
     if attempt.state == "success":
         attempt.choice = observer.choice
     attempt.callback_errors = callback_errors
+    # An operator that ran for real may have changed its pod before it asked for it.
+    attempt.pod = getattr(observer.pod_operator, "pod_request_obj", None) or observer.pod
     return attempt
 
 
@@ -50,6 +52,9 @@ class _AttemptObserver:
     def __init__(self, patches: ExitStack, adjust: Adjustment | None) -> None:
         self.rendered: dict[str, object] | None = None
         self.choice: object = None
+        self.pod_operator: Operator | None = None
+        # Its pod, or the error of building that.
+        self.pod: object = None
         self._patches = patches
         self._adjust = adjust
 
@@ -62,9 +67,20 @@ class _AttemptObserver:
         if self.rendered is None:
             self.rendered = _rendered_fields(ti.task)
             self._watch_for_choice(ti.task)
+            if pods.starts_pod(ti.task):
+                self._build_pod(ti.task, kwargs.get("context") or args[0])
             if self._adjust:
                 self._adjust(ti.task)
         return result
+
+    def _build_pod(self, operator: Operator, context: Any) -> None:
+        self.pod_operator = operator
+        try:
+            self.pod = pods.build_in_run(operator, context)
+        except (
+            Exception
+        ) as error:  # It is for a test that asks for the pod, and no failure of a stubbed task.
+            self.pod = error
 
     def _watch_for_choice(self, operator: Operator) -> None:
         """Airflow 3 ends a branching task with an exception, before its value is pushed."""

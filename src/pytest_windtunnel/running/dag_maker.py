@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from types import ModuleType, TracebackType
@@ -22,7 +22,7 @@ from pytest_windtunnel.compat.run_protocols import (
 )
 from pytest_windtunnel.running import assets, dags, instances, runs, scheduler
 from pytest_windtunnel.running.dags import StoredDags
-from pytest_windtunnel.running.driver import drive
+from pytest_windtunnel.running.driver import DriveOptions, drive
 from pytest_windtunnel.running.outcomes import DagRunResult, task_key
 from pytest_windtunnel.running.runs import UNSET, UnsetType
 from pytest_windtunnel.running.stubs import Stubs, StubTable
@@ -384,13 +384,14 @@ class DagMaker:
         *,
         conf: Mapping[str, object] | None = None,
         stub: StubTable | None = None,
+        only: Iterable[str | type] | None = None,
         dag_run_kwargs: Arguments | None = None,
         run_triggerer: bool = False,
         trigger_timeout: float = DEFAULT_TRIGGER_TIMEOUT,
     ) -> DagRunResult:
         """Run the whole Dag. Tasks' exceptions end up in the result."""
         __tracebackhide__ = True
-        stubs = Stubs(stub)
+        stubs = Stubs(stub, only)
         stubs.require_matches([self.dag])
         if conf is not None:
             if dag_run is not None:
@@ -401,7 +402,7 @@ class DagMaker:
             run = self._run_started_by_assets(dag_run_kwargs or {})
         if run is None:
             run = self._run_for(dag_run, dag_run_kwargs)
-        return drive(run, self.dag, self.session, stubs, run_triggerer, trigger_timeout)
+        return drive(run, self.dag, self.session, DriveOptions(stubs, run_triggerer, trigger_timeout))
 
     def _run_started_by_assets(self, given: Arguments) -> DagRun | None:
         """A new run with the Dag's unconsumed events. None unless the run is to be of the type that assets start."""

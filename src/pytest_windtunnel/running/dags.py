@@ -5,14 +5,14 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import cast
 
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat import names, operators, registries
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.compat.run_protocols import AirflowObject, Arguments
@@ -143,7 +143,7 @@ def timetable_registered(dag: Dag) -> Iterator[None]:
     if kind.__module__.startswith(("airflow.timetables.", "airflow.sdk.")):
         yield
         return
-    registry = _timetable_registry()
+    registry = registries.timetables()
     paths = {f"{kind.__module__}.{kind.__name__}", f"{kind.__module__}.{kind.__qualname__}"}
     before = {path: registry[path] for path in paths if path in registry}
     for path in paths:
@@ -154,13 +154,6 @@ def timetable_registered(dag: Dag) -> Iterator[None]:
         for path in paths:
             registry.pop(path, None)
         registry.update(before)
-
-
-def _timetable_registry() -> dict[str, type]:
-    if AIRFLOW >= (3, 2):
-        return names.plugins_manager.get_timetables_plugins()
-    names.plugins_manager.initialize_timetables_plugins()
-    return names.plugins_manager.timetable_classes
 
 
 def forget(dag_ids: Iterable[str], session: Session) -> None:
@@ -193,6 +186,8 @@ class StoredDags:
         self._test_id = test_id
         self._stack = stack
         self._digests = 0
+        # Each is called with a Dag that is about to be stored.
+        self.before_storing: list[Callable[[Dag], None]] = []
         stack.callback(authored.clear)
 
     def _digest(self) -> str:
@@ -223,6 +218,8 @@ class StoredDags:
     ) -> AirflowObject:
         """Write a Dag to the database and return its serialized row. `is_paused` acts only the first time."""
         __tracebackhide__ = True
+        for prepare in self.before_storing:
+            prepare(dag)
         self._stack.enter_context(timetable_registered(dag))
         _store(dag, bundle, version, session, activate_assets)
         row = _latest_serialized_row(dag.dag_id, session)

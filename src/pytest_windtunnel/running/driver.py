@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sqlalchemy.orm import Session
 
@@ -15,13 +17,30 @@ from pytest_windtunnel.compat.coordinates import coordinates_of
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.compat.run_protocols import AirflowObject, DagRun, TaskInstance
 from pytest_windtunnel.errors import DagRunDriveError
-from pytest_windtunnel.running import attempts, instances, runs, scheduler, stubs, triggerer
+from pytest_windtunnel.running import (
+    alerts,
+    assets,
+    attempts,
+    instances,
+    runs,
+    scheduler,
+    stand_in_tasks,
+    stubs,
+    task_keys,
+    triggerer,
+)
 from pytest_windtunnel.running.clock import NEVER_MET, Clock, now, skipping_waits
 from pytest_windtunnel.running.following import OtherDags, take_turns, triggers_a_dag, waits_for_a_dag
+from pytest_windtunnel.running.guard.doors import guarded
+from pytest_windtunnel.running.outbox import Outbox
 from pytest_windtunnel.running.outcomes import DagRunResult, TaskAttempt, TaskResult, task_key
 from pytest_windtunnel.running.stubs import Stubs, StubTable
+from pytest_windtunnel.running.task_keys import TaskKey
 from pytest_windtunnel.running.workers import prepare_dag_runs, worker
 from pytest_windtunnel.sandbox import database
+
+if TYPE_CHECKING:
+    from pytest_windtunnel.running.executors import ChosenExecutor
 
 # An instance in one of these waits for something that the test did not ask us to run.
 _PARKED = ("deferred", "awaiting_input")
@@ -29,35 +48,51 @@ _PARKED = ("deferred", "awaiting_input")
 _MOST_RUNS = 50
 
 
+@dataclass(frozen=True)
+class DriveOptions:
+    """How the test wants its runs taken to their end."""
+
+    stubs: Stubs
+    run_triggerer: bool
+    trigger_timeout: float
+    others: OtherDags | None = None
+    # Whether a run may end up waiting for an earlier one, as a scheduled run does. For any other that is an error.
+    may_be_held_back: bool = False
+    # None to run each task in this process.
+    executor: ChosenExecutor | None = None
+
+
 def execute_dag_run(
     dag_run: AirflowObject,
     dag: AirflowObject,
     *,
     stub: StubTable | None = None,
+    only: Iterable[TaskKey] | None = None,
     session: Session | None = None,
     run_triggerer: bool = False,
     trigger_timeout: float = triggerer.DEFAULT_TRIGGER_TIMEOUT,
 ) -> DagRunResult:
     """Run a stored run of `dag` as far as it goes. Tasks' exceptions end up in the result."""
     __tracebackhide__ = True
-    table = Stubs(stub)
+    table = Stubs(stub, only)
     table.require_matches([dag])
     session = session or database.session()
-    return drive(dag_run, dag, session, table, run_triggerer, trigger_timeout)
+    return drive(dag_run, dag, session, DriveOptions(table, run_triggerer, trigger_timeout))
 
 
 def drive(
     run: DagRun,
     dag: Dag,
     session: Session,
-    stub_table: Stubs,
-    run_triggerer: bool,
-    trigger_timeout: float,
-    others: OtherDags | None = None,
+    options: DriveOptions,
+    earlier_attempts: Mapping[str, TaskAttempt | None] | None = None,
 ) -> DagRunResult:
-    """Take the run as far as it goes, and with it the runs of other Dags that are followed."""
+    """Take the run as far as it goes, and with it the runs of other Dags that are followed.
+
+    In a rerun, `earlier_attempts` are those of the instances that were not cleared.
+    """
     __tracebackhide__ = True
-    triggerer.check_timeout(trigger_timeout)
+    triggerer.check_timeout(options.trigger_timeout)
     prepare_dag_runs()  # Before the clock, which patches the modules that are loaded.
     session.commit()
     if _is_in_the_future(run) and not getattr(dag, "allow_future_exec_dates", False):
@@ -66,8 +101,8 @@ def drive(
             "date. Pass a logical_date in the past, or freeze time."
         )
     with skipping_waits() as clock:
-        driver = _Driver(session, clock, stub_table, run_triggerer, trigger_timeout, others)
-        driver.runs.append(_DrivenRun(run, dag, driver))
+        driver = _Driver(session, clock, options)
+        driver.runs.append(_DrivenRun(run, dag, driver, earlier_attempts))
         while driver.step():
             pass
     return driver.result()
@@ -90,11 +125,12 @@ class _Driver:
 
     session: Session
     clock: Clock
-    stubs: Stubs
-    run_triggerer: bool
-    trigger_timeout: float
-    others: OtherDags | None
+    options: DriveOptions
     runs: list[_DrivenRun] = field(default_factory=list)
+
+    @property
+    def others(self) -> OtherDags | None:
+        return self.options.others
 
     @property
     def follows(self) -> bool:
@@ -117,7 +153,7 @@ class _Driver:
         if self.fire_a_trigger(active) or self.skip_a_wait(active, started) or self.start_a_sensor(active):
             return True
         for run in active:
-            if not run.is_parked():
+            if not run.is_parked() and not run.is_held_back():
                 raise run.stuck()
         return False
 
@@ -151,7 +187,7 @@ class _Driver:
 
     def _is_trigger_due(self, run: _DrivenRun, ti: TaskInstance, later_runs: list[_DrivenRun]) -> bool:
         if not self.follows or not triggers_a_dag(run.task_of(ti)):
-            return self.run_triggerer
+            return self.options.run_triggerer
         # The task waits for the run that it triggered.
         return run.target_of(ti) not in _dag_ids(later_runs)
 
@@ -220,13 +256,20 @@ def _next_sensor(active: list[_DrivenRun]) -> _HeldSensor | None:
 class _DrivenRun:
     """One Dag run, and what its attempts have left that the database does not hold."""
 
-    def __init__(self, run: DagRun, dag: Dag, driver: _Driver) -> None:
+    def __init__(
+        self,
+        run: DagRun,
+        dag: Dag,
+        driver: _Driver,
+        earlier_attempts: Mapping[str, TaskAttempt | None] | None = None,
+    ) -> None:
         __tracebackhide__ = True
         self.run = run
         self.dag = dag
         self.driver = driver
         self.session = driver.session
         self.clock = driver.clock
+        self.stubs = driver.options.stubs
         # The test's own objects, which are brought up to date at the end.
         self.given_run = run
         self.given_tis = list(vars(run).get("task_instances", ()))
@@ -244,12 +287,20 @@ class _DrivenRun:
         self.trigger_errors: dict[str, Exception | None] = {}
         self.targets: dict[str, str | None] = {}
         self.callback_errors: list[BaseException] = []
+        self.outbox = Outbox()
+        # What the run had done before it was cleared.
+        self.earlier_attempts = dict(earlier_attempts or {})
+        self.earlier_event_count = 0
+        if earlier_attempts is not None:
+            self.earlier_event_count = len(assets.sent_events(run, dag, self.session))
         self.reload()
         if dag.tasks and not self.tis:
             raise DagRunDriveError(
                 f"No task of Dag {dag.dag_id!r} runs on {self.run.logical_date}: it lies outside "
                 "their start_date and end_date. Pass a logical_date between the two."
             )
+        with self.listeners_guarded():
+            self.run.notify_dagrun_state_changed(msg="started")
 
     def reload(self) -> None:
         self.run, tis = runs.reload(self.run, self.scheduler_dag, self.session)
@@ -267,13 +318,28 @@ class _DrivenRun:
 
     def answer_for(self, ti: TaskInstance) -> stubs.Answer | None:
         place = coordinates_of(ti, self.session)
-        return self.driver.stubs.answer_for(self.task_of(ti), place)
+        return self.stubs.answer_for(self.task_of(ti), place)
+
+    def has_stand_in(self, ti: TaskInstance) -> bool:
+        if self.stubs.only is None:
+            return False
+        return self.stubs.needs_stand_in(self.task_of(ti), coordinates_of(ti, self.session))
+
+    def runs_for_real(self, ti: TaskInstance) -> bool:
+        return not self.answer_for(ti) and not self.has_stand_in(ti)
 
     def states(self) -> dict[str, str | None]:
         return {self.key_of(ti): ti.state for ti in self.tis}
 
     def is_parked(self) -> bool:
         return any(ti.state in _PARKED for ti in self.tis)
+
+    def is_held_back(self) -> bool:
+        """Whether the run waits for an earlier run of its Dag, and may."""
+        if not self.driver.options.may_be_held_back:
+            return False
+        waiting = [ti for ti in self.tis if not scheduler.is_finished(ti)]
+        return any(scheduler.waits_for_earlier_run(ti, self.session) for ti in waiting)
 
     def step(self) -> bool:
         """Make one pass of the scheduler, and an attempt at each instance that is due. True if another may do more."""
@@ -284,7 +350,8 @@ class _DrivenRun:
             timed_out = scheduler.time_out(self.run, self.tis, self.session)
             return self.end(timed_out)
         before = self.states()
-        released, ending = scheduler.advance(self.run, self.session)
+        with self.listeners_guarded():
+            released, ending = scheduler.advance(self.run, self.session)
         self.reload()
         if self.run.state != "running":
             return self.end(ending)
@@ -313,14 +380,14 @@ class _DrivenRun:
         return due
 
     def waits_for_followed_dag(self, ti: TaskInstance) -> bool:
-        return self.driver.follows and waits_for_a_dag(self.task_of(ti)) and not self.answer_for(ti)
+        return self.driver.follows and waits_for_a_dag(self.task_of(ti)) and self.runs_for_real(ti)
 
     def start(self, ti: TaskInstance) -> None:
         __tracebackhide__ = True
         # The scheduler finishes an EmptyOperator itself, and starts some tasks deferred.
         if ti.state in ("success", "deferred"):
             self.attempts.setdefault(self.key_of(ti))
-            if self.answer_for(ti):
+            if self.answer_for(ti) or (ti.state == "deferred" and self.has_stand_in(ti)):
                 scheduler.restart(ti, self.session)
         if ti.state == "scheduled":
             self.attempt(ti)
@@ -335,12 +402,13 @@ class _DrivenRun:
         __tracebackhide__ = True
         key = self.key_of(ti)
         task = self.task_of(ti)
-        answer = self.answer_for(ti)
-        self.check_pool(ti)
-        if triggers_a_dag(task) and not answer:
+        if not self.has_stand_in(ti):
+            self.check_pool(ti)
+        if triggers_a_dag(task) and self.runs_for_real(ti):
             self.prepare_target(ti)
         self.clock.begin(key, task.execution_timeout, self.limit)
-        made = instances.attempt(ti, task, self.session, self.adjustment(answer))
+        with self.surroundings(is_stand_in=self.has_stand_in(ti)):
+            made = self.make_attempt(ti, task)
         self.attempts[key] = made
         self.callback_errors += made.callback_errors
         trigger_error = self.trigger_errors.pop(key, None)
@@ -348,9 +416,49 @@ class _DrivenRun:
             made.error.__cause__ = trigger_error
         self.note_wait(ti, key)
 
-    def adjustment(self, answer: stubs.Answer | None) -> attempts.Adjustment | None:
+    def make_attempt(self, ti: TaskInstance, task: Operator) -> TaskAttempt:
+        __tracebackhide__ = True
+        executor = self.driver.options.executor
+        if executor is None:
+            return instances.attempt(ti, task, self.session, self.adjustment(ti))
+        from pytest_windtunnel.running import executors
+
+        return executors.attempt(ti, task, self.session, executor, self.adjustment(ti))
+
+    @contextmanager
+    def listeners_guarded(self) -> Iterator[None]:
+        """Guard the scheduler's work in the block if it calls listeners, which can reach out as a task can."""
+        if not scheduler.has_listeners():
+            yield
+            return
+        with self.surroundings(), guarded(f"A listener of Dag {self.dag.dag_id!r}"):
+            yield
+
+    @contextmanager
+    def surroundings(self, *, is_stand_in: bool = False) -> Iterator[None]:
+        """Collect what the block sends, and under `only` answer what it asks of stand-ins."""
+
+        def stub_for(notifier: object) -> stubs.Answer | None:
+            answer = self.stubs.answer_for_notifier(notifier)
+            if answer is None and is_stand_in:
+                return stand_in_tasks.do_nothing
+            return answer
+
+        with ExitStack() as stack:
+            stack.enter_context(alerts.collected(self.outbox, stub_for))
+            if self.stubs.only is not None:
+                task_ids = {ti.task_id for ti in self.tis if self.has_stand_in(ti)}
+                stack.enter_context(stand_in_tasks.pulls_answered(task_ids))
+            if is_stand_in:
+                stack.enter_context(stand_in_tasks.lookups_answered())
+            yield
+
+    def adjustment(self, ti: TaskInstance) -> attempts.Adjustment | None:
+        answer = self.answer_for(ti)
         if answer:
             return functools.partial(stubs.install, answer=answer)
+        if self.has_stand_in(ti):
+            return stand_in_tasks.install
         if self.driver.follows:
             return take_turns
         return None
@@ -368,9 +476,10 @@ class _DrivenRun:
     def fire(self, ti: TaskInstance) -> None:
         __tracebackhide__ = True
         task = self.task_of(ti)
-        error = triggerer.fire(ti, task, self.session, self.driver.trigger_timeout)
-        self.trigger_errors[self.key_of(ti)] = error
-        self.callback_errors += triggerer.call_back_if_ended(ti, task, self.session)
+        with self.surroundings():
+            error = triggerer.fire(ti, task, self.session, self.driver.options.trigger_timeout)
+            self.trigger_errors[self.key_of(ti)] = error
+            self.callback_errors += triggerer.call_back_if_ended(ti, task, self.session)
         self.reload()
 
     def check_pool(self, ti: TaskInstance) -> None:
@@ -419,9 +528,10 @@ class _DrivenRun:
             return
         ti = self.instance_for_callback(ending)
         subject = f"Dag {self.dag.dag_id!r}"
-        errors = attempts.call_back(
-            callbacks, subject, ti, self.task_of(ti), self.session, reason=ending.reason
-        )
+        with self.surroundings():
+            errors = attempts.call_back(
+                callbacks, subject, ti, self.task_of(ti), self.session, reason=ending.reason
+            )
         self.callback_errors += errors
         self.reload()
 
@@ -440,7 +550,46 @@ class _DrivenRun:
         for ti, stored in zip(self.tis, stored_xcoms, strict=True):
             tasks.append(self.task_result(ti, stored))
         self.update_given_objects()
-        return DagRunResult(self.run, tuple(tasks), tuple(self.attempts), self.callback_errors)
+        events = assets.sent_events(self.run, self.dag, self.session)
+        return DagRunResult(
+            self.run,
+            tuple(tasks),
+            tuple(self.attempts),
+            callback_errors=self.callback_errors,
+            outbox=self.outbox,
+            asset_events=events[self.earlier_event_count :],
+            rerun=self.rerun,
+        )
+
+    def rerun(self, keys: tuple[TaskKey, ...], stub: StubTable | None) -> DagRunResult:
+        """Clear the tasks of a run that has ended, and drive it again."""
+        __tracebackhide__ = True
+        options = self.driver.options
+        if stub is not None and options.executor:
+            raise ValueError("A run with an executor takes no stub: its tasks run in a real worker.")
+        if stub is not None:
+            options = replace(options, stubs=Stubs(stub, self.stubs.only))
+            options.stubs.require_matches(run.dag for run in self.driver.runs)
+        self.reload()
+        scheduler.clear(self.run, self.chosen(keys or ("*",)), self.session)
+        self.reload()
+        made = self.earlier_attempts | self.attempts
+        kept = {key: made.get(key) for key, state in self.states().items() if state}
+        return drive(self.run, self.dag, self.session, options, kept)
+
+    def chosen(self, keys: Iterable[TaskKey]) -> list[str | tuple[str, int]]:
+        """The ids of the tasks that the keys name. For a key such as `load[0]`, the id and the map index."""
+        __tracebackhide__ = True
+        keys = task_keys.checked(keys, "rerun")
+        task_keys.require_matches(keys, self.dag.tasks, "rerun")
+        found: list[str | tuple[str, int]] = []
+        for key in keys:
+            whole_tasks = [task.task_id for task in self.dag.tasks if task_keys.matches(key, task)]
+            single = [(ti.task_id, ti.map_index) for ti in self.tis if self.key_of(ti) == key]
+            if not whole_tasks and not single:
+                raise ValueError(f"rerun: the run has no instance {key!r}.")
+            found += whole_tasks or single
+        return found
 
     def task_result(self, ti: TaskInstance, stored_xcoms: dict[str, object]) -> TaskResult:
         key = self.key_of(ti)
@@ -448,7 +597,9 @@ class _DrivenRun:
         tries = scheduler.tries_begun(ti)
         if key in self.attempts:
             tries = max(tries, 1)
-        attempt = self.attempts.get(key) or TaskAttempt(ti.state, error=None, ti=ti)
+        attempt = self.attempts.get(key) or self.earlier_attempts.get(key)
+        if attempt is None:
+            attempt = TaskAttempt(ti.state, error=None, ti=ti)
         if attempt.choice is not None:
             xcoms.setdefault(RETURN_KEY, attempt.choice)
         place = coordinates_of(ti, self.session)
@@ -463,6 +614,7 @@ class _DrivenRun:
             rendered=attempt.rendered,
             xcoms=xcoms,
             tries=tries,
+            _pod=attempt.pod,
         )
 
     def update_given_objects(self) -> None:

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import bdb
 import copy
-import os
-import signal
-import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +17,7 @@ from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.errors import DagRunDriveError
 from pytest_windtunnel.running import dags, logs, patches
 from pytest_windtunnel.running.guard.doors import guarded
+from pytest_windtunnel.running.process_state import process_restored
 from pytest_windtunnel.running.undo import changes_undone
 
 # Airflow takes these for the task's failure, but they are addressed to pytest.
@@ -30,8 +28,6 @@ _NOT_THE_TASKS = (
     pytest.exit.Exception,
     DagRunDriveError,
 )
-# Copying `os.environ` itself would decode every variable.
-_encoded_environment: dict[bytes, bytes] = vars(os.environb)["_data"]
 
 
 @contextmanager
@@ -47,7 +43,7 @@ def inside_task(task: Operator, subject: str) -> Iterator[None]:
     """Like `isolated`, but changes to objects stay, for a test that goes on to read them."""
     __tracebackhide__ = True
     with (
-        _process_restored(),
+        process_restored(),
         alarm_kept(),
         patches.borrowed(task),
         logs.masked(),
@@ -55,30 +51,6 @@ def inside_task(task: Operator, subject: str) -> Iterator[None]:
         guarded(subject, task),
     ):
         yield
-
-
-@contextmanager
-def _process_restored() -> Iterator[None]:
-    environment = dict(_encoded_environment)
-    directory = os.getcwd()
-    import_path = list(sys.path)
-    on_terminate = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if on_terminate is not None and signal.getsignal(signal.SIGTERM) is not on_terminate:
-            signal.signal(signal.SIGTERM, on_terminate)
-        _restore_environment(environment)
-        sys.path[:] = import_path
-        os.chdir(directory)
-
-
-def _restore_environment(before: dict[bytes, bytes]) -> None:
-    added = _encoded_environment.keys() - before.keys()
-    for name in added:
-        del os.environb[name]
-    changed = before.items() - _encoded_environment.items()
-    os.environb.update(changed)
 
 
 def pass_on_interruption(error: BaseException | None) -> None:

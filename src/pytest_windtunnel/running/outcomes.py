@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pytest_windtunnel.compat.run_protocols import AirflowObject
+from pytest_windtunnel.running.outbox import Outbox
+
+if TYPE_CHECKING:
+    from email.message import EmailMessage
 
 _GOOD_ENDS = ("success", "skipped")
 
@@ -26,6 +30,8 @@ class TaskAttempt:
     # What a branching task chose.
     choice: object = None
     callback_errors: list[BaseException] = field(default_factory=list)
+    # For a pod operator: its pod, or the error of building that.
+    pod: object = None
 
 
 class Describable(Protocol):
@@ -80,9 +86,18 @@ class TaskResult:
     tries: int = 0
     # Counted from 1, for a task in a loop.
     iteration: int | None = None
+    _pod: object = field(default=None, compare=False)
 
     def __bool__(self) -> bool:
         return self.state in _GOOD_ENDS
+
+    @property
+    def pod(self) -> AirflowObject:
+        """The `V1Pod` that a pod operator asks for. None for any other task, and for one that did not start."""
+        __tracebackhide__ = True
+        if isinstance(self._pod, Exception):
+            raise self._pod
+        return self._pod
 
     @property
     def key(self) -> str:
@@ -111,7 +126,11 @@ class DagRunResult:
         dag_run: AirflowObject,
         tasks: tuple[TaskResult, ...],
         executed: tuple[str, ...],
+        *,
         callback_errors: list[BaseException],
+        outbox: Outbox,
+        asset_events: list[AirflowObject],
+        rerun: Callable[[tuple[str | type, ...], Mapping[Any, object] | None], DagRunResult],
     ) -> None:
         self.dag_run = dag_run
         self.dag_id: str = dag_run.dag_id
@@ -120,6 +139,11 @@ class DagRunResult:
         self.tasks = tasks
         self.executed = executed
         self.callback_errors = callback_errors
+        self.emails = outbox.emails
+        self.notifications = outbox.notifications
+        # Airflow's rows for the events that the run's tasks sent.
+        self.asset_events = asset_events
+        self._rerun = rerun
         # The runs that `follow` added: by Dag id, and `id[1]` for a Dag's second.
         self.runs: dict[str, DagRunResult] = {}
         self._by_key = {task.key: task for task in tasks}
@@ -159,8 +183,18 @@ class DagRunResult:
                 values.setdefault(task.task_id, []).append(task.xcom)
         return values
 
+    def rerun(self, *tasks: str | type, stub: Mapping[Any, object] | None = None) -> DagRunResult:
+        """Clear these tasks and all downstream of them, or with none given every task, and take the run to its end.
+
+        `stub` takes the place of the stubs that the run had.
+        """
+        __tracebackhide__ = True
+        return self._rerun(tasks, stub)
+
     def __bool__(self) -> bool:
-        """True only if this run and each that was followed succeeded."""
+        """True only if this run and each that was followed succeeded, with no task that failed."""
+        if any(task.state == "failed" for task in self.tasks):
+            return False
         return self.success and all(self.runs.values())
 
     def __getitem__(self, key: str | tuple[str, int]) -> TaskResult:
@@ -195,6 +229,13 @@ class DagRunResult:
         return f"<DagRunResult {state_name(self.state)}: {failures}{listed}>"
 
 
+class BackfillResult(list[DagRunResult]):
+    """The results of a backfill's runs, in order. Unlike a plain list, it is true only if each of them is."""
+
+    def __bool__(self) -> bool:
+        return all(self)
+
+
 @dataclass(frozen=True, repr=False)
 class TaskRunResult:
     """What came of `run_task`. It unpacks as `state, msg, error`."""
@@ -209,6 +250,8 @@ class TaskRunResult:
     context: AirflowObject = field(compare=False)
     rendered: dict[str, Any] = field(compare=False)
     callback_errors: list[BaseException] = field(compare=False)
+    emails: list[EmailMessage] = field(compare=False)
+    notifications: list[AirflowObject] = field(compare=False)
 
     def __bool__(self) -> bool:
         return self.state in _GOOD_ENDS

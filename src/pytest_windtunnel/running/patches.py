@@ -47,8 +47,14 @@ def note_imports(sandbox: Sandbox) -> None:
     for name in list(sys.modules):
         if users_file(name):
             _note(sys.modules[name])
-    watch = FileImportWatch(is_users, after=_note)
+    watch = FileImportWatch(is_users, _noted_afterwards)
     sandbox.on_close(watch.cancel)
+
+
+@contextmanager
+def _noted_afterwards(module: ModuleType) -> Iterator[None]:
+    yield
+    _note(module)
 
 
 def _note(module: ModuleType) -> None:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from pytest_windtunnel.compat import operators
 from pytest_windtunnel.compat.context import RETURN_KEY
 from pytest_windtunnel.compat.run_protocols import AirflowObject, Arguments, RunningInstance
-from pytest_windtunnel.running import attempts, task_arguments
+from pytest_windtunnel.running import alerts, attempts, task_arguments
 from pytest_windtunnel.running.clock import skipping_waits
 from pytest_windtunnel.running.dags import StoredDags
 from pytest_windtunnel.running.guard.exits import task_code
 from pytest_windtunnel.running.isolation import inside_task, pass_on_interruption
+from pytest_windtunnel.running.outbox import Outbox
 from pytest_windtunnel.running.outcomes import TaskRunResult
 from pytest_windtunnel.running.runs import UNSET
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
@@ -128,7 +129,8 @@ class RunTask:
             task_id = ti.task_id
             _drop_pushed(inputs.xcoms, inputs, task_id)  # As at the start of any try.
             execute = functools.partial(worker().execute_alone, ti, callbacks=run_callbacks)
-            with skipping_waits() as clock:
+            outbox = Outbox()
+            with skipping_waits() as clock, alerts.collected(outbox):
                 clock.begin(task_id, ti.task.execution_timeout)
                 attempt = attempts.observed(execute)
             pass_on_interruption(attempt.error)
@@ -144,6 +146,8 @@ class RunTask:
             context=attempt.context,
             rendered=attempt.rendered,
             callback_errors=attempt.callback_errors,
+            emails=outbox.emails,
+            notifications=outbox.notifications,
         )
         self._latest = _FinishedCall(result, inputs)
         return result

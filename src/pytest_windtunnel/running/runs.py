@@ -299,6 +299,28 @@ def current_run(dag: SchedulerDag, run_id: str, given: Arguments) -> Arguments:
     return run
 
 
+def scheduled_run(dag: SchedulerDag, info: AirflowObject, given: Arguments) -> Arguments:
+    """The arguments with which the scheduler creates the run that a timetable's answer describes."""
+    __tracebackhide__ = True
+    run = arguments_of(info)
+    run["run_type"] = names.DagRunType.SCHEDULED
+    stated = _stated(given)
+    chosen = sorted(stated.keys() & {*run, "run_after"})
+    if chosen:
+        raise ValueError(f"The schedule gives a scheduled run its {', '.join(chosen)}: leave that out.")
+    of_id = {"run_type": run["run_type"], "data_interval": info.data_interval}
+    if AIRFLOW >= (3, 0):
+        run["run_after"] = of_id["run_after"] = info.run_after
+        run["triggered_by"] = "timetable"
+    else:
+        of_id["logical_date"] = info.logical_date
+    if AIRFLOW >= (3, 2):
+        of_id["partition_key"] = info.partition_key
+    run["run_id"] = dag.timetable.generate_run_id(**of_id)
+    run["start_date"] = now()
+    return run | stated
+
+
 def merged(dag_run_kwargs: Mapping[str, object] | None, direct: Arguments) -> Arguments:
     """The arguments of a run, from `dag_run_kwargs` and from those that a fixture takes by name."""
     __tracebackhide__ = True

@@ -14,7 +14,7 @@ from sqlalchemy.orm.attributes import set_committed_value
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import wrapped
-from pytest_windtunnel.compat.run_protocols import DagRun, TaskInstance
+from pytest_windtunnel.compat.run_protocols import Arguments, DagRun, TaskInstance
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.running.clock import now
 
@@ -45,6 +45,11 @@ def state_of(ti: TaskInstance) -> str | None:
 
 def is_finished(ti: TaskInstance) -> bool:
     return ti.state in names.State.finished
+
+
+def has_listeners() -> bool:
+    """Whether the scheduler's own work calls code of the user's."""
+    return bool(names.get_listener_manager().has_listeners)
 
 
 def advance(run: DagRun, session: Session) -> SchedulerPass:
@@ -110,6 +115,31 @@ def unmet_dependencies(ti: TaskInstance, session: Session) -> list[str]:
     return [status.reason for status in statuses]
 
 
+def waits_for_earlier_run(ti: TaskInstance, session: Session) -> bool:
+    """Whether `depends_on_past` or `wait_for_downstream` keeps the instance from starting."""
+    statuses = ti.get_failed_dep_statuses(dep_context=names.DepContext(), session=session)
+    return any(status.dep_name == names.PrevDagrunDep.NAME for status in statuses)
+
+
+def clear(run: DagRun, chosen: list[str | tuple[str, int]], session: Session) -> None:
+    """Clear tasks, or single instances by their map index, and all downstream of them. The run is then running."""
+    dag = run.dag
+    named_ids = set()
+    for one in chosen:
+        if isinstance(one, tuple):
+            one, _ = one
+        named_ids.add(one)
+    # As in the UI, this takes in the setups and teardowns around them.
+    subset = dag.partial_subset(named_ids, include_downstream=True, include_upstream=False)
+    task_ids = [*chosen, *(subset.task_dict.keys() - named_ids)]
+    which_run: Arguments = {"run_id": run.run_id}
+    if AIRFLOW < (3, 0):
+        which_run = {"start_date": run.logical_date, "end_date": run.logical_date}
+        which_run.update(include_subdags=False, include_parentdag=False)
+    dag.clear(task_ids=task_ids, dag_run_state=names.DagRunState.RUNNING, session=session, **which_run)
+    session.commit()
+
+
 def admit(ti: TaskInstance, session: Session, **ignored: bool) -> bool:
     """Check an instance's dependencies as a worker does, and count the try if they are met."""
     refresh(ti, session)
@@ -126,6 +156,13 @@ def _next_try_lacks_a_number(ti: TaskInstance) -> bool:
     if ti.try_number != tries_begun(ti):
         return False
     return ti.try_number == 0 or ti.state == "up_for_retry"
+
+
+def fail_lost_try(ti: TaskInstance, session: Session) -> None:
+    """Fail a try, or plan the next, when the executor is done with it and its worker has not reported."""
+    ti.handle_failure(error="The worker ended without reporting a result.", session=session)
+    session.commit()
+    refresh(ti, session)
 
 
 def mark_success(ti: TaskInstance, session: Session) -> None:

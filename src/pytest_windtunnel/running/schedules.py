@@ -1,18 +1,19 @@
-"""`next_runs`: the runs that a Dag's timetable schedules."""
+"""The runs that a Dag's timetable schedules: for `next_runs`, and for a scheduled run or a backfill."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import datetime, timedelta, timezone
 from itertools import islice
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_windtunnel.compat import names, operators, processor
+from pytest_windtunnel.compat.dag_protocols import DagRunInfo
 from pytest_windtunnel.compat.patching import replaced
-from pytest_windtunnel.compat.run_protocols import AirflowObject, CoreTimetable
+from pytest_windtunnel.compat.run_protocols import AirflowObject, CoreTimetable, SchedulerDag
 from pytest_windtunnel.running import dags
 from pytest_windtunnel.running.clock import aware, now
 
@@ -53,17 +54,53 @@ class NextRuns:
 def runs_after(scheduler_dag: AirflowObject, moment: datetime, count: int) -> list[ScheduledRun]:
     """The first runs of the Dag's schedule that are due later than the moment."""
     __tracebackhide__ = True
-    timetable = scheduler_dag.timetable
-    if operators.lineage(type(timetable)) & _WITH_ASSETS:
-        timetable = timetable.timetable
+    timetable = _timed_timetable(scheduler_dag)
     restriction = names.read(scheduler_dag, "time_restriction")
     catchup = _must_walk_from_start(timetable, restriction.catchup)
     restriction = restriction._replace(catchup=catchup)
     if catchup and not restriction.earliest:
         restriction = restriction._replace(earliest=moment)
     with _present_moved(timetable, moment):
-        later = (run for run in _runs(timetable, restriction) if run.run_after > moment)
-        return list(islice(later, count))
+        later = (info for info in _runs(timetable, restriction) if info.run_after > moment)
+        return [
+            ScheduledRun(info.run_after, info.logical_date, info.data_interval)
+            for info in islice(later, count)
+        ]
+
+
+def runs_from(dag: SchedulerDag, moment: datetime) -> Iterator[DagRunInfo]:
+    """The runs that the scheduler would catch up on, from the first whose logical date is not before the moment."""
+    timetable = _timed_timetable(dag)
+    restriction = names.read(dag, "time_restriction")
+    earliest = restriction.earliest or moment
+    if not _must_walk_from_start(timetable, restriction.catchup):
+        earliest = max(earliest, moment)
+    elif _built_in_module(timetable):
+        earliest = _last_step_before(timetable, earliest, moment)
+    for info in _runs(timetable, restriction._replace(earliest=earliest, catchup=True)):
+        if date_of(info) >= moment:
+            yield info
+
+
+def date_of(info: DagRunInfo) -> datetime:
+    """The run's logical date. A run for a partition has none, and goes by when it is due."""
+    return info.logical_date or info.run_after
+
+
+def _last_step_before(timetable: AirflowObject, start: datetime, moment: datetime) -> datetime:
+    """A later start that gives a fixed step the same dates. Years of steps of a minute would take long to walk."""
+    seconds = timetable.serialize().get("delta")
+    if not isinstance(seconds, float) or moment <= start:
+        return start
+    steps = (moment.timestamp() - start.timestamp()) // seconds
+    return aware(start.astimezone(timezone.utc) + timedelta(seconds=steps * seconds))
+
+
+def _timed_timetable(dag: AirflowObject) -> CoreTimetable:
+    """The timetable of the Dag's timed runs."""
+    if operators.lineage(type(dag.timetable)) & _WITH_ASSETS:
+        return dag.timetable.timetable
+    return dag.timetable
 
 
 def _built_in_module(timetable: CoreTimetable) -> ModuleType | None:
@@ -94,13 +131,13 @@ def _present_moved(timetable: CoreTimetable, moment: datetime) -> Iterator[None]
         yield
 
 
-def _runs(timetable: CoreTimetable, restriction: AirflowObject) -> Iterator[ScheduledRun]:
+def _runs(timetable: CoreTimetable, restriction: AirflowObject) -> Iterator[DagRunInfo]:
     last = None
     while timetable.can_be_scheduled:
         info = _next_info(timetable, restriction, last)
         if info is None or info == last:
             return
-        yield ScheduledRun(info.run_after, info.logical_date, info.data_interval)
+        yield info
         # A continuous Dag's next run has no time until the last has ended.
         if "ContinuousTimetable" in operators.lineage(type(timetable)):
             return

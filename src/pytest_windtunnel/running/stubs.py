@@ -5,13 +5,9 @@ Only the work is replaced. The task renders its templates first, and Airflow doe
 
 from __future__ import annotations
 
-import difflib
 import functools
 import inspect
-import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 import jinja2
@@ -19,113 +15,95 @@ import jinja2
 from pytest_windtunnel.compat import names, operators
 from pytest_windtunnel.compat.coordinates import Coordinates
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
-from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.compat.run_protocols import AirflowObject, TemplateContext
+from pytest_windtunnel.running import task_keys
 from pytest_windtunnel.running.clock import now
-from pytest_windtunnel.running.outcomes import task_key
-from pytest_windtunnel.running.user_modules import real_path
+from pytest_windtunnel.running.task_keys import TaskKey
 
 # Does a stubbed task's work: it returns the stub's value, or raises its exception.
 Answer = Callable[[TemplateContext], object]
-# By task id, glob or operator class.
+# By task id, glob, or the class of an operator or a notifier.
 StubTable = Mapping[Any, object]
-_INSTANCE_KEY = re.compile(r"(?P<task_id>.*?)(?P<iteration>@\d+)?(?P<map_index>\[\d+\])?", re.DOTALL)
 
 
 class Stubs:
-    """The `stub` argument of one call."""
+    """The arguments `stub` and `only` of one call, which say whose work is replaced."""
 
-    def __init__(self, table: StubTable | None) -> None:
+    def __init__(self, table: StubTable | None, only: Iterable[TaskKey] | None = None) -> None:
         __tracebackhide__ = True
         if not isinstance(table, Mapping | None):
             raise TypeError(f"stub takes a dict, as in stub={{'load': None}}, not {type(table).__name__}.")
-        self._table: dict[str | type, object] = dict(table or {})
-        for key in self._table:
-            if not isinstance(key, str | type):
-                raise TypeError(f"A key of stub is a task id, a glob or an operator class, not {key!r}.")
+        if isinstance(only, str | type):
+            raise TypeError(f"only takes a list, as in only=['load'], not {only!r}.")
+        self._table: dict[TaskKey, object] = dict(table or {})
+        task_keys.checked(self._table, "stub")
+        # None if every task without a stub is to run for real.
+        self.only: list[TaskKey] | None = None
+        if only is not None:
+            self.only = task_keys.checked(only, "only")
 
     def require_matches(self, dags: Iterable[Dag]) -> None:
-        """Raise for a key that matches no task of the Dags. A misspelt key would let the real task run."""
+        """Raise for a key that matches no task of the Dags."""
         __tracebackhide__ = True
         tasks: list[Operator] = []
         for dag in dags:
             tasks += dag.tasks
-        for key in self._table:
-            if not any(_names_an_instance(key, task) or _matches(key, task) for task in tasks):
-                raise _unmatched(key, tasks)
+        # A callback may make its notifier only when it is called.
+        keys = [key for key in self._table if not _is_notifier_class(key)]
+        task_keys.require_matches(keys, tasks, "stub")
+        task_keys.require_matches(self.only or (), tasks, "only")
 
     def answer_for(self, task: Operator, place: Coordinates) -> Answer | None:
         """The instance's stub. Its own key wins, then the task's id, then the first glob or class that matches."""
-        own_keys = [
-            task_key(*place),
-            task_key(place.task_id, iteration=place.iteration),
-            task_key(place.task_id, place.map_index),
-            place.task_id,
-        ]
-        for own_key in own_keys:
+        for own_key in task_keys.own_keys(place):
+            if own_key in (self.only or ()):
+                return None
             if own_key in self._table:
                 return functools.partial(_answer, self._table[own_key])
         for key, value in self._table.items():
-            if _matches(key, task):
+            if task_keys.matches(key, task):
                 return functools.partial(_answer, value)
         return None
 
+    def needs_stand_in(self, task: Operator, place: Coordinates) -> bool:
+        """Whether `only` leaves the instance out, and it has no stub."""
+        if self.only is None or self.answer_for(task, place):
+            return False
+        own_keys = task_keys.own_keys(place)
+        return not any(key in own_keys or task_keys.matches(key, task) for key in self.only)
 
-def _unmatched(key: str | type, tasks: list[Operator]) -> ValueError:
-    if not isinstance(key, str):
-        key = key.__name__
-    ids = sorted({task.task_id for task in tasks})
-    nearest = difflib.get_close_matches(key, ids) or ids
-    return ValueError(f"stub: {key!r} matches no task. The nearest ids: {', '.join(nearest[:10])}.")
-
-
-def _names_an_instance(key: str | type, task: Operator) -> bool:
-    """Whether the key is one such as `load[0]` or `load@2`, and the task can have that instance."""
-    if not isinstance(key, str):
-        return False
-    parts = _INSTANCE_KEY.fullmatch(key)
-    if parts is None or parts["task_id"] != task.task_id:
-        return False
-    if parts["iteration"] and operators.loop_of(task) is None:
-        return False
-    return not parts["map_index"] or bool(operators.expand_inputs(task))
+    def answer_for_notifier(self, notifier: object) -> Answer | None:
+        """The stub of the notifier's class."""
+        for key, value in self._table.items():
+            if isinstance(key, type) and task_keys.is_subclass(type(notifier), key):
+                return functools.partial(_value_of, value)
+        return None
 
 
-def _matches(key: str | type, task: Operator) -> bool:
-    if isinstance(key, str):
-        return fnmatchcase(task.task_id, key)
-    return any(_is_same_class(base, key) for base in operators.class_of(task).__mro__)
-
-
-def _is_same_class(loaded: type, imported: type) -> bool:
-    """Whether two classes are one. A test that imports a class from a Dag file gets a second copy of it."""
-    if loaded is imported:
-        return True
-    if not loaded.__module__.startswith(GENERATED):
-        return False
-    return loaded.__qualname__ == imported.__qualname__ and _file_of(loaded) == _file_of(imported)
-
-
-def _file_of(cls: type) -> str:
-    module = sys.modules.get(cls.__module__)
-    return real_path(str(getattr(module, "__file__", "")))
+def _is_notifier_class(key: TaskKey) -> bool:
+    return isinstance(key, type) and issubclass(key, names.BaseNotifier)
 
 
 def _answer(stub: object, context: TemplateContext) -> object:
+    __tracebackhide__ = True
+    context["task"] = context["ti"].task  # On Airflow 3.0 it is not the rendered one.
+    value = _value_of(stub, context)
+    drop_unknown_label(context)
+    return value
+
+
+def _value_of(stub: object, context: TemplateContext) -> object:
     __tracebackhide__ = True
     if isinstance(stub, BaseException):
         raise stub.with_traceback(None)
     if isinstance(stub, type) and issubclass(stub, BaseException):
         raise stub
-    context["task"] = context["ti"].task  # On Airflow 3.0 it is not the rendered one.
-    value = stub
     if callable(stub):
-        value = stub(context)
-    _drop_unknown_label(context)
-    return value
+        return stub(context)
+    return stub
 
 
-def _drop_unknown_label(context: TemplateContext) -> None:
+def drop_unknown_label(context: TemplateContext) -> None:
     """Drop a `map_index_template` that reads a name which the task's own work would have set."""
     template = context.get("map_index_template")
     if not template:

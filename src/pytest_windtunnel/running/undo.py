@@ -1,4 +1,4 @@
-"""Undoing what an attempt did to its operator, its params and the Dag folder's modules.
+"""Undoing what an attempt did to its operator, its params and the modules of the team's Airflow folders.
 
 Objects are put back in place, so they keep their identity: a module's constant is still the one that the operator
 holds. What belongs to a library or to the test is left alone.
@@ -11,16 +11,16 @@ import functools
 import operator
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from pytest_windtunnel.compat import names, operators
+from pytest_windtunnel.compat import names, operators, registries
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.parsing.user_code import forget_module
-from pytest_windtunnel.running import user_modules
+from pytest_windtunnel.running import late_imports, user_modules
 from pytest_windtunnel.running.user_modules import real_path, users_file
 from pytest_windtunnel.sandbox import lifecycle
 
@@ -32,7 +32,9 @@ _METHODS = (FunctionType, staticmethod, classmethod, _CACHED_FUNCTION)
 
 @contextmanager
 def changes_undone(task: Operator) -> Iterator[None]:
-    """Put back what the block changes in the task and in the Dag folder's code, and forget the modules it imports."""
+    """Put back what the block changes in the task and in the Dag's code."""
+    late_imports.forget_outdated()
+    _load_plugins()
     dag = None
     if task.has_dag():
         dag = task.dag
@@ -52,21 +54,38 @@ def changes_undone(task: Operator) -> Iterator[None]:
     attributes = saved.save_attributes(task)
     saved.save(attributes, made_by_operator=not operators.is_mapped(task))
     try:
-        yield
+        with late_imports.watched(dag_code.has_file, saved.keeping_changes):
+            yield
     finally:
         imported = sys.modules.keys() - loaded
         for name in sorted(imported, reverse=True):
-            if dag_code.has_file(users_file(name)):
+            # It was loaded in some way of its own, so we do not know its state from before the task used it.
+            if dag_code.has_file(users_file(name)) and not late_imports.is_late(name):
                 forget_module(name)
         saved.restore()
+        late_imports.bind_to_packages()
+
+
+def restorer_of(dag_or_task: object) -> Callable[[], None]:
+    """A function that puts the object's attributes, and the lists and dicts in them, back as they are now."""
+    saved = _SavedObjects(_DagCode(None, {}))
+    saved.save(saved.save_attributes(dag_or_task))
+    return saved.restore
+
+
+def _load_plugins() -> None:
+    """Have Airflow load the team's plugins now. It would in mid-attempt, and their first state would go unsaved."""
+    if user_modules.has_plugins():
+        registries.plugins()
+        names.macro_integrator.integrate_macros_plugins()
 
 
 class _DagCode:
-    """The code that a worker would load anew: the Dag's file and the Dag folder, less any tests that lie there."""
+    """The code that a worker would load anew: the Dag's file and the team's Airflow folders, less any tests there."""
 
     def __init__(self, dag: Dag | None, files: dict[str, str]) -> None:
         """`files` are those of the user's loaded modules, by module name."""
-        self._folder = user_modules.dag_folder()
+        self._folders = user_modules.airflow_folders()
         self._dag_file = _dag_file(dag, files)
         self._tests = _test_files(files)
         self._known_modules: dict[str, bool] = {}
@@ -77,7 +96,7 @@ class _DagCode:
         path = real_path(file)
         if path == self._dag_file:
             return True
-        return self._folder is not None and path.startswith(self._folder)
+        return path.startswith(self._folders)
 
     def defines(self, definition: object) -> bool:
         """Whether the class or function comes from this code."""
@@ -169,6 +188,8 @@ class _SavedObjects:
         kind = type(value)
         if kind is FunctionType:
             return self._parts_of_function(value)
+        if kind is ModuleType:
+            return self._parts_of_module(value)
         if kind is MethodType:
             return [value.__self__, value.__func__]
         if kind in (staticmethod, classmethod):
@@ -183,6 +204,13 @@ class _SavedObjects:
         if issubclass(kind, type):
             return self._save_class(value)
         return self._save_instance(value, made_by_operator)
+
+    def _parts_of_module(self, module: ModuleType) -> list[object]:
+        """Airflow runs each module of the plugins folder again, so a Dag may hold one that `sys.modules` does not."""
+        file = vars(module).get("__file__")
+        if type(file) is str and self._dag_code.has_file(file):
+            return [vars(module)]
+        return []
 
     def _parts_of_function(self, function: FunctionType) -> list[object]:
         if not self._dag_code.has_file(function.__code__.co_filename):
@@ -215,10 +243,31 @@ class _SavedObjects:
         if issubclass(type(value), _CONTAINERS):
             members = _members(value)
             self._containers.append(_SavedContainer(value, members))
-            return members
+            return list(members)
         if issubclass(type(value), tuple):
             return list(value)
         return []
+
+    @contextmanager
+    def keeping_changes(self, imported: list[ModuleType]) -> Iterator[None]:
+        """Take what the block changes for the state to restore, and afterwards save the modules in `imported` too."""
+        members_before = [_members(saved.container) for saved in self._containers]
+        attributes_before = [_attributes(saved.owner) for saved in self._owners]
+        try:
+            yield
+        finally:
+            reached: list[object] = list(imported)
+            for container, before in zip(self._containers, members_before, strict=True):
+                members = _members(container.container)
+                if not are_identical(members, before):
+                    container.members[:] = members
+                    reached += members
+            for owner, earlier in zip(self._owners, attributes_before, strict=True):
+                for name, value in _attributes(owner.owner).items():
+                    if name not in earlier or earlier[name] is not value:
+                        owner.attributes[name] = value
+                        reached.append(value)
+            self.save(reached)
 
     def restore(self) -> None:
         for container, members in self._containers:

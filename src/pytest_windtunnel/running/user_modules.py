@@ -9,6 +9,7 @@ from types import ModuleType
 
 from pytest_windtunnel.parsing.user_code import UserCode
 from pytest_windtunnel.sandbox import lifecycle
+from pytest_windtunnel.sandbox.home import Sandbox
 from pytest_windtunnel.sandbox.layout import bundle_root
 
 real_path = functools.cache(os.path.realpath)
@@ -17,16 +18,31 @@ _user_code = UserCode(())
 _library_modules: set[str] = set()
 
 
-def dag_folder() -> str | None:
-    """The Dag folder's path, without links and with a separator at its end. None if the sandbox is not open."""
+def _open_sandbox() -> Sandbox | None:
     test = lifecycle.running_test
     if test is None:
         return None
-    sandbox = lifecycle.lifecycle_of(test.config).opened
+    return lifecycle.lifecycle_of(test.config).opened
+
+
+def dag_folder() -> str | None:
+    """The Dag folder's path, without links and with a separator at its end. None if the sandbox is not open."""
+    return next(iter(airflow_folders()), None)
+
+
+def airflow_folders() -> tuple[str, ...]:
+    """The team's folders of Dags, plugins and `include`, and their copies. Each path ends in a separator."""
+    sandbox = _open_sandbox()
     if sandbox is None:
-        return None
-    folder = bundle_root(sandbox.dag_folder)
-    return os.path.join(real_path(str(folder)), "")
+        return ()
+    folders = [bundle_root(sandbox.dag_folder), sandbox.layout.plugins, sandbox.layout.include]
+    folders += [sandbox.home / "plugins", sandbox.home / "include"]
+    return tuple(os.path.join(real_path(str(folder)), "") for folder in folders if folder)
+
+
+def has_plugins() -> bool:
+    sandbox = _open_sandbox()
+    return sandbox is not None and sandbox.layout.plugins is not None
 
 
 def is_users(file: str) -> bool:

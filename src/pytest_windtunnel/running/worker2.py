@@ -28,7 +28,7 @@ from pytest_windtunnel.compat.run_protocols import (
     TemplateContext,
 )
 from pytest_windtunnel.errors import WindtunnelError
-from pytest_windtunnel.running import dags, runs, scheduler, seeding
+from pytest_windtunnel.running import alerts, dags, runs, scheduler, seeding
 from pytest_windtunnel.running.clock import aware, now
 from pytest_windtunnel.running.guard.exits import call_task_code
 from pytest_windtunnel.running.outcomes import TaskAttempt
@@ -71,8 +71,7 @@ def _run_raw_task(ti: TaskInstance, session: Session) -> BaseException | None:
     """Run the task as `airflow tasks run --raw` does, and return what it raised."""
     module = names.task_instance_module
     with (
-        # A test's failure must not mail the people on call.
-        wrapped(names.TaskInstance, names.spelling("send_failure_email"), lambda *args, **kwargs: None),
+        wrapped(names.TaskInstance, names.spelling("send_failure_email"), alerts.send_failure_email),
         wrapped(module, names.spelling("store_rendered_fields"), _store_rendered_fields),
         wrapped(module, names.spelling("call_operator"), _runner_of_task_code),
         _own_task_session(),

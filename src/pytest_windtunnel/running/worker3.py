@@ -35,7 +35,7 @@ from pytest_windtunnel.compat.run_protocols import (
 )
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.errors import TaskExitError
-from pytest_windtunnel.running import logs, runs, scheduler, wire
+from pytest_windtunnel.running import alerts, logs, runs, scheduler, wire
 from pytest_windtunnel.running.clock import aware
 from pytest_windtunnel.running.guard.exits import call_task_code
 from pytest_windtunnel.running.memory_comms import MemoryComms
@@ -91,8 +91,7 @@ def execute_alone(ti: RunningInstance, *, callbacks: bool) -> TaskAttempt:
     if callbacks:
         with (
             _without_orm(),
-            # A test's failure must not mail the people on call.
-            wrapped(task_runner, names.spelling("send_failure_email"), lambda *args, **kwargs: None),
+            wrapped(task_runner, names.spelling("send_failure_email"), alerts.send_failure_email),
         ):
             task_runner.finalize(ti, report.state, context, log, report.error)
     return TaskAttempt(report.state, report.error, ti, context, report.msg)

@@ -114,6 +114,7 @@ def prepare_tasks() -> None:
     with _loading():
         logs.follow_stdout()
         names.load("secrets_masker", "sdk_secrets_masker", "timezone", "SerializedDagModel", "DagCode")
+        names.load("BaseNotifier")
         worker()
         _read_metric_registries()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
@@ -14,6 +14,7 @@ import pytest
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.encryption import load_encryption_key
+from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.sandbox import secret_lookups
 from pytest_windtunnel.settings import Settings
@@ -54,6 +55,8 @@ class _Progress:
         self.begun = False
         self.backend: Backend | None = None
         self.failure: str | None = None
+        # A process that parses a Dag file must see no rows, and a real worker must see them all.
+        self.is_open_to_children = False
 
 
 _progress: WeakKeyDictionary[Sandbox, _Progress] = WeakKeyDictionary()
@@ -141,7 +144,14 @@ def _listening(before: Callable[[str], None], on_statement: Callable[[str], None
 
 def _exists(sandbox: Sandbox) -> bool:
     progress = _progress.get(sandbox)
-    return progress is not None and progress.backend is not None and progress.pid == os.getpid()
+    if progress is None or progress.backend is None:
+        return False
+    return progress.is_open_to_children or progress.pid == os.getpid()
+
+
+def open_to_children(sandbox: Sandbox) -> AbstractContextManager[None]:
+    """Let the processes that are forked within the block look Variables and Connections up in the database."""
+    return replaced(_progress[sandbox], "is_open_to_children", True)
 
 
 def ensure_database(sandbox: Sandbox) -> None:
@@ -168,7 +178,7 @@ def _create(sandbox: Sandbox) -> Backend:
     backend.create()
     pools = {**sandbox.seeds.pools, **sandbox.settings.pools}
     if pools:
-        _execute(sandbox, _SET_POOL, [{"name": name, "slots": slots} for name, slots in pools.items()])
+        execute(sandbox, _SET_POOL, [{"name": name, "slots": slots} for name, slots in pools.items()])
     return backend
 
 
@@ -183,7 +193,7 @@ def _backend_for(sandbox: Sandbox) -> Backend:
     return Sqlite(sandbox.home / "airflow.db", sandbox.run_root, kept=settings.retention != "none")
 
 
-def _execute(sandbox: Sandbox, statement: str, values: Any = None) -> list[Any]:
+def execute(sandbox: Sandbox, statement: str, values: Any = None) -> list[Any]:
     """Runs SQL on a connection of our own, which leaves the test's session alone. Returns any rows."""
     from sqlalchemy import create_engine, pool, text
 
@@ -197,7 +207,7 @@ def _execute(sandbox: Sandbox, statement: str, values: Any = None) -> list[Any]:
 def stored_pools(sandbox: Sandbox) -> dict[str, int]:
     if not _exists(sandbox):
         return {}
-    return dict(_execute(sandbox, "SELECT pool, slots FROM slot_pool"))
+    return dict(execute(sandbox, "SELECT pool, slots FROM slot_pool"))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -98,8 +98,11 @@ def answering_from(
 
 
 @contextmanager
-def noting_lookups(note: Callable[[str, str, Any], None]) -> Iterator[None]:
-    """Call `note(kind, key, value)` with each backend's answers, and with None when the last has none."""
+def noting_lookups(note: Callable[[str, str, Any], None], backends: Sequence[object] = ()) -> Iterator[None]:
+    """Call `note(kind, key, value)` with each backend's answers, and with None when the metastore has none.
+
+    The backends are those given, or else all that Airflow has.
+    """
 
     def get_variable(
         real: Callable[..., Any], backend: object, key: str, *args: object, **kwargs: object
@@ -122,7 +125,7 @@ def noting_lookups(note: Callable[[str, str, Any], None]) -> Iterator[None]:
         return found
 
     with ExitStack() as stack:
-        for backend in dict.fromkeys(map(type, names.configuration.secrets_backend_list)):
+        for backend in dict.fromkeys(map(type, backends or names.configuration.secrets_backend_list)):
             stack.enter_context(wrapped(backend, "get_variable", get_variable))
             stack.enter_context(wrapped(backend, "get_connection", get_connection))
         yield

@@ -94,13 +94,14 @@ def test_the_refusal_names_the_file_and_the_marker(run_task, checkout):
 
 
 def test_a_link_in_the_project_protects_what_it_leads_to_unless_that_is_scratch(
-    run_task, checkout, outside, monkeypatch
+    run_task, checkout, outside, monkeypatch, pytestconfig
 ):
     (checkout / "shared").symlink_to(outside)
     assert run_task(task_doing(Path("shared/new").write_text, "scratch"))
 
     monkeypatch.setattr(tempfile, "tempdir", str(checkout / "empty"))
     monkeypatch.setattr("sys.prefix", str(checkout / "empty"))
+    monkeypatch.setattr(pytestconfig.option, "basetemp", None)
     monkeypatch.setattr(run_task._runner._sandbox, "run_root", checkout / "empty")
     with pytest.raises(Refused, match="write to shared/new"):
         run_task(task_doing(Path("shared/new").write_text, "lost"))

@@ -46,6 +46,20 @@ def name_of(key: object, parent: str = "") -> str:
     return f"{prefix}{stem}__"
 
 
+def connection_text(name: str) -> str:
+    """A Connection as JSON, made of a placeholder's name. That is also the one key of its extra."""
+    fields = {
+        "conn_type": "generic",
+        "host": f"{name}.invalid",
+        "login": name,
+        "password": name,
+        "schema": name,
+        "port": 1,
+        "extra": json.dumps({name: None}),
+    }
+    return json.dumps(fields)
+
+
 class Placeholder:
     """Makes the values for one key, and notes how far the file came to rest on them."""
 
@@ -59,22 +73,10 @@ class Placeholder:
         # `text` answers the lookup. `json_text` is the part of it that a file may decode as JSON.
         if kind == "connection":
             self.json_text = json.dumps({self._name: None})
-            self.text = self._connection()
+            self.text = connection_text(self._name)
         else:
             self.json_text = self._name
             self.text = self._variable()
-
-    def _connection(self) -> str:
-        fields = {
-            "conn_type": "generic",
-            "host": f"{self._name}.invalid",
-            "login": self._name,
-            "password": self._name,
-            "schema": self._name,
-            "port": 1,
-            "extra": self.json_text,
-        }
-        return json.dumps(fields)
 
     def _variable(self) -> str:
         form = self._form_of(self._name)

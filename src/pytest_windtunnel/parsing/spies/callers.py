@@ -15,6 +15,7 @@ _SPIES = (
     f"{__package__}.",
     "pytest_windtunnel.compat.audit_events",
     "pytest_windtunnel.compat.patching",
+    "pytest_windtunnel.running.guard.",
     "pytest_windtunnel.sandbox.linked_files",
 )
 # The standard library's modules that pass a caller's question on to the system.

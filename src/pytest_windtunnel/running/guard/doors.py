@@ -18,6 +18,7 @@ from pytest_windtunnel.running.guard import (
     exits,
     guards,
     hosts,
+    mail,
     native_clients,
     native_writers,
     programs,
@@ -47,6 +48,7 @@ def install() -> NetworkSpy:
         programs.WRAPPERS,
         writes.WRAPPERS,
         exits.WRAPPERS,
+        mail.WRAPPERS,
     )
     for table in tables:
         _patches.enter_context(libraries_wrapped(table))
@@ -82,7 +84,7 @@ def guarded(subject: str, task: Operator | None = None) -> Iterator[None]:
         guard.test.config.pluginmanager.register(LateRefusals(), _PLUGIN_NAME)
     sockets_before = open_sockets()
     try:
-        with guard.opened(), exits.forked_children_ended(guard):
+        with guard.opened(), exits.forked_children_ended():
             yield
             hosts.judge_sockets_left_open(guard, open_sockets() - sockets_before)
     except (Exception, pytest.fail.Exception, ProcessEnded):

@@ -48,7 +48,7 @@ def task_code() -> Iterator[None]:
     was_in_task_code = guard.is_in_task_code
     guard.is_in_task_code = True
     try:
-        with forked_children_ended(guard):
+        with forked_children_ended():
             yield
     except (Exception, SystemExit, ProcessEnded):
         if not guard.ending:
@@ -69,15 +69,16 @@ def call_task_code(function: Callable[..., Any], *args: object, **kwargs: Any) -
 
 
 @contextmanager
-def forked_children_ended(guard: Guard) -> Iterator[None]:
+def forked_children_ended() -> Iterator[None]:
     """A forked child that left the block would go on to run the rest of the tests as a second pytest."""
+    pid = getpid()
     try:
         yield
     except BaseException as error:
-        if guard.is_in_forked_child:
+        if getpid() != pid:
             _exit_for(error)
         raise
-    if guard.is_in_forked_child:
+    if getpid() != pid:
         _exit(0)
 
 

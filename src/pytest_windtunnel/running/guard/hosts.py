@@ -21,9 +21,9 @@ def judge_connection(attempt: Attempt) -> None:
         return
     if attempt.receiver:
         attempt = Attempt("connect", *attempt.receiver)
-    if _is_local(attempt):
+    if is_local(attempt):
         return
-    if any(_matches(attempt, glob) for glob in guard.allowed.hosts):
+    if is_allowed(attempt, guard):
         guard.has_reached_out = True
         return
     address = attempt.host
@@ -45,7 +45,13 @@ def judge_sockets_left_open(guard: Guard, sockets: set[OpenSocket]) -> None:
         judge_connection(connection)
 
 
-def _is_local(attempt: Attempt) -> bool:
+def is_allowed(attempt: Attempt, guard: Guard) -> bool:
+    """Whether a marker or the ini key names the host."""
+    return any(_matches(attempt, glob) for glob in guard.allowed.hosts)
+
+
+def is_local(attempt: Attempt) -> bool:
+    """Whether the attempt stays on this machine."""
     host = attempt.host.lower()
     if attempt.kind == "resolve":
         # Airflow asks for this machine's own name.
