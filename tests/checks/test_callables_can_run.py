@@ -358,6 +358,12 @@ PYTHON_FAILING = {
     "keyword_of_the_task_instance": code("'task_id'", "context['ti'].xcom_pull(task_id='work')"),
     "keyword_that_a_helper_reads": code("passes it 'sorce'", "tools.batch(sorce='a')"),
     "keyword_that_a_helper_needs": code("does not pass it", "tools.batch(size=1)"),
+    "name_behind_many_tasks": Spelling(
+        "in task 'z' of Dag",
+        "for n in range(70): PythonOperator(task_id=f't{n}', python_callable=load, op_args=[n])\n"
+        "PythonOperator(task_id='z', python_callable=load, op_args=[None])",
+        before="def step(): ...\ndef load(n):\n" + "    step()\n" * 300 + "    return n + 1",
+    ),
     "attribute_of_the_run": code("dag_run.confg", "context['dag_run'].confg"),
     "number_in_an_environment": Spelling(
         "env['PORT']", "BashOperator(task_id='t', bash_command='true', env={'PORT': 5432})"

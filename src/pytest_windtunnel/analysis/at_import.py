@@ -26,9 +26,15 @@ from pytest_windtunnel.analysis.callees import (
 )
 from pytest_windtunnel.analysis.interpreter import Comprehension, Interpreter
 from pytest_windtunnel.analysis.program import Program
-from pytest_windtunnel.analysis.syntax import first_line, is_name, last_name, statements, targets_of
+from pytest_windtunnel.analysis.syntax import (
+    compares_name_with_main,
+    first_line,
+    is_generator,
+    is_name,
+    last_name,
+    targets_of,
+)
 from pytest_windtunnel.analysis.values import (
-    IN_BRANCH,
     MUTED,
     NO_DOUBT,
     RETURNS_OWNER,
@@ -247,15 +253,11 @@ class ImportWalker(Interpreter):
 
     def condition(self, test: ast.expr) -> bool | None:
         # These two are known even where no other condition is trusted.
-        if type(test) is ast.Compare and _compares_name_with_main(test):
+        if type(test) is ast.Compare and compares_name_with_main(test):
             return type(test.ops[0]) is ast.NotEq
         if last_name(test) == "TYPE_CHECKING":
             return False
         return super().condition(test)
-
-    def doubt_behind(self, test: ast.expr) -> Doubt:
-        # A test of a version mutes nothing: whichever is installed, the import is the same on every parse.
-        return IN_BRANCH
 
     @property
     def _is_sure(self) -> bool:
@@ -385,11 +387,11 @@ class ImportWalker(Interpreter):
         if self._entries[node] >= _MOST_ENTRIES or isinstance(node, ast.AsyncFunctionDef):
             return UNKNOWN
         # A generator's body runs only when it is walked, and the user's decorator may do anything.
-        is_generator = _is_generator(node)
-        may_not_run = is_generator or kind_of(function) is FunctionKind.UNKNOWN or not self._is_sure
+        yields = is_generator(node)
+        may_not_run = yields or kind_of(function) is FunctionKind.UNKNOWN or not self._is_sure
         with self.doubting(Doubt(muted=may_not_run)):
             result = self._walk_function(function, arguments, live)
-        if is_generator:
+        if yields:
             return UNKNOWN
         return result
 
@@ -505,15 +507,6 @@ def _formats_text(callee: object) -> bool:
     return callee is str
 
 
-def _compares_name_with_main(test: ast.Compare) -> bool:
-    if len(test.ops) > 1 or type(test.ops[0]) not in (ast.Eq, ast.NotEq, ast.Is):
-        return False
-    sides = (test.left, test.comparators[0])
-    has_name = any(is_name(side, "__name__") for side in sides)
-    has_main = any(type(side) is ast.Constant and side.value == "__main__" for side in sides)
-    return has_name and has_main
-
-
 def _calls_keys(node: ast.expr) -> bool:
     return type(node) is ast.Call and type(node.func) is ast.Attribute and node.func.attr == "keys"
 
@@ -523,15 +516,6 @@ def _is_variable(target: ast.expr) -> bool:
     if isinstance(target, ast.Subscript) and isinstance(target.value, ast.Call):
         return is_name(target.value.func, "globals")
     return isinstance(target, ast.Name)
-
-
-def _is_generator(node: FunctionNode) -> bool:
-    if isinstance(node, ast.Lambda):
-        return False
-    for statement in statements(node.body, into_definitions=False):
-        if isinstance(getattr(statement, "value", None), ast.Yield | ast.YieldFrom):
-            return True
-    return False
 
 
 def _unstarred(node: ast.expr) -> ast.expr:

@@ -10,7 +10,7 @@ from types import FunctionType, MemberDescriptorType
 from typing import Any
 
 from pytest_windtunnel.analysis.syntax import is_name
-from pytest_windtunnel.analysis.values import Bound, Class, Function, Made, Named, Vague, is_class
+from pytest_windtunnel.analysis.values import Bound, Class, Function, Made, Named, Super, Vague, is_class
 
 _ABSENT = object()
 
@@ -60,7 +60,7 @@ def _is_descriptor(thing: object) -> bool:
 def class_member(cls: object, name: str, instance: Made | None) -> object:
     """A member of a class that is live, in source or only named. With `instance`, it is read through that."""
     if type(cls) is Named:
-        return Named(f"{cls.name}.{name}")
+        return Named(f"{cls.name}.{name}", is_of_instance=instance is not None)
     if type(cls) is Class:
         return _member_in_source(cls, name, instance)
     if not is_class(cls):
@@ -83,6 +83,39 @@ def _member_in_source(cls: Class, name: str, instance: Made | None) -> object:
         if inherited is not Vague.ANYTHING:
             return inherited
     return Vague.ANYTHING
+
+
+def inherited_member(parent: Super, name: str) -> object:
+    """What `super().name` gives, if that is a method."""
+    owner = parent.owner
+    if type(parent.cls) is Class:
+        if type(owner) is not Made or len(parent.cls.bases) != 1:
+            return Vague.ANYTHING
+        return class_member(parent.cls.bases[0], name, owner)
+    cls: object = type(owner)
+    if type(owner) is Made:
+        cls = owner.maker
+    elif is_class(owner):
+        cls = owner
+    if not is_class(cls) or parent.cls not in cls.__mro__:
+        return Vague.ANYTHING
+    later_bases = cls.__mro__[cls.__mro__.index(parent.cls) + 1 :]
+    found = next((vars(base)[name] for base in later_bases if name in vars(base)), None)
+    if type(found) is staticmethod:
+        return found.__func__
+    if type(found) is classmethod:
+        return Bound(found.__func__, cls)
+    if type(found) is FunctionType and owner is not cls:
+        return Bound(found, owner)
+    return Vague.ANYTHING
+
+
+def member_of_class(cls: type, name: str, default: object = None) -> object:
+    """What the class or a base holds under that name, with no descriptor asked."""
+    for base in cls.__mro__:
+        if name in vars(base):
+            return vars(base)[name]
+    return default
 
 
 def _method_in_source(cls: Class, node: ast.FunctionDef, instance: Made | None) -> object:

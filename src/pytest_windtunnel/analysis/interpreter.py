@@ -7,20 +7,20 @@ import builtins
 import functools
 import operator
 import random
-import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 from pytest_windtunnel.analysis import operations
 from pytest_windtunnel.analysis.attributes import class_member, live_attribute
 from pytest_windtunnel.analysis.program import Program, imported_names, module_name
-from pytest_windtunnel.analysis.syntax import names_bound_by, statements, targets_of, words_in
+from pytest_windtunnel.analysis.syntax import names_bound_by, names_set_by, statements, targets_of, words_in
 from pytest_windtunnel.analysis.values import (
     CONDITIONAL,
     IN_BRANCH,
-    MUTED,
+    NEVER,
     NO_DOUBT,
     NONE,
     RETURNS_OWNER,
@@ -49,6 +49,7 @@ from pytest_windtunnel.analysis.values import (
     is_class,
     is_scalar,
     is_text,
+    marked,
     members,
     only,
 )
@@ -64,11 +65,15 @@ _RANDOM_CHOICE = random.Random.choice
 _CONTAINERS = (KnownList, KnownDict, dict, list, tuple, set, frozenset)
 # What a read of something that the context lacks may raise.
 _ERRORS_OF_ABSENCE = (KeyError, AttributeError, RuntimeError, TypeError)
-# A name in a condition which asks what is installed.
-_ABOUT_VERSIONS = re.compile(
-    r"(?i)(.*_)?(version|airflow\d?|hasattr|find_spec|platform|has_\w+|available|installed)(_.*)?"
-)
-_AFTER_UNDECIDED_OPERAND = Doubt(conditional=True, caught=True)
+_KINDS: dict[type, type] = {
+    ast.List: list,
+    ast.Tuple: tuple,
+    ast.Set: set,
+    ast.ListComp: list,
+    ast.SetComp: set,
+    ast.GeneratorExp: GeneratorType,
+}
+_AFTER_UNDECIDED_OPERAND = Doubt(conditional=True, caught=True, optional=True)
 _IN_HANDLER = Doubt(conditional=True, branched=True, caught=True)
 
 
@@ -100,7 +105,8 @@ class Interpreter:
         self.is_complete = True
         # The functions that the walk is in, the outermost first.
         self.running: list[FunctionNode] = []
-        # What the innermost of them may return.
+        # The variables of the innermost of them, and what it may return.
+        self.function_scope: Scope | None = None
         self._returns: list[Value] = []
         # The names that some function has declared `global` or `nonlocal`.
         self._rebound: set[str] = set()
@@ -123,6 +129,40 @@ class Interpreter:
     def give_up(self, reason: str) -> None:
         """Called when a limit keeps the walk out of some of the user's code."""
         self.is_complete = False
+
+    def read_live(self, scope: Scope, name: str) -> Value:
+        """The value of a real global, or of a variable in a real closure."""
+        return (scope.live[name],)
+
+    def doubt_behind_test(self) -> Doubt:
+        """The doubt about code that the latest undecided test guards."""
+        return IN_BRANCH
+
+    def doubt_behind_operand(self, operand: ast.expr) -> Doubt:
+        """The doubt about the operands of `and` or `or` that follow an undecided one."""
+        return _AFTER_UNDECIDED_OPERAND
+
+    def entered(self, manager: Value) -> Value:
+        """What `with manager as name` binds. An instance is taken to give itself, as a Dag does."""
+        if type(only(manager)) is Made:
+            return manager
+        return UNKNOWN
+
+    def iterated(self, node: ast.expr) -> Value:
+        """What a loop over the expression may give."""
+        return members(self.value(node))
+
+    def returned(self, value: Value) -> None:
+        """Called with each value that the running function may return."""
+        self._returns.append(value)
+
+    def through_decorator(self, result: Value) -> Value:
+        """What a function gives whose decorator is not followed, if its own body gives `result`."""
+        return result
+
+    def ends_in_error(self, block: list[ast.stmt]) -> bool:
+        """Whether a handler's block ends by raising."""
+        return isinstance(block[-1], ast.Raise)
 
     # Where the walk stands.
 
@@ -165,13 +205,8 @@ class Interpreter:
                     return decisive
                 if truth is None:
                     result = None
-                    self._doubt_later_operands(operand)
+                    self.doubt = self.doubt.plus(self.doubt_behind_operand(operand))
         return result
-
-    def _doubt_later_operands(self, undecided: ast.expr) -> None:
-        self.doubt = self.doubt.plus(_AFTER_UNDECIDED_OPERAND)
-        if _asks_version(undecided):
-            self.doubt = self.doubt.plus(MUTED)
 
     def decide(self, test: ast.expr) -> bool | None:
         """Whether a test that guards other code holds. If that is not known, the variables in it become vague."""
@@ -191,13 +226,7 @@ class Interpreter:
             self.escape(known)
             self.scope.names[name] = UNKNOWN
         else:
-            self.scope.names[name] = either(map(_blurred, known))
-
-    def doubt_behind(self, test: ast.expr) -> Doubt:
-        """The doubt about code that an undecided test guards."""
-        if _asks_version(test):
-            return IN_BRANCH.plus(MUTED)
-        return IN_BRANCH
+            self.scope.names[name] = marked(either(map(_blurred, known)), type(known))
 
     # Names, attributes, items and operators.
 
@@ -205,22 +234,22 @@ class Interpreter:
         scope: Scope | None = self.scope
         while scope:
             if name in scope.names:
-                return self._resolved(scope.names[name])
+                return self.resolved(scope.names[name])
             if name in scope.live:
                 if name in self._rebound:
                     return UNKNOWN
-                return (scope.live[name],)
+                return self.read_live(scope, name)
             for star in scope.stars:
                 found = self.program.resolve(f"{star}.{name}")
                 if type(found) is not Named:
-                    return self._resolved((found,))
+                    return self.resolved((found,))
             scope = scope.parent
         if name in vars(builtins):
             return (vars(builtins)[name],)
         self.undefined(name)
         return UNKNOWN
 
-    def _resolved(self, value: Value) -> Value:
+    def resolved(self, value: Value) -> Value:
         """The value with each imported name looked up."""
         found = []
         for choice in value:
@@ -229,7 +258,7 @@ class Interpreter:
             found.append(choice)
         if len(found) == 1 and type(found[0]) is Deferred:
             return self._read_deferred(found[0])
-        return tuple(found)
+        return marked(tuple(found), type(value))
 
     def _read_deferred(self, deferred: Deferred) -> Value:
         if deferred.value:
@@ -260,7 +289,7 @@ class Interpreter:
             return (Method(owner, name),)
         module = _dotted_name_of_module(owner)
         if module is not None:
-            return self._resolved((Named(f"{module}.{name}"),))
+            return self.resolved((Named(f"{module}.{name}"),))
         if type(owner) is Made:
             return (class_member(owner.maker, name, owner),)
         if type(owner) is Class:
@@ -298,12 +327,18 @@ class Interpreter:
     def eval_Attribute(self, node: ast.Attribute) -> Value:
         owners = self.value(node.value)
         self.line = node.end_lineno or node.lineno
-        return either([self.attribute(owner, node.attr) for owner in owners])
+        return self.attribute_of_any(owners, node.attr)
+
+    def attribute_of_any(self, owners: Value, name: str) -> Value:
+        return either([self.attribute(owner, name) for owner in owners])
 
     def eval_Subscript(self, node: ast.Subscript) -> Value:
         owners = self.value(node.value)
         key = self.value(node.slice)
         self.line = node.lineno
+        return self.subscript(owners, key, node)
+
+    def subscript(self, owners: Value, key: Value, node: ast.Subscript) -> Value:
         self.use(owners, needed=True)
         if type(node.slice) is ast.Slice:
             self.escape(owners)
@@ -316,13 +351,18 @@ class Interpreter:
     def eval_NamedExpr(self, node: ast.NamedExpr) -> Value:
         value = self.value(node.value)
         self.bind(node.target, value)
+        # In a comprehension it binds a variable of the function around that.
+        if self.scope is not self.function_scope and self.function_scope:
+            self.function_scope.names[node.target.id] = UNKNOWN
         return value
 
     def eval_Lambda(self, node: ast.Lambda) -> Value:
         return (Function(node, self.scope),)
 
     def eval_JoinedStr(self, node: ast.JoinedStr) -> Value:
-        parts = [self.value(part) for part in node.values]
+        return self.joined([self.value(part) for part in node.values])
+
+    def joined(self, parts: list[Value]) -> Value:
         return operations.compute(_joined, parts, TEXT)
 
     def eval_FormattedValue(self, node: ast.FormattedValue) -> Value:
@@ -335,7 +375,7 @@ class Interpreter:
         return value
 
     def eval_List(self, node: ast.List | ast.Tuple | ast.Set) -> Value:
-        built = KnownList([])
+        built = KnownList([], kind=_KINDS[type(node)])
         for element in node.elts:
             if type(element) is ast.Starred:
                 built.items.append(members(self.value(element.value)))
@@ -350,7 +390,7 @@ class Interpreter:
         built = KnownDict({})
         for key_node, value_node in zip(node.keys, node.values, strict=True):
             if key_node is None:
-                self._spread_into(built, self.value(value_node))
+                self.spread_into(built, self.value(value_node))
                 continue
             key = only(self.value(key_node))
             value = self.value(value_node)
@@ -361,7 +401,7 @@ class Interpreter:
                 self.escape(value)
         return (built,)
 
-    def _spread_into(self, target: KnownDict, value: Value) -> None:
+    def spread_into(self, target: KnownDict, value: Value) -> None:
         """Adds what `**value` gives to a dict, or to the keywords of a call."""
         source = only(value)
         if type(source) is not KnownDict:
@@ -383,16 +423,17 @@ class Interpreter:
         if isinstance(node, ast.DictComp):
             self.escape(element)
             return UNKNOWN
+        built = KnownList([], is_exact=False, kind=_KINDS[type(node)])
         if element:
-            return (KnownList([element], is_exact=False),)
-        return (KnownList([], is_exact=False),)
+            built.items.append(element)
+        return (built,)
 
     eval_SetComp = eval_GeneratorExp = eval_DictComp = eval_ListComp
 
     def _element_of(self, node: Comprehension) -> Value:
         """What one turn of a comprehension gives. It has no choices if a filter lets nothing through."""
         for generator in node.generators:
-            self.bind(generator.target, members(self.value(generator.iter)))
+            self.bind(generator.target, self.iterated(generator.iter))
             for test in generator.ifs:
                 if self.decide(test) is False:
                     return ()
@@ -404,7 +445,7 @@ class Interpreter:
     def eval_IfExp(self, node: ast.IfExp) -> Value:
         truth = self.decide(node.test)
         if truth is None:
-            with self.doubting(self.doubt_behind(node.test)):
+            with self.doubting(self.doubt_behind_test()._replace(optional=True)):
                 return either([self.value(node.body), self.value(node.orelse)])
         if truth:
             return either([self.value(node.body)])
@@ -421,16 +462,17 @@ class Interpreter:
                 truth = self.truth(value)
                 if truth is None:
                     results.append(self._choices_that_may_be(decisive, value))
-                    self._doubt_later_operands(operand)
+                    self.doubt = self.doubt.plus(self.doubt_behind_operand(operand))
                 elif truth is decisive:
                     if results:
-                        return (decisive,)
+                        return either([*results, value])
                     return value
             results.append(self.value(last))
         return either(results)
 
     def _choices_that_may_be(self, truth: bool, value: Value) -> Value:
-        return tuple(choice for choice in value if self.truth((choice,)) in (truth, None))
+        choices = tuple(choice for choice in value if self.truth((choice,)) in (truth, None))
+        return marked(choices, type(value))
 
     def eval_UnaryOp(self, node: ast.UnaryOp) -> Value:
         value = self.value(node.operand)
@@ -474,7 +516,7 @@ class Interpreter:
 
     def eval_Call(self, node: ast.Call) -> Value:
         callees = self.value(node.func)
-        arguments = self._arguments_of(node)
+        arguments = self.arguments_of(node, callees)
         doubt = NO_DOUBT
         if len(callees) > 1:
             doubt = CONDITIONAL
@@ -485,7 +527,8 @@ class Interpreter:
                 results.append(self.call(callee, arguments))
         return either(results)
 
-    def _arguments_of(self, call: ast.Call) -> Arguments:
+    def arguments_of(self, call: ast.Call, callees: Value) -> Arguments:
+        """The arguments that are written in a call of one of the callees."""
         arguments = Arguments()
         for node in call.args:
             if type(node) is ast.Starred:
@@ -500,7 +543,7 @@ class Interpreter:
             if keyword.arg:
                 arguments.named.items[keyword.arg] = value
             else:
-                self._spread_into(arguments.named, value)
+                self.spread_into(arguments.named, value)
         return arguments
 
     def _add_starred(self, arguments: Arguments, value: Value) -> None:
@@ -523,7 +566,7 @@ class Interpreter:
         elif isinstance(target, ast.Attribute):
             self._set_attribute(target, value)
         elif isinstance(target, ast.Subscript):
-            self._set_item(target, value)
+            self.set_item(self.value(target.value), target, value)
 
     def _unpack(self, targets: list[ast.expr], value: Value) -> None:
         sequence = only(value)
@@ -533,7 +576,7 @@ class Interpreter:
             self.escape(value)
             parts = [UNKNOWN] * len(targets)
         for target, part in zip(targets, parts, strict=True):
-            self.bind(target, part)
+            self.bind(target, marked(part, type(value)))
 
     def _set_attribute(self, target: ast.Attribute, value: Value) -> None:
         owners = self.value(target.value)
@@ -546,8 +589,7 @@ class Interpreter:
                 self._stored[id(owner), target.attr] = either(possible)
                 self._owners.append(owner)
 
-    def _set_item(self, target: ast.Subscript, value: Value) -> None:
-        owners = self.value(target.value)
+    def set_item(self, owners: Value, target: ast.Subscript, value: Value) -> None:
         self.escape(value)
         key = only(self.value(target.slice))
         is_sure = len(owners) == 1 and not self.doubt.conditional
@@ -584,7 +626,20 @@ class Interpreter:
         return not isinstance(node, ast.Raise | ast.Continue | ast.Break)
 
     def run_Delete(self, node: ast.Delete) -> bool:
-        # Its targets are not read.
+        for target in node.targets:
+            if isinstance(target, ast.Subscript):
+                self.delete_item(self.value(target.value), self.value(target.slice))
+        return True
+
+    def delete_item(self, owners: Value, key: Value) -> None:
+        for owner in owners:
+            operations.remove_key(owner, key)
+            if type(owner) is KnownList:
+                owner.is_exact = False
+
+    def run_TypeAlias(self, node: ast.stmt) -> bool:
+        # Its value is not evaluated.
+        self.bind(vars(node)["name"], UNKNOWN)
         return True
 
     def run_Expr(self, node: ast.Expr) -> bool:
@@ -597,7 +652,7 @@ class Interpreter:
         result = NONE
         if node.value:
             result = self.value(node.value)
-        self._returns.append(result)
+        self.returned(result)
         return False
 
     def run_Import(self, node: ast.Import | ast.ImportFrom) -> bool:
@@ -654,7 +709,7 @@ class Interpreter:
     def run_If(self, node: ast.If) -> bool:
         truth = self.decide(node.test)
         if truth is None:
-            return self._run_arms([node.body, node.orelse], self.doubt_behind(node.test))
+            return self.run_arms([node.body, node.orelse], self.doubt_behind_test())
         if truth:
             return self.run(node.body)
         return self.run(node.orelse)
@@ -670,7 +725,7 @@ class Interpreter:
                 is_exhaustive = matches is True and not case.guard
         if not is_exhaustive:
             arms.append([])
-        return self._run_arms(arms, IN_BRANCH)
+        return self.run_arms(arms, IN_BRANCH)
 
     def _matches(self, subject: object, pattern: ast.pattern) -> bool | None:
         """Whether the pattern of a `case` matches, or None if that is not known. Its names are bound either way."""
@@ -685,30 +740,46 @@ class Interpreter:
                 return subject == wanted
         return None
 
-    def _run_arms(self, arms: list[list[ast.stmt]], reasons: Doubt) -> bool:
+    def run_arms(self, arms: list[list[ast.stmt]], reasons: Doubt) -> bool:
         """Walks blocks of which one runs, each from the same start, and merges the names of those that go on."""
         start = self.scope.names
         ends = []
+        dead_ends = []
         for arm in arms:
             self.scope.names = dict(start)
             with self.doubting(reasons):
                 goes_on = self.run(arm)
             if goes_on:
                 ends.append(self.scope.names)
-        self.scope.names = _merged(ends)
+            else:
+                dead_ends.append(self.scope.names)
+        # If none goes on, a handler may still read their names.
+        self.scope.names = self.merged(ends or dead_ends, is_whole=not dead_ends)
         if any(map(_may_leave_early, arms)):
             # What follows is then another arm in all but indentation.
             self.doubt = self.doubt.plus(reasons)
         return bool(ends)
+
+    def merged(self, ends: list[dict[str, Value]], *, is_whole: bool) -> dict[str, Value]:
+        """The names after a branch, from those at the end of each arm. `is_whole` says that every arm goes on."""
+        merged = {}
+        for name in set().union(*ends):
+            values = [names[name] for names in ends if name in names]
+            # Most names are as they were before the branch.
+            if len(values) < 3 and values[0] is values[-1]:
+                merged[name] = values[0]
+            else:
+                merged[name] = either(values)
+        return merged
 
     def run_For(self, node: ast.For | ast.AsyncFor | ast.While) -> bool:
         self._forget_names_set_in(node.body)
         if isinstance(node, ast.While):
             self.decide(node.test)
         else:
-            self.bind(node.target, members(self.value(node.iter)))
-        self._run_arms([node.body, []], CONDITIONAL)
-        self._run_arms([node.orelse, []], NO_DOUBT)
+            self.bind(node.target, self.iterated(node.iter))
+        self.run_arms([node.body, []], CONDITIONAL)
+        self.run_arms([node.orelse, []], NO_DOUBT)
         return True
 
     run_AsyncFor = run_While = run_For
@@ -716,24 +787,24 @@ class Interpreter:
     def _forget_names_set_in(self, loop_body: list[ast.stmt]) -> None:
         """A loop's body is walked once, but what one turn sets, the next may read."""
         for statement in statements(loop_body, into_definitions=False):
-            for target in targets_of(statement):
-                if isinstance(target, ast.Name) and target.id in self.scope.names:
-                    self.escape(self.scope.names[target.id])
-                    self.scope.names[target.id] = UNKNOWN
+            for name in names_set_by(statement):
+                if name in self.scope.names:
+                    self.escape(self.scope.names[name])
+                    self.scope.names[name] = UNKNOWN
 
     def run_With(self, node: ast.With | ast.AsyncWith) -> bool:
+        suppressed: tuple[type, ...] = ()
         for item in node.items:
             manager = self.value(item.context_expr)
-            # An instance is taken to give itself from `__enter__`, as a Dag does.
-            if type(only(manager)) is not Made:
-                manager = UNKNOWN
+            suppressed += _suppressed_by(only(manager))
+            given = self.entered(manager)
             if item.optional_vars:
-                self.bind(item.optional_vars, manager)
-        if not any(map(_suppresses, node.items)):
+                self.bind(item.optional_vars, given)
+        if not suppressed:
             return self.run(node.body)
         outer = self.doubt
-        self.doubt = outer._replace(swallowed=(BaseException,))
-        goes_on = self._run_arms([node.body, []], Doubt(caught=True))
+        self.doubt = outer.plus(Doubt(swallowed=suppressed))
+        goes_on = self.run_arms([node.body, []], Doubt(caught=True))
         self.doubt = self.doubt._replace(swallowed=outer.swallowed)
         return goes_on
 
@@ -751,7 +822,7 @@ class Interpreter:
         if goes_on:
             goes_on = self.run(node.orelse)
         for handler in node.handlers:
-            if self._run_handler(handler, names_before):
+            if self.run_handler(node, handler, names_before):
                 goes_on = True
         return self.run(node.finalbody) and goes_on
 
@@ -761,7 +832,7 @@ class Interpreter:
         """The classes of the exceptions that these handlers catch and do not raise again."""
         swallowed: list[type] = []
         for handler in handlers:
-            if isinstance(handler.body[-1], ast.Raise):
+            if self.ends_in_error(handler.body):
                 continue
             if handler.type:
                 swallowed += map(_as_exception, flattened(self.value(handler.type)))
@@ -769,7 +840,9 @@ class Interpreter:
                 swallowed.append(BaseException)
         return tuple(swallowed)
 
-    def _run_handler(self, handler: ast.ExceptHandler, names_before: dict[str, Value]) -> bool:
+    def run_handler(
+        self, statement: ast.Try, handler: ast.ExceptHandler, names_before: dict[str, Value]
+    ) -> bool:
         """Walks an `except` block, and tells whether the code after the `try` can be reached through it."""
         names_after_body = self.scope.names
         self.scope.names = names_before | names_after_body
@@ -802,7 +875,7 @@ class Interpreter:
         if kind is Function:
             if callee.decorators:
                 # They may call it with anything.
-                arguments = Arguments(is_open=True)
+                return self.through_decorator(self.enter(callee, Arguments(is_open=True), None))
             return self.enter(callee, arguments, None)
         if kind is FunctionType or kind is _CACHED_FUNCTION:
             return self._call_live_function(callee, arguments)
@@ -834,15 +907,18 @@ class Interpreter:
             if live.__code__.co_filename in self.program.user_code:
                 self.give_up(f"the source of {live.__name__}() cannot be read")
         inner = vars(live).get("__wrapped__")
-        if self._is_users_function(inner):
+        if self.is_users_function(inner):
             # A library's decorator may add arguments.
-            return self.call(inner, replace(arguments, is_open=True))
+            result = self.call(inner, replace(arguments, is_open=True))
+            if type(live) is _CACHED_FUNCTION:
+                return result
+            return self.through_decorator(result)
         return self.pass_out(live, arguments)
 
     def _call_object(self, callee: object, arguments: Arguments) -> Value:
         if type(callee) not in (Vague, Named):
             method = only(self.attribute(callee, "__call__"))
-            if self._is_users_method(method):
+            if self.is_users_method(method):
                 return self.call(method, arguments)
         return self.pass_out(callee, arguments)
 
@@ -851,21 +927,21 @@ class Interpreter:
             self.use(arguments.first, needed=False)
             return operations.compute(str, [arguments.first], TEXT)
         if cls is list or cls is tuple or cls is set:
-            built = KnownList([], is_exact=False)
+            built = KnownList([], is_exact=False, kind=cls)
             if arguments.positional:
                 built.items.append(members(arguments.first))
             return (built,)
         made = Made(cls, arguments, self.places)
         constructor = only(self.attribute(made, "__init__"))
-        if not self._is_users_method(constructor):
+        if not self.is_users_method(constructor):
             return self.pass_out(cls, arguments)
         self.call(constructor, arguments)
         return (made,)
 
-    def _is_users_method(self, method: object) -> bool:
-        return type(method) is Bound and self._is_users_function(method.function)
+    def is_users_method(self, method: object) -> bool:
+        return type(method) is Bound and self.is_users_function(method.function)
 
-    def _is_users_function(self, function: object) -> bool:
+    def is_users_function(self, function: object) -> bool:
         """Whether the function, or one that it wraps, is in the user's code."""
         while type(function) is FunctionType:
             if function.__code__.co_filename in self.program.user_code:
@@ -890,7 +966,7 @@ class Interpreter:
         if not self._can_enter(function):
             self.is_complete = False
             return self.pass_out(Vague.ANYTHING, arguments)
-        callers_state = self.scope, self.line, self.callers, self.doubt, self._returns
+        callers_state = self.scope, self.function_scope, self.line, self.callers, self.doubt, self._returns
         # The call that starts a walk stands on no line.
         if self.line:
             self.callers = self.places
@@ -898,14 +974,19 @@ class Interpreter:
         self.line = node.lineno
         self._returns = []
         self.running.append(node)
+        # The defaults are computed outside the function.
+        self.function_scope = None
         self.scope = function.scope.child(self.bind_parameters(node, arguments, live))
+        self.function_scope = self.scope
         if isinstance(node, ast.Lambda):
-            self._returns.append(self.value(node.body))
+            self.returned(self.value(node.body))
         elif self.run(node.body):
-            self._returns.append(NONE)
-        result = either(self._returns)
+            self.returned(NONE)
+        result = NEVER
+        if self._returns:
+            result = either(self._returns)
         self.running.pop()
-        self.scope, self.line, self.callers, self.doubt, self._returns = callers_state
+        self.scope, self.function_scope, self.line, self.callers, self.doubt, self._returns = callers_state
         return result
 
     def _can_enter(self, function: Function) -> bool:
@@ -986,8 +1067,6 @@ _method_for: Callable[[type, str, type], Callable[..., Any]] = functools.cache(_
 def _truth_of(choice: object) -> bool | None:
     if is_scalar(choice):
         return bool(choice)
-    if choice is Vague.SOMETHING:
-        return True
     return None
 
 
@@ -1013,31 +1092,20 @@ def _dotted_name_of_module(thing: Any) -> str | None:
     return None
 
 
-def _merged(ends: list[dict[str, Value]]) -> dict[str, Value]:
-    """The names after a branch, from those at the end of each arm."""
-    merged = {}
-    for name in set().union(*ends):
-        values = [names[name] for names in ends if name in names]
-        # Most names are as they were before the branch.
-        if len(values) < 3 and values[0] is values[-1]:
-            merged[name] = values[0]
-        else:
-            merged[name] = either(values)
-    return merged
-
-
 def _may_leave_early(block: list[ast.stmt]) -> bool:
     return any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in statements(block))
 
 
-@functools.cache
-def _asks_version(test: ast.expr) -> bool:
-    return any(map(_ABOUT_VERSIONS.fullmatch, words_in(test)))
-
-
-def _suppresses(item: ast.withitem) -> bool:
-    manager = item.context_expr
-    return isinstance(manager, ast.Call) and "suppress" in words_in(manager.func)
+def _suppressed_by(manager: object) -> tuple[type, ...]:
+    """The classes of the exceptions that a `with` swallows, if its manager is a `contextlib.suppress`."""
+    if type(manager) is not Made:
+        return ()
+    maker = manager.maker
+    if maker is not suppress and not (type(maker) is Named and maker.name == "contextlib.suppress"):
+        return ()
+    if manager.arguments.is_open:
+        return (BaseException,)
+    return tuple(map(_as_exception, manager.arguments.everything()))
 
 
 def _handles_import_errors(handler: ast.ExceptHandler) -> bool:
@@ -1082,7 +1150,7 @@ def _other_positional(given: Arguments, taken: int) -> KnownList:
     others = given.positional[taken:]
     if given.is_open:
         return KnownList([*others, UNKNOWN], is_exact=False)
-    return KnownList(others)
+    return KnownList(others, kind=tuple)
 
 
 def _other_keywords(given: Arguments, taken: dict[str, Value]) -> KnownDict:

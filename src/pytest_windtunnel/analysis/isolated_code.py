@@ -6,11 +6,11 @@ import __future__
 import ast
 import builtins
 import copy
-import dis
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+from pytest_windtunnel.analysis.module_names import operations_in
 from pytest_windtunnel.analysis.values import Function, Place
 from pytest_windtunnel.compat import library
 
@@ -22,20 +22,12 @@ class OuterName(NamedTuple):
     place: Place
 
 
-class _Operation(NamedTuple):
-    """One instruction of compiled code."""
-
-    opname: str
-    argument: str
-    line: int
-
-
 def outer_names(function: Function) -> Iterator[OuterName]:
     """The names that the function reads, and that neither it nor the script around it defines."""
     code = _compiled_alone(function)
     if code is None:
         return
-    operations = list(_operations_in(code))
+    operations = list(operations_in(code))
     known = {*vars(builtins), *library.script_globals(), "__file__", "__annotations__"}
     for operation in operations:
         if operation.opname in ("STORE_GLOBAL", "STORE_NAME"):
@@ -58,15 +50,3 @@ def _compiled_alone(function: Function) -> CodeType | None:
     except SyntaxError:
         # It has a `nonlocal`.
         return None
-
-
-def _operations_in(code: CodeType) -> Iterator[_Operation]:
-    """Each instruction of the code and of the functions within it."""
-    line_starts = dict(dis.findlinestarts(code))
-    line = code.co_firstlineno
-    for instruction in dis.get_instructions(code):
-        line = line_starts.get(instruction.offset) or line
-        yield _Operation(instruction.opname, instruction.argval, line)
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _operations_in(constant)

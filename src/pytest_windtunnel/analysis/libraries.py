@@ -11,14 +11,13 @@ import importlib
 import pkgutil
 import sys
 import warnings
-from abc import ABCMeta
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from types import ModuleType
 
+from pytest_windtunnel.analysis.interpreter import Interpreter
 from pytest_windtunnel.analysis.program import Program, module_name
-from pytest_windtunnel.analysis.syntax import global_names
-from pytest_windtunnel.analysis.values import Deferred, Named, Scope, is_class
+from pytest_windtunnel.analysis.values import Class, Deferred, Named, Scope, only
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.user_code import read_source
 
@@ -64,11 +63,7 @@ class Libraries:
         return self._missing[key]
 
     def missing_attribute(self, owner: object, name: str) -> MissingName | None:
-        """The attribute, if a module or a class that the code reads it from is sure to lack it."""
-        if is_class(owner):
-            if _has_fixed_attributes(owner) and not hasattr(owner, name):
-                return MissingName(owner.__name__, name, tuple(dir(owner)))
-            return None
+        """The attribute, if a module that the code reads it from is sure to lack it."""
         if isinstance(owner, ModuleType):
             if name in vars(owner) or sys.modules.get(owner.__name__) is not owner:
                 return None
@@ -88,6 +83,15 @@ class Libraries:
         found = self._source.resolve(dotted)
         if type(found) is Deferred:
             return found.node
+        return None
+
+    def class_in_source(self, dotted: str) -> Class | None:
+        """The class of that name with its bases, as the library's source has them."""
+        if not isinstance(self.definition(dotted), ast.ClassDef):
+            return None
+        found = only(Interpreter(self._source).resolved((Named(dotted),)))
+        if type(found) is Class:
+            return found
         return None
 
     def load(self, dotted: str) -> object:
@@ -159,13 +163,13 @@ class Libraries:
             return None
         if path not in self._user_code or not path.endswith(".py"):
             return None
-        bound = global_names(self._source.tree(path))
-        if bound is None or "__getattr__" in bound:
+        names = self._source.names(path)
+        if names.may_bind_any or "__getattr__" in names.bound:
             return None
         # Only a module that has run shows what its star import gave it.
-        if "*" in bound and not module:
+        if names.has_star_import and not module:
             return None
-        return {*bound, *_namespace_of(module), *_NAMES_OF_EVERY_MODULE}
+        return {*names.bound, *_namespace_of(module), *_NAMES_OF_EVERY_MODULE}
 
     def _is_shared_package(self, module: object, folders: list[str]) -> bool:
         """Whether it is a namespace that several distributions fill, as `google.cloud` is."""
@@ -173,13 +177,6 @@ class Libraries:
             return False
         source = read_source(_file_of(module))
         return not source or b"extend_path" in source or b"declare_namespace" in source
-
-
-def _has_fixed_attributes(cls: type) -> bool:
-    """Other classes may gain attributes as the task runs, and a metaclass may make them up."""
-    package = cls.__module__.partition(".")[0]
-    is_known_package = package == "airflow" or package in sys.stdlib_module_names
-    return is_known_package and type(cls) in (type, ABCMeta)
 
 
 def _missing_package(name: str) -> MissingName | None:

@@ -88,11 +88,6 @@ def compare(kind: ast.cmpop, left: Value, right: Value) -> Value:
         if is_member is None:
             return UNKNOWN
         return (is_member == isinstance(kind, ast.In),)
-    if only(left) is Vague.SOMETHING and right == NONE:
-        if isinstance(kind, ast.Is | ast.Eq):
-            return (False,)
-        if isinstance(kind, ast.IsNot | ast.NotEq):
-            return (True,)
     return compute(_COMPARISONS[type(kind)], [left, right])
 
 
@@ -214,10 +209,25 @@ def call_method(owner: object, name: str, arguments: Arguments) -> Value:
     if type(owner) is KnownList:
         return _call_list_method(owner, name, arguments)
     if type(owner) in (KnownDict, dict) and name in ("get", "pop"):
-        return item(owner, arguments.first, arguments.get(1, "default", NONE))
+        found = item(owner, arguments.first, arguments.get(1, "default", NONE))
+        if name == "pop":
+            remove_key(owner, arguments.first)
+        return found
     if type(owner) is KnownDict:
         return _call_dict_method(owner, name)
     return UNKNOWN
+
+
+def remove_key(owner: object, key: Value) -> None:
+    """Takes a key out of a dict that the code built. The removal may not run, so the dict may still have any key."""
+    if type(owner) is not KnownDict or owner.role:
+        return
+    owner.is_open = True
+    if _is_all_scalar(key):
+        for choice in key:
+            owner.items.pop(choice, None)
+    else:
+        owner.items = {}
 
 
 def _call_text_method(text: object, name: str, arguments: Arguments) -> Value:
@@ -246,7 +256,7 @@ def _call_dict_method(owner: KnownDict, name: str) -> Value:
     if name == "keys" and owner.role:
         # For `in`, the dict itself does as well as its keys.
         return (owner,)
-    if name in ("update", "setdefault"):
+    if name in ("update", "setdefault", "clear", "popitem"):
         owner.is_open = True
         if not owner.role:
             owner.items = {}

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 
+from pytest_windtunnel.analysis.module_names import ModuleNames, module_names
 from pytest_windtunnel.analysis.syntax import (
     DEFINITIONS,
     definitions_around,
@@ -53,9 +54,11 @@ class Program:
         self._folders = [folder for folder in search_path if reads_libraries or folder in user_code]
         self._load = load
         self._trees: dict[str, ast.Module] = {}
+        self._names: dict[str, ModuleNames] = {}
         # For each file, its functions by first line and name.
         self._definitions: dict[str, dict[tuple[int, str], FunctionNode]] = {}
         self._functions: dict[FunctionType, Function | None] = {}
+        self._users_packages: dict[str, bool] = {}
         self._on_disk: dict[str, Scope | None] = {}
         self._resolved: dict[str, object] = {}
 
@@ -63,6 +66,32 @@ class Program:
         if path not in self._trees:
             self._trees[path] = shared_tree(read_source(path))
         return self._trees[path]
+
+    def names(self, path: str) -> ModuleNames:
+        if path not in self._names:
+            self._names[path] = module_names(read_source(path))
+        return self._names[path]
+
+    def users_module(self, dotted: str) -> Scope | None:
+        """A module of the user's, whether it is loaded or only on disk."""
+        module = self._loaded(dotted)
+        if module is None and self.may_be_users(dotted):
+            return self._module_on_disk(dotted)
+        module_globals = getattr(module, "__dict__", {})
+        path = module_globals.get("__file__")
+        if type(path) is str and path.endswith(".py") and path in self.user_code:
+            return live_scope(path, module_globals)
+        return None
+
+    def may_be_users(self, dotted: str) -> bool:
+        """Whether one of the user's folders has a package or module of the name's first part."""
+        package = dotted.partition(".")[0]
+        if package not in self._users_packages:
+            stems = [os.path.join(folder, package) for folder in self._folders]
+            self._users_packages[package] = any(
+                os.path.isdir(stem) or os.path.isfile(f"{stem}.py") for stem in stems
+            )
+        return self._users_packages[package]
 
     def name_at(self, place: Place) -> str:
         """The name of the function that a line stands in, such as `Client.fetch`. It is empty outside any."""

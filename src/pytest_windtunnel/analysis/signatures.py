@@ -11,12 +11,15 @@ from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from types import BuiltinFunctionType, FunctionType
 
+from pytest_windtunnel.analysis.attributes import class_member, member_of_class
 from pytest_windtunnel.analysis.libraries import Libraries
 from pytest_windtunnel.analysis.values import (
     UNKNOWN,
     Arguments,
+    Bound,
     Function,
     FunctionNode,
+    Made,
     Named,
     is_class,
 )
@@ -55,7 +58,10 @@ def takes_any_keyword(signature: Signature) -> bool:
 
 def find_misfit(file: ParsedFile, callee: object, arguments: Arguments) -> Misfit | None:
     """What is wrong with the arguments of a call. None if they fit, or if that cannot be told."""
-    if type(callee) is Named:
+    if type(callee) is Named and callee.is_of_instance:
+        arguments = arguments.after(UNKNOWN)
+        callee = _load_method_if_suspect(file.shared(Libraries), callee.name, arguments)
+    elif type(callee) is Named:
         callee = _load_if_suspect(file.shared(Libraries), callee.name, arguments)
     if type(callee) is Function:
         if callee.decorators:
@@ -76,6 +82,23 @@ def _load_if_suspect(libraries: Libraries, dotted: str, arguments: Arguments) ->
         arguments = arguments.after(UNKNOWN)
     if isinstance(node, ast.FunctionDef) and _problem(_signature_in_source(node), arguments):
         return libraries.load(dotted)
+    return None
+
+
+def _load_method_if_suspect(libraries: Libraries, dotted: str, arguments: Arguments) -> object:
+    """The same for a plain method that is called on a new instance of a library's class."""
+    class_name, _, name = dotted.rpartition(".")
+    cls = libraries.class_in_source(class_name)
+    if cls is None:
+        return None
+    method = class_member(cls, name, Made(cls, arguments))
+    if type(method) is not Bound or type(method.owner) is not Made or type(method.function) is not Function:
+        return None
+    if not _problem(_signature_in_source(method.function.node), arguments):
+        return None
+    live = libraries.load(class_name)
+    if is_class(live) and type(member_of_class(live, name)) is FunctionType:
+        return member_of_class(live, name)
     return None
 
 
@@ -124,7 +147,7 @@ def _misfit_of_live_function(file: ParsedFile, callee: object, arguments: Argume
         hasattr(function, "__wrapped__") and function.__code__.co_filename not in file.user_code
     )
     try:
-        signature = inspect.signature(function, follow_wrapped=is_in_librarys_decorator)
+        signature = _live_signature(function, follow_wrapped=is_in_librarys_decorator)
     except (TypeError, ValueError):
         return None
     if is_in_librarys_decorator:
@@ -176,6 +199,9 @@ def _problem(signature: Signature, arguments: Arguments) -> str | None:
     if not arguments.is_exact:
         return None
     return bind_error(signature, len(arguments.positional), keywords)
+
+
+_live_signature = functools.cache(inspect.signature)
 
 
 @functools.cache

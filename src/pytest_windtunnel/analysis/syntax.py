@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import ast
-import functools
 from collections.abc import Iterable, Iterator
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
-# At the top of a module, each of these can bind names that its source does not show.
-_BINDING_ANY = ("globals", "exec", "vars", "locals")
+_WITHOUT_CALLS = {ast.Name, ast.Constant, ast.Load, ast.Store, str, type(None)}
 
 
 def statements(body: Iterable[ast.AST], *, into_definitions: bool = True) -> Iterator[ast.AST]:
@@ -91,33 +89,120 @@ def names_bound_by(node: ast.AST) -> list[str]:
     return []
 
 
-@functools.cache
-def global_names(tree: ast.Module) -> frozenset[str] | None:
-    """Every name that a module may give itself, with `*` for a star import. None if it may give itself any."""
-    names: set[str] = set()
-    waiting: list[tuple[ast.AST, bool]] = [(tree, True)]
+def assigned_by(statement: ast.AST) -> list[ast.expr]:
+    """The names, attributes and items that a statement assigns to, with tuples taken apart."""
+    waiting = list(targets_of(statement))
+    if isinstance(statement, ast.With | ast.AsyncWith):
+        waiting = [item.optional_vars for item in statement.items if item.optional_vars]
+    found = []
     while waiting:
-        node, is_at_top = waiting.pop()
-        if type(node) is ast.Name and _may_bind_any(node, is_at_top=is_at_top):
-            return None
-        if type(node) is ast.Global:
-            names.update(node.names)
-        elif is_at_top:
-            names.update(names_bound_by(node))
-        if isinstance(node, (*DEFINITIONS, ast.Lambda)):
-            is_at_top = False
-        for child in _children_that_run(node):
-            waiting.append((child, is_at_top))
-    return frozenset(names)
+        target = waiting.pop()
+        if isinstance(target, ast.Tuple | ast.List):
+            waiting += target.elts
+        elif isinstance(target, ast.Starred):
+            waiting.append(target.value)
+        else:
+            found.append(target)
+    return found
 
 
-def _may_bind_any(name: ast.Name, *, is_at_top: bool) -> bool:
-    if is_at_top:
-        return name.id in _BINDING_ANY
-    return name.id == "globals"
+def names_set_by(statement: ast.AST) -> list[str]:
+    """The names that a statement binds, leaving aside the statements within it."""
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return [name for alias in statement.names for name in names_bound_by(alias)]
+    if isinstance(statement, (*DEFINITIONS, ast.ExceptHandler)):
+        return names_bound_by(statement)
+    return [target.id for target in assigned_by(statement) if type(target) is ast.Name]
 
 
-def _children_that_run(node: ast.AST) -> Iterable[ast.AST]:
-    if type(node) is ast.If and ast.unparse(node.test).endswith("TYPE_CHECKING"):
-        return node.orelse
-    return ast.iter_child_nodes(node)
+def names_set_in(block: Iterable[ast.AST], *, updates: bool = True) -> set[str]:
+    """The names that the statements of a block bind. Without `updates`, `name += 1` binds none."""
+    names: set[str] = set()
+    for statement in statements(block, into_definitions=False):
+        if updates or type(statement) is not ast.AugAssign:
+            names.update(names_set_by(statement))
+    return names
+
+
+def attributes_set_in(block: Iterable[ast.AST]) -> set[str]:
+    """The attributes that a block, with its functions and classes, assigns to on any object."""
+    names = set()
+    for statement in statements(block):
+        for target in assigned_by(statement):
+            if type(target) is ast.Attribute:
+                names.add(target.attr)
+    return names
+
+
+def root_name(node: ast.expr) -> str:
+    """The `a` of `a.b[c]`."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return last_name(node)
+
+
+def dotted_parts(node: ast.AST) -> list[str]:
+    """The parts of `a.b.c`. There are none for any other kind of expression."""
+    if type(node) is ast.Name:
+        return [node.id]
+    if type(node) is ast.Attribute:
+        parts = dotted_parts(node.value)
+        if parts:
+            return [*parts, node.attr]
+    return []
+
+
+def calls_in(body: Iterable[ast.AST]) -> list[ast.Call]:
+    """The calls of a block, without those in its functions and classes. It is much quicker than `ast.walk`."""
+    calls = []
+    waiting = list(body)
+    while waiting:
+        node = waiting.pop()
+        if type(node) in _WITHOUT_CALLS or type(node) in DEFINITIONS:
+            continue
+        if type(node) is ast.Call:
+            calls.append(node)
+        for child in vars(node).values():
+            if type(child) is list:
+                waiting += child
+            elif type(child) is not int and isinstance(child, ast.AST):
+                waiting.append(child)
+    return calls
+
+
+def is_generator(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> bool:
+    if isinstance(node, ast.Lambda):
+        return False
+    for statement in statements(node.body, into_definitions=False):
+        if isinstance(getattr(statement, "value", None), ast.Yield | ast.YieldFrom):
+            return True
+    return False
+
+
+def compares_name_with_main(test: ast.expr) -> bool:
+    """Whether the test is `__name__ == "__main__"`, or its opposite."""
+    if type(test) is not ast.Compare or len(test.ops) > 1:
+        return False
+    if type(test.ops[0]) not in (ast.Eq, ast.NotEq, ast.Is):
+        return False
+    sides = (test.left, test.comparators[0])
+    has_name = any(is_name(side, "__name__") for side in sides)
+    has_main = any(type(side) is ast.Constant and side.value == "__main__" for side in sides)
+    return has_name and has_main
+
+
+def imported_body(tree: ast.Module) -> list[ast.stmt]:
+    """A module's statements, without those that only a script or a type checker gets to."""
+    body = []
+    for node in tree.body:
+        if type(node) is ast.If and _is_false_at_import(node.test):
+            body += node.orelse
+        else:
+            body.append(node)
+    return body
+
+
+def _is_false_at_import(test: ast.expr) -> bool:
+    if type(test) is ast.Compare and compares_name_with_main(test):
+        return type(test.ops[0]) is not ast.NotEq
+    return last_name(test) == "TYPE_CHECKING"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from inspect import Parameter, Signature
@@ -16,7 +16,9 @@ from itertools import islice, product
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from pytest_windtunnel.analysis.program import Program
+import pendulum
+
+from pytest_windtunnel.analysis.real_values import MOMENT, is_data
 from pytest_windtunnel.analysis.signatures import bind_error, takes_any_keyword
 from pytest_windtunnel.analysis.task_events import (
     OPERATOR_METHOD,
@@ -24,11 +26,13 @@ from pytest_windtunnel.analysis.task_events import (
     Body,
     Braces,
     Pushes,
+    ReplacedDefault,
     Runtime,
     Site,
     Unbound,
 )
 from pytest_windtunnel.analysis.task_walker import Invocation, TaskWalker, rendered
+from pytest_windtunnel.analysis.users_modules import UsersModules
 from pytest_windtunnel.analysis.values import (
     UNKNOWN,
     Arguments,
@@ -39,12 +43,14 @@ from pytest_windtunnel.analysis.values import (
     Place,
     Places,
     Role,
-    Vague,
+    Sample,
+    UnsureValue,
     Value,
     either,
+    marked,
     only,
 )
-from pytest_windtunnel.compat import context, library, names, operators, timetables
+from pytest_windtunnel.compat import context, names, operators, timetables
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
@@ -68,6 +74,18 @@ _MOST_VARIANTS = 32
 # How many calls one file's walks may follow in functions that were walked before, for other tasks. It keeps the file
 # within the parse timeout.
 _MOST_REPEATED_CALLS = 100_000
+_MOMENT = pendulum.instance(MOMENT)
+# The keys of the context whose type is the same in every run. A manual run's times have a fraction of a second.
+_SAMPLES = {
+    "ds": Sample(f"{MOMENT:%Y-%m-%d}", is_true=True, has_fixed_form=True),
+    "ds_nodash": Sample(f"{MOMENT:%Y%m%d}", is_true=True, has_fixed_form=True),
+    "ts": Sample(_MOMENT.isoformat(), is_true=True),
+    "ts_nodash": Sample(f"{MOMENT:%Y%m%dT%H%M%S}", is_true=True, has_fixed_form=True),
+    "run_id": Sample("manual"),
+    "logical_date": Sample(_MOMENT, is_true=True),
+    "data_interval_start": Sample(_MOMENT),
+    "data_interval_end": Sample(_MOMENT),
+}
 
 
 class _Signatures(NamedTuple):
@@ -79,16 +97,14 @@ class _Signatures(NamedTuple):
     real: Signature
 
 
-def live_program(file: ParsedFile) -> Program:
-    """The user's code as a task finds it, with its real globals and libraries. Use it through `file.shared`."""
-    return Program(file.user_code, sys.path, load=library.load)
-
-
 class TaskCode:
     """The `Body` of each task and Dag of a file. Use it through `file.shared`."""
 
     def __init__(self, file: ParsedFile) -> None:
-        self._program = file.shared(live_program)
+        self._file = file
+        self._modules = file.shared(UsersModules)
+        self._program = self._modules.program
+        self._exports = file.seeds.variables
         # Both by the id of the task or Dag.
         self._bodies: dict[int, Body | Exception] = {}
         self._bodies_on_every_side: dict[int, Body] = {}
@@ -136,7 +152,7 @@ class TaskCode:
             invocation.body.give_up(f"{site.function}() was followed only with the arguments of other tasks")
             return UNKNOWN
         self._walked.add(site.function)
-        walker = TaskWalker(self._program, invocation, site)
+        walker = TaskWalker(self._modules, invocation, site)
         result = walker.call(callee, arguments)
         walker.finish()
         if is_repeated:
@@ -163,7 +179,7 @@ class TaskCode:
 
     def _body_of_callback(self, dag: Dag, argument: str, callback: object, count: int) -> Body:
         body = Body()
-        invocation = Invocation(body, dag, None, _context_of(dag, None))
+        invocation = Invocation(body, dag, None, _context_of(dag, None), self._exports)
         site = Site(_name_of(callback), argument)
         problem = self._callback_problem(callback, count)
         if problem:
@@ -193,7 +209,7 @@ class TaskCode:
         has_own_methods = operators.overrides(operators.class_of(task), *_RUNNING_METHODS)
         if not functions and not has_own_methods:
             return
-        invocation = Invocation(body, dag, task, _context_of(dag, task), trusts_conditions)
+        invocation = Invocation(body, dag, task, _context_of(dag, task), self._exports, trusts_conditions)
         self._let_callbacks_change_context(invocation, task)
         if has_own_methods:
             for name in _WALKED_METHODS:
@@ -211,7 +227,7 @@ class TaskCode:
             if argument in _CALLBACKS_BEFORE_TASK:
                 # Their events are noted already.
                 unheard = replace(invocation, body=Body())
-                walker = TaskWalker(self._program, unheard, Site("", argument))
+                walker = TaskWalker(self._modules, unheard, Site("", argument))
                 walker.call(callback, Arguments([(invocation.context,)]))
 
     def _read_method(self, invocation: Invocation, task: Operator, name: str) -> None:
@@ -275,6 +291,7 @@ class TaskCode:
         if type(function) is FunctionType and _was_made_from_text(function):
             body.give_up(f"the source of {function.__name__}() cannot be read")
         body.definition = self._definition_of(function)
+        given = self._with_marks(task, given, invocation.context)
         op_kwargs = given.named.items
         offered = _context_offered(invocation.context, task)
         # Airflow adds `op_kwargs` to the context, and then passes the keys that the function asks for.
@@ -289,6 +306,9 @@ class TaskCode:
             if name in offered and name not in op_kwargs:
                 body.keys_read.add(name)
         site = Site(_name_of(function), PYTHON_CALLABLE)
+        for parameter in islice(signatures.declared.parameters.values(), len(given.positional), None):
+            if parameter.name in offered and parameter.name not in op_kwargs and _is_own_default(parameter):
+                body.events.append(ReplacedDefault(site._replace(places=body.definition), parameter.name))
         if arguments.is_exact:
             sure_keys = _keys_always_given(invocation.context, task) | op_kwargs.keys()
             problem = _call_problem(signatures, arguments, sure_keys)
@@ -296,6 +316,24 @@ class TaskCode:
                 body.events.append(_unbound(site, problem, given, signatures.declared))
                 return UNKNOWN
         return self._walk(replace(invocation, context=whole), site, function, arguments)
+
+    def _with_marks(self, task: Operator, given: Arguments, whole: KnownDict) -> Arguments:
+        """The task's `op_args` and `op_kwargs`, each marked with where it came from."""
+        origin = self._file.origin(task)
+        innermost = origin.via or origin
+        place = Place(innermost.path, innermost.line or 0)
+
+        def with_mark(key: str | int, value: Value) -> Value:
+            if value is UNKNOWN:
+                return value
+            # The operator or a callback may change its arguments.
+            if whole.is_open or not isinstance(key, str | int):
+                return marked(value, UnsureValue)
+            return marked(value, self._modules.origins.of_argument(place, key))
+
+        positional = [with_mark(index, value) for index, value in enumerate(given.positional)]
+        named = {key: with_mark(key, value) for key, value in given.named.items.items()}
+        return Arguments(positional, replace(given.named, items=named), given.is_open)
 
     def _signatures_of(self, function: Any) -> _Signatures | None:
         if id(function) not in self._signatures:
@@ -337,8 +375,8 @@ def _context_of(dag: Dag, task: Operator | None) -> KnownDict:
     in_loop = task is not None and operators.loop_of(task) is not None
     keys = context.keys(dated=is_dated, callback=task is None, in_loop=in_loop)
     items: dict[str, Value] = dict.fromkeys(keys, UNKNOWN)
-    for key in keys & {"logical_date", "ds", "ts"}:
-        items[key] = (Vague.SOMETHING,)
+    for key in keys & _SAMPLES.keys():
+        items[key] = (_SAMPLES[key],)
     items["ti"] = items["task_instance"] = (Runtime.TI,)
     items["dag_run"] = (Runtime.RUN,)
     items["dag"] = (dag,)
@@ -373,6 +411,17 @@ def _keys_asked_for(whole: KnownDict, signature: Signature) -> KnownDict:
         return whole
     asked = {key: whole.items[key] for key in signature.parameters if key in whole.items}
     return replace(whole, items=asked)
+
+
+def _is_own_default(parameter: Parameter) -> bool:
+    """Whether a parameter that is named like a key of the context has a default that means something else.
+
+    An empty default waits for the context to fill it, and a date for a date is there for a call by hand.
+    """
+    default = parameter.default
+    if not is_data(default) or not default or parameter.name in ("params", "run_id", "templates_dict"):
+        return False
+    return parameter.name not in context.DATE_KEYS or not re.match(r"\d{4}", str(default))
 
 
 def _call_problem(signatures: _Signatures, arguments: Arguments, sure_keys: set[str]) -> str | None:

@@ -37,11 +37,18 @@ class Site(NamedTuple):
     @property
     def is_reached(self) -> bool:
         """Whether some run on the installed versions is sure to get here."""
-        return not self.doubt.muted and not self.doubt.handed_on
+        return not self.doubt.muted and not self.doubt.handed_on and not self.doubt.elsewhere
 
     def lets_through(self, error: type[BaseException]) -> bool:
         """Whether this exception, raised here, would end the task."""
-        return not self.doubt.muted and not issubclass(error, self.doubt.swallowed)
+        if self.doubt.muted or self.doubt.elsewhere:
+            return False
+        return not issubclass(error, self.doubt.swallowed)
+
+    def expects(self, error: type[BaseException]) -> bool:
+        """Whether the code is written for this exception: it has tested a version, or a handler names the class."""
+        named = tuple(cls for cls in self.doubt.swallowed if cls not in (Exception, BaseException))
+        return self.doubt.muted or issubclass(error, named)
 
 
 @dataclass
@@ -68,6 +75,83 @@ class UndefinedName(Event):
     name: str
     # The names that are defined there.
     known: list[str]
+    # False if a function of the module may add it through `globals()`.
+    is_sure: bool = True
+
+
+@dataclass
+class UnsetLocal(Event):
+    """A read of a function's own variable that has no value yet."""
+
+    name: str
+    # False if it has one on some of the paths that lead here.
+    is_sure: bool
+
+
+@dataclass
+class Refusal(Event):
+    """An operation on known values that Python refuses."""
+
+    # The operation as the source has it.
+    source: str
+    error: Exception
+    # Whether one of the values is None.
+    is_of_none: bool
+    # For a missing attribute or key: its name, and those that are there.
+    name: str = ""
+    known: tuple[str, ...] = ()
+
+
+@dataclass
+class LostLogLine(Event):
+    """A call of a logger whose arguments do not fit its message."""
+
+    source: str
+    error: Exception
+
+
+@dataclass
+class MemberRead(Event):
+    """A read of an attribute that an instance, or a function, has not been seen to have."""
+
+    owner: object
+    name: str
+
+
+@dataclass
+class FileRead(Event):
+    """A file with a known path is opened for reading."""
+
+    path: str
+
+
+@dataclass
+class MistypedDefault(Event):
+    """A Variable is used as what its default is, although its value will be of another type."""
+
+    key: str
+    default_type: type
+
+
+@dataclass
+class AbsentJsonKey(Event):
+    """A read of a key that the exported value of a JSON Variable lacks."""
+
+    variable: str
+    key: str
+    known: tuple[str, ...]
+
+
+@dataclass
+class DeadHandler(Event):
+    """An `except KeyError` around the task SDK's `Variable.get`, which raises another error."""
+
+
+@dataclass
+class ReplacedDefault(Event):
+    """A parameter has a default of its own, and Airflow passes the context's key of that name in its place."""
+
+    name: str
 
 
 @dataclass
@@ -193,6 +277,8 @@ class Body:
     renders: bool = False
     # The keys that its arguments add to the context, or None if they may be any.
     extra_keys: set[str] | None = field(default_factory=set)
+    # The paths that it does more with than read, and so may write.
+    paths_used: set[str] = field(default_factory=set)
     # Why some of its code was not followed.
     limits: set[str] = field(default_factory=set)
 

@@ -1,16 +1,16 @@
-"""The walk of one function of a task, which notes what the function does with its context and with Airflow."""
+"""The last layer of a task's walk: what a function does with its context and with Airflow."""
 
 from __future__ import annotations
 
 import ast
-import builtins
 import re
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 
-from pytest_windtunnel.analysis.interpreter import Interpreter
-from pytest_windtunnel.analysis.program import Program, imported_module
-from pytest_windtunnel.analysis.syntax import global_names, names_bound_by
+from pytest_windtunnel.analysis.branch_walker import full_name
+from pytest_windtunnel.analysis.program import imported_module
 from pytest_windtunnel.analysis.task_events import (
     AbsentKey,
     AbsentKeyword,
@@ -25,15 +25,17 @@ from pytest_windtunnel.analysis.task_events import (
     Runtime,
     Site,
     Unbound,
-    UndefinedName,
 )
+from pytest_windtunnel.analysis.users_modules import UsersModules
+from pytest_windtunnel.analysis.value_walker import class_of
 from pytest_windtunnel.analysis.values import (
-    MUTED,
     NONE,
     RETURNS_OWNER,
+    TEXT,
     UNKNOWN,
     Arguments,
     Bound,
+    Class,
     Doubt,
     Function,
     FunctionNode,
@@ -42,18 +44,20 @@ from pytest_windtunnel.analysis.values import (
     Made,
     Method,
     Named,
-    Places,
     Role,
     Scope,
     Vague,
     Value,
+    VersionValue,
     flattened,
     is_class,
     is_scalar,
+    marked,
     only,
     texts,
 )
-from pytest_windtunnel.compat import context, library, operators, timetables
+from pytest_windtunnel.analysis.variable_walker import VariableWalker
+from pytest_windtunnel.compat import context, library, operators, rendering, timetables
 from pytest_windtunnel.compat.context import RETURN_KEY, Absence
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 
@@ -78,6 +82,8 @@ class Invocation:
     # None for a callback, which may serve many tasks.
     task: Operator | None
     context: KnownDict
+    # The text of each Variable that the export files hold.
+    exports: Mapping[str, str]
     trusts_conditions: bool = True
 
 
@@ -88,21 +94,18 @@ class _NoneForKey:
     key: str
 
 
-class TaskWalker(Interpreter):
+class TaskWalker(VariableWalker):
     """Walks one function of a task or a callback, and adds its events to the invocation's body.
 
     Start it with `call`. Then `finish` adds what can be told only at the end.
     """
 
-    def __init__(self, program: Program, invocation: Invocation, start: Site) -> None:
-        super().__init__(program)
+    def __init__(self, modules: UsersModules, invocation: Invocation, start: Site) -> None:
+        super().__init__(modules, start, invocation.body, invocation.exports)
         self.trusts_conditions = invocation.trusts_conditions
-        self._body = invocation.body
         self._dag = invocation.dag
         self._task = invocation.task
         self._context = invocation.context
-        self._start = start
-        self._note = invocation.body.events.append
         # The operators that were built, and that nothing has touched yet.
         self._idle: dict[object, IdleOperator] = {}
         self._may_run_any_operator = False
@@ -114,73 +117,43 @@ class TaskWalker(Interpreter):
         self._is_call_indirect = False
 
     def finish(self) -> None:
+        super().finish()
         if not self._may_run_any_operator:
-            self._body.events += self._idle.values()
+            self.body.events += self._idle.values()
         # If no call was followed, the function was a library's.
         if not self.is_complete or not self.calls:
-            self._body.pushes.is_open = True
+            self.body.pushes.is_open = True
 
     def give_up(self, reason: str) -> None:
         super().give_up(reason)
-        self._body.give_up(reason)
-
-    @property
-    def _site(self) -> Site:
-        places: Places = ()
-        # Airflow's own call stands on no line.
-        if self.line:
-            places = self.places
-        return Site(self._start.function, self._start.argument, places, self.doubt)
+        self.body.give_up(reason)
 
     def _is_task(self, thing: object) -> bool:
         return thing is self._task and thing is not None
 
-    # Text, names and imports.
+    # Text and imports.
 
     def value(self, node: ast.expr) -> Value:
         value = super().value(node)
         text = value[0]
         if type(text) is str and "{{" in text:
-            self._note(Braces(self._site, text))
+            self.note(Braces(self.site, text))
         return value
-
-    def undefined(self, name: str) -> None:
-        if name.startswith("__") or self._may_be_global(name) or self._is_local(name):
-            return
-        known = set(vars(builtins))
-        scope: Scope | None = self.scope
-        while scope:
-            if scope.stars:
-                return
-            known.update(scope.names, scope.live)
-            scope = scope.parent
-        self._note(UndefinedName(self._site, name, sorted(known)))
-
-    def _may_be_global(self, name: str) -> bool:
-        names = global_names(self.program.tree(self.scope.path))
-        return names is None or name in names
-
-    def _is_local(self, name: str) -> bool:
-        """Whether a running function binds the name anywhere, whichever branch the walk took."""
-        for function in self.running:
-            if any(name in names_bound_by(node) for node in ast.walk(function)):
-                return True
-        return False
 
     def run_Import(self, node: ast.Import | ast.ImportFrom) -> bool:
         for alias in node.names:
             if isinstance(node, ast.ImportFrom):
-                self._note(Import(self._site, imported_module(node, self.scope), alias.name))
+                self.note(Import(self.site, imported_module(node, self.scope), alias.name))
             else:
-                self._note(Import(self._site, alias.name))
+                self.note(Import(self.site, alias.name))
         return super().run_Import(node)
 
     run_ImportFrom = run_Import
 
     # The None that stands for an absent key.
 
-    def truth(self, value: Value) -> bool | None:
-        return super().truth(_with_plain_none(value))
+    def plain_truth(self, value: Value) -> bool | None:
+        return super().plain_truth(_with_plain_none(value))
 
     def compare(self, kind: ast.cmpop, left: Value, right: Value) -> Value:
         return super().compare(kind, _with_plain_none(left), right)
@@ -188,7 +161,7 @@ class TaskWalker(Interpreter):
     def use(self, value: Value, *, needed: bool) -> None:
         thing = only(value)
         if type(thing) is _NoneForKey:
-            self._note(AbsentKey(self._site, thing.key, raises=needed))
+            self.note(AbsentKey(self.site, thing.key, raises=needed))
 
     # Keys of the context, of the params and of a helper's `**kwargs`.
 
@@ -202,27 +175,32 @@ class TaskWalker(Interpreter):
                 self._read_param(owner, name)
         return super().item(owner, key)
 
+    def check_key(self, owner: dict[object, object] | KnownDict, key: object) -> None:
+        # A helper's `**kwargs` has an event of its own.
+        if not isinstance(owner, KnownDict) or owner not in self._unread_keywords:
+            super().check_key(owner, key)
+
     def _read_keyword(self, kwargs: KnownDict, key: str, *, raises: bool) -> None:
         unread = self._unread_keywords.get(kwargs)
         if unread is None:
             return
         unread.discard(key)
         if _lacks(kwargs, key):
-            self._note(AbsentKeyword(self._site, key, raises, unread))
+            self.note(AbsentKeyword(self.site, key, raises, unread))
 
     def _read_context_key(self, given: KnownDict, key: str) -> None:
-        self._body.keys_read.add(key)
+        self.body.keys_read.add(key)
         if not _lacks(given, key):
             return
         # A callback gets the context after the task, which may have added any name of its own.
         if self._task or context.absence(key) is not Absence.UNKNOWN:
-            self._note(AbsentKey(self._site, key, raises=True))
+            self.note(AbsentKey(self.site, key, raises=True))
 
     def _read_param(self, params: KnownDict, name: str) -> None:
-        self._body.params_read.add(name)
+        self.body.params_read.add(name)
         if _lacks(params, name):
             declared = sorted(map(str, params.items))
-            self._note(AbsentParam(self._site, name, declared))
+            self.note(AbsentParam(self.site, name, declared))
 
     def _get_or_pop(self, owner: KnownDict, method: Method, arguments: Arguments) -> Value:
         key = only(arguments.first)
@@ -231,11 +209,11 @@ class TaskWalker(Interpreter):
             self._read_keyword(owner, key, raises=method.name == "pop" and not has_default)
         if owner.role is Role.PARAMS:
             if type(key) is str:
-                self._body.params_read.add(key)
+                self.body.params_read.add(key)
             # A run's conf may give any param.
             return UNKNOWN
         if owner.role is Role.CONTEXT and type(key) is str:
-            self._body.keys_read.add(key)
+            self.body.keys_read.add(key)
             if _lacks(owner, key) and not has_default:
                 if method.name == "pop":
                     return self.item(owner, (key,))
@@ -254,16 +232,16 @@ class TaskWalker(Interpreter):
 
     def attribute(self, owner: object, name: str) -> Value:
         if name.islower() and _RENDERS.fullmatch(name):
-            self._body.renders = True
+            self.body.renders = True
         if type(owner) is _NoneForKey:
             self.use((owner,), needed=True)
             return UNKNOWN
         if self._has_known_attributes(owner) and not self.has_set(owner, name):
-            self._note(AttributeRead(self._site, owner, name))
+            self.note(AttributeRead(self.site, owner, name))
         if name in _XCOM_METHODS and (owner is Runtime.TI or self._is_task(owner)):
             return (Method(owner, name),)
         if name == "xcom_push":
-            self._body.pushes.is_open = True
+            self.body.pushes.is_open = True
         if type(owner) is Runtime:
             return self._runtime_attribute(owner, name)
         return self._setup_method(owner, name) or self._other_attribute(owner, name)
@@ -311,12 +289,13 @@ class TaskWalker(Interpreter):
         value = super().attribute(owner, name)
         task = self._task
         if task and owner is task and name in task.template_fields and not self.has_set(task, name):
-            return rendered(only(value), task)
+            return marked(rendered(only(value), task), type(value))
         return value
 
     # Calls.
 
     def eval_Call(self, node: ast.Call) -> Value:
+        self.modules.walked_calls.add(node)
         was_indirect = self._is_call_indirect
         self._is_call_indirect = self.doubt.conditional and self._may_be_chosen_to_fit(node)
         result = super().eval_Call(node)
@@ -342,7 +321,7 @@ class TaskWalker(Interpreter):
         if type(callee) is Method:
             return self._call_method(callee, arguments)
         if type(callee) is not Vague:
-            self._note(Call(self._site, callee, arguments, self._is_call_indirect))
+            self.note(Call(self.site, callee, arguments, self._is_call_indirect))
         if callee is isinstance:
             return self._call_isinstance(arguments)
         name = library.name_of(callee)
@@ -354,7 +333,10 @@ class TaskWalker(Interpreter):
         # A Dag that is built here may be run here, with all its operators.
         if operators.is_dag_class(callee) or library.dag_function(callee):
             self._may_run_any_operator = True
-        return self._build_operator(callee, arguments) or super().call(callee, arguments)
+        result = self._build_operator(callee, arguments) or super().call(callee, arguments)
+        if self.is_complete and type(result[0]) is Made and self._has_unseen_methods(result[0]):
+            self.is_complete = False
+        return result
 
     def _call_isinstance(self, arguments: Arguments) -> Value:
         thing = only(arguments.first)
@@ -364,7 +346,7 @@ class TaskWalker(Interpreter):
             if all(map(is_class, classes)):
                 bases = context.object_class(thing.value).__mro__
                 return (any(cls in bases for cls in classes),)
-            self.doubt = self.doubt.plus(MUTED)
+            return VersionValue(UNKNOWN)
         return super().call(isinstance, arguments)
 
     def _build_operator(self, callee: object, arguments: Arguments) -> Value | None:
@@ -372,13 +354,13 @@ class TaskWalker(Interpreter):
         operator = _operator_name(callee)
         if operator:
             made = Made(callee, arguments)
-            self._idle[made] = IdleOperator(self._site, operator, is_function=False)
-            self._body.renders = True
+            self._idle[made] = IdleOperator(self.site, operator, is_function=False)
+            self.body.renders = True
             return (made,)
         function = _task_function_name(callee)
         if function:
             # The call gives only a reference to the output, so nothing can touch this operator.
-            self._idle[object()] = IdleOperator(self._site, function, is_function=True)
+            self._idle[object()] = IdleOperator(self.site, function, is_function=True)
             return UNKNOWN
         return None
 
@@ -399,7 +381,7 @@ class TaskWalker(Interpreter):
     def _call_xcom_method(self, method: Method, arguments: Arguments) -> None:
         if method.owner is Runtime.TI:
             real = context.instance_method(method.name)
-            self._note(Call(self._site, real, arguments.after((Runtime.TI,))))
+            self.note(Call(self.site, real, arguments.after((Runtime.TI,))))
         else:
             # An operator's own methods take the context first.
             arguments = replace(arguments, positional=arguments.positional[1:])
@@ -410,9 +392,9 @@ class TaskWalker(Interpreter):
 
     def _push(self, arguments: Arguments) -> None:
         keys = texts(arguments.get(0, "key", UNKNOWN))
-        self._body.pushes.keys.update(keys)
+        self.body.pushes.keys.update(keys)
         if not keys:
-            self._body.pushes.is_open = True
+            self.body.pushes.is_open = True
 
     def _pull(self, arguments: Arguments) -> None:
         dag_id = only(arguments.get(1, "dag_id", NONE))
@@ -426,14 +408,15 @@ class TaskWalker(Interpreter):
         is_of_other_runs = prior_dates is not False or "run_id" in keywords
         has_default = "default" in keywords
         for source in _sources_of_pull(arguments.get(0, "task_ids", NONE)):
-            self._note(Pull(self._site, source, dag_id, key, is_of_other_runs, has_default))
+            self.note(Pull(self.site, source, dag_id, key, is_of_other_runs, has_default))
 
     def pass_out(self, callee: object, arguments: Arguments) -> Value:
         if self._may_render(callee, arguments):
-            self._body.renders = True
-        if callee is not isinstance:
-            for value in (*arguments.positional, *arguments.named.items.values()):
-                self.use(value, needed=False)
+            self.body.renders = True
+        for value in (*arguments.positional, *arguments.named.items.values()):
+            self.use(value, needed=False)
+        if _may_fetch_context(callee):
+            self.is_complete = False
         # Printing or logging a thing neither changes nor runs it.
         if callee is print or (type(callee) is FunctionType and callee.__module__ in ("logging", "pprint")):
             return NONE
@@ -468,6 +451,8 @@ class TaskWalker(Interpreter):
         return bound
 
     def omitted(self, name: str, default: Value | None, given: Arguments, live: FunctionType | None) -> Value:
+        if default:
+            default = super().omitted(name, default, given, live)
         if given.named.role is not Role.CONTEXT:
             return default or UNKNOWN
         absence = context.absence(name)
@@ -487,16 +472,50 @@ class TaskWalker(Interpreter):
     def _note_unbound(self, problem: str, key: str = "", absence: Absence = Absence.UNKNOWN) -> None:
         # A wrapper often looks at its function, and then chooses how to call it.
         if not self.doubt.conditional:
-            self._note(Unbound(self._site, problem, key, absence))
+            self.note(Unbound(self.site, problem, key, absence))
 
     # Values that go where they cannot be followed.
 
+    def entered(self, manager: Value) -> Value:
+        # Its `__exit__` may push, if it is not followed or is followed only in part.
+        if not all(map(_is_of_standard_library, manager)):
+            self.is_complete = False
+        return super().entered(manager)
+
+    def _has_unseen_methods(self, thing: object) -> bool:
+        """Whether it is of a class of the user's whose methods Python may call by itself, as it does `__iter__`."""
+        cls: object = class_of(thing)
+        if type(thing) is Made:
+            cls = thing.maker
+        if type(cls) is Class:
+            return True
+        if not is_class(cls) or not self.is_users_class(cls):
+            return False
+        for base in cls.__mro__:
+            for name, member in vars(base).items():
+                if name.startswith("__") and name != "__init__" and self.is_users_function(member):
+                    return True
+        return False
+
+    def _is_users_code(self, thing: object) -> bool:
+        """Whether it is one of the user's modules or classes, or an instance, whose functions others can call."""
+        if type(thing) is Scope:
+            return True
+        if issubclass(type(thing), ModuleType):
+            return self.program.users_module(vars(thing).get("__name__", "")) is not None
+        if type(thing) is Made:
+            return self.is_users_class(thing.maker)
+        return self.is_users_class(thing) or self.is_users_class(type(thing))
+
     def escape(self, value: Value) -> None:
+        super().escape(value)
         for thing in value:
             if thing is Runtime.TI or self._is_task(thing):
-                self._body.pushes.is_open = True
+                self.body.pushes.is_open = True
             elif type(thing) is Made:
                 self._idle.pop(thing, None)
+                if self._is_users_code(thing):
+                    self.is_complete = False
             elif type(thing) is Function:
                 self._escape_function(thing)
             elif type(thing) is KnownList or type(thing) is KnownDict:
@@ -506,6 +525,8 @@ class TaskWalker(Interpreter):
                 self.escape((thing.owner,))
             elif type(thing) is FunctionType and thing.__code__.co_filename in self.program.user_code:
                 self.is_complete = False
+            elif self.is_complete and type(thing) is not Vague and not is_scalar(thing):
+                self.is_complete = not self._is_users_code(thing)
 
     def _escape_function(self, function: Function) -> None:
         """Walks a function that was handed on, since it may be called and then run an operator or push a value."""
@@ -534,18 +555,34 @@ class TaskWalker(Interpreter):
 def rendered(value: object, task: Operator, depth: int = 0) -> Value:
     """What is known of a task's templated argument once Airflow has rendered it."""
     if type(value) is str:
-        if "{" in value or value.endswith(tuple(task.template_ext)):
+        if "{" not in value and not value.endswith(tuple(task.template_ext)):
+            return (value,)
+        if rendering.is_native(task):
             return UNKNOWN
-        return (value,)
+        return TEXT
     if is_scalar(value) or type(value) is FunctionType:
         return (value,)
     if depth >= _DEEPEST_ARGUMENT:
         return UNKNOWN
     if type(value) is list or type(value) is tuple:
-        return (KnownList([rendered(member, task, depth + 1) for member in value]),)
+        return (KnownList([rendered(member, task, depth + 1) for member in value], kind=type(value)),)
     if type(value) is dict:
         return (KnownDict({key: rendered(member, task, depth + 1) for key, member in value.items()}),)
     return UNKNOWN
+
+
+def _is_of_standard_library(manager: object) -> bool:
+    """Whether a context manager is known to be Python's own. An open file is."""
+    if type(manager) is Made:
+        manager = manager.maker
+    return full_name(manager).partition(".")[0] in sys.stdlib_module_names
+
+
+def _may_fetch_context(callee: object) -> bool:
+    """Whether it is a function of a library, other than Airflow, that can get at the context by itself."""
+    if type(callee) is not FunctionType or library.name_of(callee):
+        return False
+    return "get_current_context" in callee.__globals__ or "get_current_context" in callee.__code__.co_names
 
 
 def _lacks(known: KnownDict, key: str) -> bool:
@@ -558,7 +595,7 @@ def _with_plain_none(value: Value) -> Value:
         if type(choice) is _NoneForKey:
             choice = None
         choices.append(choice)
-    return tuple(choices)
+    return marked(tuple(choices), type(value))
 
 
 def _sources_of_pull(task_ids: Value) -> list[str | None]:

@@ -3,6 +3,8 @@
 A `Value` is a tuple of choices: the things that an expression may turn out to be. A choice is an instance of a class
 of this module, or else a real object that stands for itself, such as a string or one of the user's live functions.
 
+The class of the tuple itself may say that the choices are not the whole truth: see `UnsureValue` and `VersionValue`.
+
 Ask for a choice's class with `type(choice) is ...`. `isinstance` reads `__class__`, which wakes a lazy proxy and so
 may run the user's code.
 """
@@ -16,6 +18,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeGuard
 
 Value = tuple[object, ...]
+# The class of a value: `tuple`, `UnsureValue` or `VersionValue`.
+Mark = type[Value]
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 # A value with more choices than this counts as unknown.
@@ -28,13 +32,32 @@ class Vague(enum.Enum):
 
     ANYTHING = enum.auto()
     TEXT = enum.auto()
-    # An object that is neither None nor false.
-    SOMETHING = enum.auto()
 
 
 UNKNOWN: Value = (Vague.ANYTHING,)
 TEXT: Value = (Vague.TEXT,)
 NONE: Value = (None,)
+# What a call gives that always raises or exits. Only `is` tells it from `UNKNOWN`.
+NEVER: Value = (Vague.ANYTHING,)
+
+
+class UnsureValue(tuple[object, ...]):
+    """The choices as they are here. A real run may have others, since a Variable or unseen code has a say in them."""
+
+
+class VersionValue(UnsureValue):
+    """A value that tells what is installed, such as a library's version."""
+
+
+@dataclass(eq=False)
+class Sample:
+    """A value that only a run knows, but whose type is that of the example."""
+
+    example: object
+    # Whether it is never None, empty or zero.
+    is_true: bool = False
+    # Whether it is text that always has the example's form, as `ds` has.
+    has_fixed_form: bool = False
 
 
 class PickedText(str):
@@ -78,6 +101,8 @@ class KnownList:
     items: list[Value]
     # False if the items are only members that it may have, in any order and number.
     is_exact: bool = True
+    # Its class, such as `tuple` or that of a generator, if that is known.
+    kind: type | None = None
 
 
 class Role(enum.Enum):
@@ -203,6 +228,16 @@ class Named:
     """What an import would give, known only by its dotted name."""
 
     name: str
+    # Whether its last part was read from what a call of the rest gave, as a method is.
+    is_of_instance: bool = False
+
+
+@dataclass(eq=False)
+class Super:
+    """What `super()` gives in a method of the class `cls`."""
+
+    cls: object
+    owner: object
 
 
 @dataclass(eq=False)
@@ -229,6 +264,10 @@ class Doubt(NamedTuple):
     muted: bool = False
     # It is in a function that was handed to other code, which may never call it.
     handed_on: bool = False
+    # It is an operand that may never be evaluated.
+    optional: bool = False
+    # It runs only if a value is not what it is here, as on a branch that only production takes.
+    elsewhere: bool = False
 
     def plus(self, other: Doubt) -> Doubt:
         """The reasons of both."""
@@ -241,6 +280,8 @@ class Doubt(NamedTuple):
             swallowed=self.swallowed + other.swallowed,
             muted=self.muted or other.muted,
             handed_on=self.handed_on or other.handed_on,
+            optional=self.optional or other.optional,
+            elsewhere=self.elsewhere or other.elsewhere,
         )
 
 
@@ -256,7 +297,10 @@ def either(values: Iterable[Value]) -> Value:
     if type(values) is list and len(values) == 1 and len(values[0]) == 1:
         return values[0]
     choices: dict[object, object] = {}
+    mark: Mark = tuple
     for value in values:
+        if type(value) is not tuple:
+            mark = stronger(mark, type(value))
         for choice in value:
             if type(choice) in _SCALARS:
                 # With its class, since 1 equals True.
@@ -264,8 +308,29 @@ def either(values: Iterable[Value]) -> Value:
             else:
                 choices[id(choice)] = choice
     if 0 < len(choices) <= _MOST_CHOICES:
-        return tuple(choices.values())
-    return UNKNOWN
+        return mark(choices.values())
+    return marked(UNKNOWN, mark)
+
+
+def stronger(first: Mark, second: Mark) -> Mark:
+    """The mark of a value that is made from values with these two."""
+    if first is VersionValue or second is VersionValue:
+        return VersionValue
+    if first is tuple and second is tuple:
+        return tuple
+    return UnsureValue
+
+
+def marked(value: Value, mark: Mark) -> Value:
+    """The value with that mark too."""
+    if mark is tuple or value is NEVER:
+        return value
+    return stronger(type(value), mark)(value)
+
+
+def is_sure(value: Value) -> bool:
+    """Whether a real run has these choices and no others."""
+    return type(value) is tuple
 
 
 def only(value: Value) -> object:
@@ -318,7 +383,7 @@ def members(value: Value) -> Value:
     found: list[Value] = []
     for choice in value:
         found += _members_of(choice)
-    return either(found)
+    return marked(either(found), type(value))
 
 
 def _members_of(thing: Any) -> list[Value]:

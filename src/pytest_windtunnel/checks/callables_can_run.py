@@ -1,13 +1,15 @@
 """The functions of tasks, and callbacks, can be called and can do their work.
 
 `analysis/task_code` walks each function and notes events. Each event is judged twice here: for what Airflow does not
-give a task or does not let it do, and then for what Python itself will refuse.
+give a task or does not let it do, and then for what Python itself will refuse. `analysis/loose_code` adds the names and
+the calls that are wrong in code that no task is seen to reach.
 """
 
 from __future__ import annotations
 
 import datetime
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,33 +17,46 @@ from importlib.machinery import PathFinder
 from types import FunctionType
 
 from pytest_windtunnel.analysis.isolated_code import outer_names
+from pytest_windtunnel.analysis.late_binding import late_reads
 from pytest_windtunnel.analysis.libraries import Libraries, MissingName
+from pytest_windtunnel.analysis.loose_code import faults_in_loose_code
+from pytest_windtunnel.analysis.members import Members
 from pytest_windtunnel.analysis.sample_run import sample_runs
 from pytest_windtunnel.analysis.signatures import find_misfit
-from pytest_windtunnel.analysis.task_code import TaskCode, live_program
+from pytest_windtunnel.analysis.task_code import TaskCode
 from pytest_windtunnel.analysis.task_events import (
     PYTHON_CALLABLE,
+    AbsentJsonKey,
     AbsentKey,
     AbsentKeyword,
     AbsentParam,
     AttributeRead,
     Call,
+    DeadHandler,
     Event,
+    FileRead,
     IdleOperator,
     Import,
+    LostLogLine,
+    MemberRead,
+    MistypedDefault,
+    Refusal,
+    ReplacedDefault,
     Runtime,
     Site,
     Unbound,
     UndefinedName,
+    UnsetLocal,
 )
-from pytest_windtunnel.analysis.values import Function, Named, is_class
+from pytest_windtunnel.analysis.users_modules import live_program
+from pytest_windtunnel.analysis.values import Function, Made, Named, is_class
 from pytest_windtunnel.checks.shared import upgrade_advice, wording
 from pytest_windtunnel.compat import context, library, names, operators
 from pytest_windtunnel.compat.context import Absence
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.records import Basis, Finding, Gap
+from pytest_windtunnel.parsing.records import Basis, Finding, Gap, Location
 
 # What Airflow passes to a callback, by the number of arguments.
 _CALLBACK_ARGUMENTS = {1: "the context", 2: "the context and the result", 5: "five arguments"}
@@ -63,7 +78,22 @@ class _CodeFault:
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
-    return file.check_each(_check)
+    told = set()
+    for finding in file.check_each(_check):
+        told.add(_identity(finding))
+        yield finding
+    yield from _variables_read_late(file)
+    # What a failed import has left behind says nothing about the modules.
+    if file.dags or not file.failures:
+        for finding in _faults_that_no_task_reaches(file):
+            if _identity(finding) not in told:
+                told.add(_identity(finding))
+                yield finding
+
+
+def _identity(finding: Finding) -> tuple[str, ...]:
+    innermost = finding.location.via or finding.location
+    return (innermost.path, *finding.subject_at_helper)
 
 
 def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Finding]:
@@ -73,20 +103,54 @@ def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Findin
     _note_gaps(file, dag, task)
     events = _events_to_judge(file, dag, task)
     # Code that changes where imports look may find anything there.
-    changes_import_path = any(map(_reads_sys_path, events))
+    if any(map(_reads_sys_path, events)):
+        events = [
+            event
+            for event in events
+            if not _depends_on_imports(event) or _refused_by_airflow(file, dag, event)
+        ]
     told = set()
+    lines_told = set()
     for event in events:
-        fault = _refused_by_airflow(file, dag, event)
-        if not fault and not (changes_import_path and _depends_on_imports(event)):
-            fault = _refused_by_python(file, event)
-            if fault and _may_get_by(task, event):
-                fault = replace(fault, warning=True)
-        if not fault:
+        fault = _fault_of(file, dag, task, event)
+        # A call that does not fit is refused too.
+        if not fault or (type(event) is Refusal and event.site.places in lines_told):
             continue
         identity = (event.site.function, fault.word or fault)
+        lines_told.add(event.site.places)
         if identity not in told:
             told.add(identity)
             yield _finding(file, dag, task, event.site, fault)
+
+
+def _fault_of(file: ParsedFile, dag: Dag, task: Operator | None, event: Event) -> _CodeFault | None:
+    fault = _refused_by_airflow(file, dag, event) or _trap_of_airflow(event)
+    if fault:
+        return fault
+    fault = _refused_by_python(file, event)
+    if fault and _may_get_by(task, event):
+        return replace(fault, warning=True)
+    return fault
+
+
+def _faults_that_no_task_reaches(file: ParsedFile) -> Iterator[Finding]:
+    for event in faults_in_loose_code(file):
+        fault = _refused_by_python(file, event)
+        if not fault:
+            continue
+        path, line = event.site.places[0]
+        place = Location(path, line)
+        if not file.locator.in_file(path):
+            place = Location(file.path, via=place)
+        function, word = _subject_at_helper(file, event.site, fault)
+        yield Finding(
+            place,
+            f"{function}() {fault.problem}",
+            fault.fix,
+            warning=True,
+            subject=(function, word),
+            subject_at_helper=(function, word),
+        )
 
 
 def _note_gaps(file: ParsedFile, dag: Dag, task: Operator | None) -> None:
@@ -119,12 +183,15 @@ def _depends_on_imports(event: Event) -> bool:
         return type(event.owner) is Named
     if isinstance(event, Call):
         return type(event.callee) is Named
+    if isinstance(event, MemberRead):
+        return type(event.owner) is Made and type(event.owner.maker) is Named
     return isinstance(event, Import)
 
 
 def _may_get_by(task: Operator | None, event: Event) -> bool:
     """Whether what Python refuses here may never happen on a worker."""
-    if event.site.doubt.handed_on:
+    doubt = event.site.doubt
+    if doubt.handed_on or doubt.optional or doubt.elsewhere:
         return True
     # An executor's settings may give the task another image, with other libraries.
     return bool(task and task.executor_config) and _depends_on_imports(event)
@@ -159,6 +226,8 @@ def _subject_at_helper(file: ParsedFile, site: Site, fault: _CodeFault) -> tuple
 
 
 def _refused_by_airflow(file: ParsedFile, dag: Dag, event: Event) -> _CodeFault | None:
+    if event.site.doubt.elsewhere:
+        return _refused_elsewhere(file, dag, event)
     if not event.site.is_reached:
         return None
     # An operator that never runs raises nothing, so a handler does not make it right.
@@ -177,6 +246,20 @@ def _refused_by_airflow(file: ParsedFile, dag: Dag, event: Event) -> _CodeFault 
             return _absent_attribute_of_context(file, dag, event) or _reads_database_engine(event)
         case Call():
             return _queries_database(event) or _trigger_out_of_reach(file, event.callee)
+    return None
+
+
+def _refused_elsewhere(file: ParsedFile, dag: Dag, event: Event) -> _CodeFault | None:
+    """On a branch that only other values lead to. A task may then have other arguments and params as well."""
+    is_for_any_values = type(event) in (AttributeRead, Call) or (
+        type(event) is AbsentKey and context.absence(event.key) is Absence.REMOVED
+    )
+    if not is_for_any_values:
+        return None
+    site = event.site._replace(doubt=event.site.doubt._replace(elsewhere=False))
+    fault = _refused_by_airflow(file, dag, replace(event, site=site))
+    if fault:
+        return replace(fault, warning=True)
     return None
 
 
@@ -294,23 +377,113 @@ def _trigger_out_of_reach(file: ParsedFile, callee: object) -> _CodeFault | None
     )
 
 
-# What Python will refuse: a name, an import, an attribute or a call.
+# What Airflow does otherwise than the code expects. The task may well succeed, so these are warnings.
+
+
+def _trap_of_airflow(event: Event) -> _CodeFault | None:
+    if event.site.doubt.muted:
+        return None
+    match event:
+        case ReplacedDefault():
+            return _replaced_default(event)
+        case MistypedDefault():
+            return _mistyped_default(event)
+        case DeadHandler():
+            return _dead_handler()
+        case AbsentJsonKey() if event.site.lets_through(KeyError):
+            return _absent_json_key(event)
+    return None
+
+
+def _replaced_default(parameter: ReplacedDefault) -> _CodeFault:
+    return _CodeFault(
+        f"never gets its default for {parameter.name!r}, since Airflow passes the context's key of that name",
+        "Give the parameter another name.",
+        warning=True,
+        word=parameter.name,
+    )
+
+
+def _mistyped_default(lookup: MistypedDefault) -> _CodeFault:
+    variable = "a Variable"
+    if lookup.key:
+        variable = f"the Variable {lookup.key!r}"
+    if lookup.default_type is str:
+        problem = f"gives {variable} text for its default, but its value will be decoded from JSON"
+        fix = "deserialize_json leaves the default as it is. Give a dict or a list."
+    else:
+        problem = (
+            f"gives {variable} a default of type {lookup.default_type.__name__}, but its value will be text"
+        )
+        fix = "Pass deserialize_json=True, or convert the value."
+    return _CodeFault(problem, fix, warning=True, word=lookup.key or "Variable")
+
+
+def _dead_handler() -> _CodeFault:
+    return _CodeFault(
+        "catches KeyError around Variable.get(), which raises AirflowRuntimeError for a missing Variable",
+        "Pass default=... to Variable.get().",
+        warning=True,
+        word="KeyError",
+    )
+
+
+def _absent_json_key(read: AbsentJsonKey) -> _CodeFault:
+    return _CodeFault(
+        f"reads the key {read.key!r} of the Variable {read.variable!r}, which its exported value lacks",
+        wording.suggestion(read.key, read.known) + "If production's value has it, add it to the export file.",
+        warning=True,
+        absent=read.key,
+    )
+
+
+def _variables_read_late(file: ParsedFile) -> Iterator[Finding]:
+    for read in late_reads(file):
+        first = read.uses[0]
+        site = Site(first.function.__name__, first.argument, (read.place,))
+        fault = _CodeFault(
+            f"reads {read.name!r} after its loop has ended, so {len(read.uses)} tasks all get the last value",
+            f"Pass it as an argument, or bind it with a default such as {read.name}={read.name}.",
+            warning=True,
+            word=read.name,
+        )
+        yield _finding(file, first.dag, first.task, site, fault)
+
+
+# What Python will refuse: a name, an import, an attribute, a call or an operation.
 
 
 def _refused_by_python(file: ParsedFile, event: Event) -> _CodeFault | None:
     site = event.site
     match event:
-        case UndefinedName() if site.lets_through(NameError):
-            return _undefined_name(event)
-        case Import() if site.lets_through(ImportError):
+        case UndefinedName() if not site.expects(NameError):
+            return _under_handlers(site, NameError, _undefined_name(event))
+        case UnsetLocal() if site.is_reached and not site.expects(UnboundLocalError):
+            return _under_handlers(site, UnboundLocalError, _unset_local(event))
+        case Import() if not site.doubt.muted and not issubclass(ImportError, site.doubt.swallowed):
             return _missing_import(file, event)
-        case AttributeRead() if site.lets_through(AttributeError):
-            return _missing_attribute(file, event)
+        case AttributeRead() if not site.expects(AttributeError):
+            return _under_handlers(site, AttributeError, _missing_attribute(file, event))
+        case MemberRead() if not site.expects(AttributeError):
+            return _under_handlers(site, AttributeError, _missing_member(file, event))
         case AbsentKeyword() if site.lets_through(KeyError):
             return _absent_keyword(event)
-        case Call() if site.lets_through(TypeError):
-            return _wrong_arguments(file, event)
+        case Call() if not site.expects(TypeError):
+            return _under_handlers(site, TypeError, _wrong_arguments(file, event))
+        case Refusal() if site.is_reached and not site.expects(type(event.error)):
+            return _refused_operation(event)
+        case LostLogLine() if not site.doubt.muted:
+            return _lost_log_line(event)
+        case FileRead() if site.lets_through(FileNotFoundError):
+            return _missing_file(file, event)
     return None
+
+
+def _under_handlers(site: Site, error: type[Exception], fault: _CodeFault | None) -> _CodeFault | None:
+    """The fault, as a warning if a handler of any exception lets the task go on without the work."""
+    if fault and issubclass(error, site.doubt.swallowed):
+        return replace(fault, warning=True)
+    return fault
 
 
 def _undefined_name(read: UndefinedName) -> _CodeFault:
@@ -318,7 +491,99 @@ def _undefined_name(read: UndefinedName) -> _CodeFault:
     # The name of a module is spelt right, and only its import was forgotten.
     if read.name not in sys.stdlib_module_names:
         fix = wording.suggestion(read.name, read.known) + fix
-    return _CodeFault(f"uses {read.name!r}, which is not defined", fix, word=read.name)
+    return _CodeFault(
+        f"uses {read.name!r}, which is not defined", fix, warning=not read.is_sure, word=read.name
+    )
+
+
+def _unset_local(read: UnsetLocal) -> _CodeFault:
+    problem = f"reads {read.name!r}, which this task has not set by then"
+    if not read.is_sure:
+        problem = f"reads {read.name!r}, which is set on only some of the paths that lead there"
+    return _CodeFault(
+        problem,
+        "Give it a value before any branch, or pass it as an argument.",
+        warning=not read.is_sure or read.site.doubt.branched,
+        word=read.name,
+    )
+
+
+def _refused_operation(refusal: Refusal) -> _CodeFault | None:
+    error = refusal.error
+    doubt = refusal.site.doubt
+    is_about_types = isinstance(error, TypeError | AttributeError)
+    is_swallowed = isinstance(error, doubt.swallowed)
+    # Code often tries a value, or a key, and is ready for it to be wrong.
+    if is_swallowed and not is_about_types:
+        return None
+    fix = "Correct the expression, or convert the value first."
+    if refusal.is_of_none:
+        fix = "The value is None for this task. Give it one, or test for None first."
+    elif refusal.name:
+        public = [name for name in refusal.known if not name.startswith("_")]
+        fix = wording.suggestion(refusal.name, public).strip() or fix
+    # A branch may be taken only where the value is another.
+    may_be_guarded = doubt.branched and (refusal.is_of_none or not is_about_types)
+    return _CodeFault(
+        f"evaluates `{refusal.source}`, which raises {type(error).__name__}: {error}",
+        fix,
+        warning=is_swallowed or may_be_guarded,
+        word=refusal.source,
+    )
+
+
+def _lost_log_line(call: LostLogLine) -> _CodeFault:
+    return _CodeFault(
+        f"logs with `{call.source}`, and the line is lost: {call.error}",
+        "A logger does not join its arguments as print() does. Give the message a %s for each.",
+        warning=True,
+        word=call.source,
+    )
+
+
+def _missing_file(file: ParsedFile, read: FileRead) -> _CodeFault | None:
+    root = str(file.settings.root)
+    is_in_project = read.path.startswith((f"{root}/", f"{file.job.root}/")) and read.path in file.user_code
+    if not is_in_project or os.path.lexists(read.path) or _may_be_written(file, read.path):
+        return None
+    return _CodeFault(
+        f"opens {read.path}, which is not there",
+        "Correct the path, or add the file. If a deployment or another Dag makes it, ignore this.",
+        warning=True,
+        word=os.path.relpath(read.path, root),
+    )
+
+
+def _may_be_written(file: ParsedFile, path: str) -> bool:
+    """Whether a task of the file does more with the path, or its folder, than read it."""
+    name = os.path.basename(path)
+    for dag in file.dags:
+        for task in dag.tasks:
+            if not file.shared(TaskCode).of(task).paths_used.isdisjoint((path, os.path.dirname(path))):
+                return True
+            # A command or a transfer may make it.
+            given = operators.given(task)
+            if "python_callable" not in given and any(_holds_text(value, name) for value in given.values()):
+                return True
+    return False
+
+
+def _holds_text(value: object, text: str) -> bool:
+    if type(value) is list or type(value) is tuple:
+        return any(_holds_text(member, text) for member in value)
+    return issubclass(type(value), (str, os.PathLike)) and text in str(value)
+
+
+def _missing_member(file: ParsedFile, read: MemberRead) -> _CodeFault | None:
+    missing = file.shared(Members).missing(read.owner, read.name)
+    if not missing:
+        return None
+    candidates = [name for name in missing.known if not name.startswith("__")]
+    return _CodeFault(
+        f"reads .{missing.name}, which {missing.owner} does not have",
+        wording.suggestion(missing.name, candidates) + "Use an attribute that it has, or set this one first.",
+        word=missing.name,
+    )
 
 
 def _missing_import(file: ParsedFile, statement: Import) -> _CodeFault | None:
@@ -335,7 +600,10 @@ def _missing_import(file: ParsedFile, statement: Import) -> _CodeFault | None:
 
 
 def _missing_attribute(file: ParsedFile, read: AttributeRead) -> _CodeFault | None:
-    missing = file.shared(Libraries).missing_attribute(read.owner, read.name)
+    if is_class(read.owner):
+        missing = file.shared(Members).missing_of_class(read.owner, read.name)
+    else:
+        missing = file.shared(Libraries).missing_attribute(read.owner, read.name)
     if not missing:
         return None
     return _missing_name("reads", missing, wanted=missing.name)

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from pytest_windtunnel.analysis import logical_dates
 from pytest_windtunnel.analysis.pulls import pulls_of
-from pytest_windtunnel.analysis.task_code import TaskCode, live_program
+from pytest_windtunnel.analysis.task_code import TaskCode
 from pytest_windtunnel.analysis.task_events import Call
+from pytest_windtunnel.analysis.users_modules import live_program
 from pytest_windtunnel.analysis.values import UNKNOWN, texts
 from pytest_windtunnel.analysis.wait_circles import endless_circles
 from pytest_windtunnel.checks.catalog import CROSS_DAG

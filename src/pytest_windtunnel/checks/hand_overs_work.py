@@ -14,8 +14,9 @@ from typing import NamedTuple
 from pytest_windtunnel.analysis.libraries import Libraries
 from pytest_windtunnel.analysis.signatures import bind_error, takes_any_keyword
 from pytest_windtunnel.analysis.syntax import statements, words_in
-from pytest_windtunnel.analysis.task_code import TaskCode, live_program
+from pytest_windtunnel.analysis.task_code import TaskCode
 from pytest_windtunnel.analysis.task_events import Call
+from pytest_windtunnel.analysis.users_modules import live_program
 from pytest_windtunnel.analysis.values import is_class
 from pytest_windtunnel.checks.shared import wording
 from pytest_windtunnel.compat import operators, pickling, timetables

@@ -48,6 +48,15 @@ def name_of(thing: Any) -> str:
     return ""
 
 
+def is_variable_get(thing: object) -> bool:
+    """Whether it is the function behind `Variable.get`, of the models or of the task SDK."""
+    return name_of(thing) == "get" and getattr(thing, "__qualname__", "") == "Variable.get"
+
+
+def is_of_task_sdk(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("airflow.sdk.")
+
+
 def is_task_function(thing: object) -> bool:
     """Whether it is a function under `@task`."""
     return names.spelling("TaskDecorator") in lineage(type(thing))

@@ -34,9 +34,16 @@ def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | Non
     for candidate in candidates:
         if candidate.endswith(f".{name}") or name.endswith(f".{candidate}"):
             return candidate
+    for candidate in candidates:
+        if candidate != name and candidate.casefold() == name.casefold():
+            return candidate
     matches = difflib.get_close_matches(name, candidates, n=1, cutoff=likeness)
     if matches:
         return matches[0]
+    by_folded = {candidate.casefold(): candidate for candidate in candidates}
+    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=likeness)
+    if matches:
+        return by_folded[matches[0]]
     return None
 
 
