@@ -8,7 +8,7 @@ validation:
 theme: readthedocs
 nav:
   - index.md
-  - Checking a folder: [checks.md, adopting.md, upgrading.md, secrets.md, house-rules.md, per-file.md, reports.md]
+  - Checking a folder: [checks.md, plan.md, adopting.md, upgrading.md, secrets.md, house-rules.md, per-file.md, reports.md]
   - Writing tests: [unit-testing.md, operations.md, platform.md, fixtures.md, corpus.md, database.md, coverage.md]
   - Running: [options.md, sandbox.md, ci.md, large-repositories.md, watch.md, speed.md]
   - About: [how-it-works.md, limits.md, moving.md, development.md]

@@ -234,6 +234,12 @@ class Settings:
     report: Path | None = _option(
         "--airflow-smoke-report", "path",
         "Write the findings to this file: as Markdown if its name ends in .md, and else as SARIF.")
+    plan: str | None = _option(
+        "--airflow-plan", "string",
+        "Run the smoke catalog, and show what the working tree changes since its merge base with this git ref.")
+    render_folder: Path | None = _option(
+        "--airflow-render", "path",
+        "Run the smoke catalog, and write each task's rendered queries, commands and pod into this folder.")
 
     cache: bool = _option(
         "airflow_cache --airflow-cache", "bool", "Reuse the parse of each file whose inputs have not changed.")
@@ -365,6 +371,8 @@ def read_settings(config: pytest.Config, flags: argparse.Namespace) -> Settings:
             values[name] = value
     _check_together(values, config.rootpath)
     given = frozenset(values)
+    if "plan" in values or "render_folder" in values:
+        values["smoke"] = True
     if values.get("watch"):
         values["smoke"] = True
         # A watch holds its records in memory. One that began on cached records would have no library loaded.
@@ -432,6 +440,9 @@ def _check_together(values: Mapping[str, Any], root: Path) -> None:
     """Refuse what is wrong only in the light of another option, or of pytest's root."""
     if "secrets_backend_kwargs" in values and "secrets_backend" not in values:
         raise pytest.UsageError("airflow_secrets_backend_kwargs: needs airflow_secrets_backend too")
+    for name in ("plan", "render_folder"):
+        if name in values and values.get("watch"):
+            raise pytest.UsageError(f"{OPTIONS[name].flag} is for one run: leave out --airflow-watch")
     for name in values.get("skip_files", ()):
         if not os.path.isfile(root / name):
             raise pytest.UsageError(

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from plan.history import commit, git
 
 from pytest_windtunnel.checks.catalog import CATALOG
 from pytest_windtunnel.compat.version import AIRFLOW
@@ -76,7 +77,9 @@ def test_the_commands_of_a_recipe_pass_on_the_example_project(project, page):
     )
     assert len(commands) > 2
     defaults = sum(1 for check in CATALOG if check.enabled(Settings()))
+    git(commit(project, {}), "commit", "-q", "--allow-empty", "-m", "A pull request")
     for command in commands:
+        command = command.replace("$BASE", "main")
         assert f"{defaults} passed" in project.run(*shlex.split(command), "-m", "smoke").expect(0).output
 
 

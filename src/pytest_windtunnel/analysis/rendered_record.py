@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -31,20 +31,23 @@ _WRITTEN_AS_TEXT = (date, time, timedelta, Decimal, PurePath, bytes, range)
 
 
 def render_file(file: ParsedFile) -> tuple[RenderedTask, ...]:
-    writer = _FieldWriter(file)
+    writer = FieldWriter(file)
     tasks = []
     for dag in file.dags:
         for task in sorted(dag.tasks, key=lambda task: task.task_id):
-            try:
-                fields = tuple(_fields_of(file, task, writer))
-            except Exception as error:
-                reason = f"rendering raised {type(error).__name__}"
-                fields = (RenderedField("all fields", Kind.OTHER.value, "", not_rendered=reason),)
-            tasks.append(RenderedTask(dag.dag_id, task.task_id, fields))
+            tasks.append(RenderedTask(dag.dag_id, task.task_id, rendered_fields(file, task, writer)))
     return tuple(tasks)
 
 
-def _fields_of(file: ParsedFile, task: Operator, writer: _FieldWriter) -> Iterator[RenderedField]:
+def rendered_fields(file: ParsedFile, task: Operator, writer: FieldWriter) -> tuple[RenderedField, ...]:
+    try:
+        return tuple(_fields_of(file, task, writer))
+    except Exception as error:
+        reason = f"rendering raised {type(error).__name__}"
+        return (RenderedField("all fields", Kind.OTHER.value, "", not_rendered=reason),)
+
+
+def _fields_of(file: ParsedFile, task: Operator, writer: FieldWriter) -> Iterator[RenderedField]:
     sent = file.shared(SentValues).of(task)
     parts = [*sent.parts(Kind.SQL), *sent.parts(Kind.COMMAND)]
     for part in parts:
@@ -102,10 +105,11 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-class _FieldWriter:
+class FieldWriter:
     """Turns rendered values into masked text."""
 
-    def __init__(self, file: ParsedFile) -> None:
+    def __init__(self, file: ParsedFile, labels: Sequence[tuple[str, str]] = ()) -> None:
+        """`labels` are folders, each with the text that takes its place, if the usual two will not do."""
         self._file = file
         with untraced():
             self._environ = {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
@@ -114,7 +118,7 @@ class _FieldWriter:
         self._maskers: dict[tuple[str, ...], masking.Masker] = {}
         # The longest first. They differ between checkouts.
         folders = {file.job.root: "<Dag folder>", str(file.settings.root): "<project>"}
-        self._folders = sorted(folders.items(), key=lambda item: -len(item[0]))
+        self._folders = labels or sorted(folders.items(), key=lambda item: -len(item[0]))
 
     def write(self, name: str, kind: Kind, value: object, not_rendered: str = "") -> RenderedField:
         try:
@@ -148,26 +152,26 @@ class _FieldWriter:
         if isinstance(value, dict):
             members = {}
             for key, member in value.items():
-                members[self._masked(_as_text(key))] = self._plain(member, other_way, depth + 1)
+                members[self.masked(_as_text(key))] = self._plain(member, other_way, depth + 1)
             return members
         if isinstance(value, list | tuple):
             return [self._plain(member, other_way, depth + 1) for member in value]
         if isinstance(value, set | frozenset):
             return sorted((self._plain(member, other_way, depth + 1) for member in value), key=repr)
         if other_way and isinstance(value, SentText) and value.other_text is not None:
-            return self._masked(value.other_text)
+            return self.masked(value.other_text)
         text = _as_text(value)
-        masked = self._masked(text)
+        masked = self.masked(text)
         if masked == text and (value is None or type(value) in (bool, int, float)):
             return value
         return masked
 
-    def _masked(self, text: str) -> str:
+    def masked(self, text: str) -> str:
         render_limits.check_size(text)
         text = _ADDRESS.sub("", stand_ins.readable(text))
         for folder, label in self._folders:
             if folder != os.sep:
-                text = re.sub(rf"(?<![\w.-]){re.escape(folder)}(?![\w.-])", label, text)
+                text = re.sub(rf"(?<![\w.-]){re.escape(folder)}(?![\w.-])", label.replace("\\", r"\\"), text)
         # A library, a conftest or a program may have read a variable unseen.
         unseen = tuple(name for name, value in self._environ.items() if len(value) >= LONG and value in text)
         return self._masker(unseen).text(text)

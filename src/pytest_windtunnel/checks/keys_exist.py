@@ -150,15 +150,20 @@ def describe_file(file: ParsedFile) -> FileKeys:
     for dag in file.dags:
         for task in (None, *dag.tasks):
             with file.guarded():
-                uses += _uses_in_arguments(file, dag, task)
-                uses += _uses_in_templates(file, dag, task)
-                uses += _uses_in_code(file, task or dag)
+                uses += keys_used_by(file, dag, task)
                 written.update(_variables_set_by(file, task or dag))
     missing: list[MissingKey] = []
     for use in dict.fromkeys(uses):
         if use.kind in exports.kinds and not file.is_placeholder((use.key, use.members)):
             missing += _look_up(use, exports)
     return FileKeys(tuple(missing), tuple(sorted(written)))
+
+
+def keys_used_by(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[_KeyUse]:
+    """The keys that a task cannot run without. With no task, those of the Dag's own callbacks."""
+    yield from _uses_in_arguments(file, dag, task)
+    yield from _uses_in_templates(file, dag, task)
+    yield from _uses_in_code(file, task or dag)
 
 
 def _look_up(use: _KeyUse, exports: _Exports) -> Iterator[MissingKey]:

@@ -48,6 +48,7 @@ class Dag(Protocol):
     params: Params
 
     user_defined_macros: Mapping[str, Any] | None
+    user_defined_filters: Mapping[str, Any] | None
     jinja_environment_kwargs: Mapping[str, Any] | None
 
     # Each is one callback, a list of them, or None.

@@ -1,4 +1,4 @@
-"""pytest's side of the checks: the catalog's items, each Dag file's own items, xdist and the watch.
+"""pytest's side of the checks: the catalog's items, each Dag file's own items, the plan, xdist and the watch.
 
 An item asks `parsing` for records and `checks` for findings, and hands those to `reports`.
 """

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_windtunnel.checks.shared.wording import count
 from pytest_windtunnel.items import scope
 from pytest_windtunnel.parsing.codec import write_atomically
 from pytest_windtunnel.reports.baseline import VERSION, Baseline, Entry, baseline_of, name_of, path_of
 from pytest_windtunnel.reports.item_results import AcceptedFinding, results_of
-from pytest_windtunnel.reports.terminal import count, for_terminal
+from pytest_windtunnel.reports.terminal import for_terminal
 from pytest_windtunnel.settings import Settings
 
 _STALE_SHOWN = 5

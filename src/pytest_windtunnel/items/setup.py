@@ -49,6 +49,10 @@ def register(config: pytest.Config, settings: Settings) -> None:
     if not hasattr(config, "workerinput"):
         _register_reporters(config, settings)
     _register_collectors(config, settings)
+    if settings.plan or settings.render_folder:
+        from pytest_windtunnel.items.planning import PlanningPlugin
+
+        config.pluginmanager.register(PlanningPlugin(config))
 
 
 def _parses_dags(settings: Settings) -> bool:

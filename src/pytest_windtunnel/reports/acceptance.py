@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from pytest_windtunnel.checks.catalog import INTEGRITY
 from pytest_windtunnel.checks.dag_bag_integrity import SLOW
+from pytest_windtunnel.checks.shared.wording import count
 from pytest_windtunnel.parsing.records import Finding
 from pytest_windtunnel.reports import sentences, terminal
 from pytest_windtunnel.reports.baseline import Entry, entry_for, steady
@@ -97,7 +98,7 @@ def _accepted(finding: Finding, entry: Entry, used: list[Entry], settings: Setti
 def _with_note_of_twins(finding: Finding, lines: list[str]) -> Finding:
     """The finding, with a note that the baseline accepts others like it. Entries hold no line to tell them by."""
     note = (
-        f"The baseline accepts this {terminal.count(len(lines), 'time')} in the file, "
+        f"The baseline accepts this {count(len(lines), 'time')} in the file, "
         f"so the new one may be on line {' or '.join(lines)}."
     )
     return replace(finding, detail=f"{finding.detail}\n{note}".strip())

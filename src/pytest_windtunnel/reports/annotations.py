@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
+from pytest_windtunnel.checks.shared.wording import count
 from pytest_windtunnel.reports import terminal
 from pytest_windtunnel.reports.rows import Row, one_for_each_cause
 
@@ -27,7 +28,7 @@ def github_commands(rows: Sequence[Row]) -> Iterator[str]:
         else:
             left_out += 1
     if left_out:
-        yield f"::notice::{terminal.count(left_out, 'more finding')} had no room; see the step's summary."
+        yield f"::notice::{count(left_out, 'more finding')} had no room; see the step's summary."
 
 
 def _command(row: Row) -> str:

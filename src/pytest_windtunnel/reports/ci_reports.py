@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_windtunnel.reports import markdown, sarif, terminal
+from pytest_windtunnel.reports import markdown, plan_text, sarif, terminal
 from pytest_windtunnel.reports.annotations import github_commands
 from pytest_windtunnel.reports.item_results import results_of
 from pytest_windtunnel.reports.rows import Row, Tally
@@ -48,7 +48,7 @@ class ReportsPlugin:
             is_written = self._write(self._settings.report, content, "w")
             if not is_written and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        if self._is_on_github and self._step_summary and self._tally.checks:
+        if self._is_on_github and self._step_summary and (self._tally.checks or self._settings.plan):
             self._write(Path(self._step_summary), f"\n{self._markdown(session)}", "a")
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -73,7 +73,10 @@ class ReportsPlugin:
 
     def _markdown(self, session: pytest.Session) -> str:
         finished = self._has_finished(session)
-        return markdown.page(self._rows(), self._left_out(), len(self._accepted_breaks), finished=finished)
+        plan = session.config.stash.get(plan_text.PLAN, None)
+        return markdown.page(
+            self._rows(), self._left_out(), len(self._accepted_breaks), plan, finished=finished
+        )
 
     def _has_finished(self, session: pytest.Session) -> bool:
         """Whether checks ran, and nothing cut the run short."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from pytest_windtunnel.checks.catalog import INTEGRITY, POOLS, is_habit
 from pytest_windtunnel.checks.dag_bag_integrity import SLOW
 from pytest_windtunnel.checks.pool_references_exist import UNKNOWN_POOL
+from pytest_windtunnel.checks.shared.wording import count
 from pytest_windtunnel.parsing.records import Finding
 from pytest_windtunnel.reports import terminal
 from pytest_windtunnel.reports.baseline import entry_for
@@ -117,7 +118,7 @@ def one_for_each_cause(rows: Iterable[Row]) -> list[Row]:
     for group in by_cause(rows):
         first = group[0]
         if len(group) > 1:
-            files = terminal.count(len({row.path for row in group}), "file")
+            files = count(len({row.path for row in group}), "file")
             first = replace(first, message=f"{first.message} ({len(group):,} times in {files})")
         firsts.append(first)
     return firsts
@@ -133,13 +134,13 @@ def counts(rows: Sequence[Row]) -> str:
     parts = [_count_with_warnings(breaks, "break"), _count_with_warnings(habits, "habit")]
     idle_checks = len(rows) - len(placed)
     if idle_checks:
-        parts.append(f"{terminal.count(idle_checks, 'check')} could not run")
+        parts.append(f"{count(idle_checks, 'check')} could not run")
     return ", ".join(parts)
 
 
 def _count_with_warnings(rows: Sequence[Row], noun: str) -> str:
-    text = terminal.count(len(rows), noun)
+    text = count(len(rows), noun)
     warnings = [row for row in rows if row.warning]
     if warnings:
-        text += f" ({terminal.count(len(warnings), 'warning')})"
+        text += f" ({count(len(warnings), 'warning')})"
     return text

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import pytest
 
+from pytest_windtunnel.checks.shared.wording import count
 from pytest_windtunnel.parsing.records import Gap, Miss
 from pytest_windtunnel.reports.item_results import FolderSummary, results_of
 from pytest_windtunnel.reports.rows import Tally, counts
-from pytest_windtunnel.reports.terminal import count, for_terminal, place, relative
+from pytest_windtunnel.reports.terminal import for_terminal, place, relative
 from pytest_windtunnel.settings import Settings
 
 _FILES_NAMED = 10

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from pytest_windtunnel.checks.catalog import INTEGRITY
+from pytest_windtunnel.checks.shared.wording import count
 from pytest_windtunnel.parsing.records import Finding, Location
 from pytest_windtunnel.reports.grouping import by_cause, in_order
 from pytest_windtunnel.settings import Settings
@@ -59,13 +60,6 @@ def place(location: Location, settings: Settings) -> str:
     if location.line:
         return f"{path}:{location.line}"
     return path
-
-
-def count(number: int, noun: str) -> str:
-    """The number with its noun, as in `1 file` and `1,200 files`."""
-    if number == 1:
-        return f"1 {noun}"
-    return f"{number:,} {noun}s"
 
 
 def render(findings: Iterable[Finding], settings: Settings, *, cut: bool = True) -> str:

@@ -21,3 +21,17 @@ def test_a_difference_is_told_in_words_and_a_shared_change_once():
         "Dag: catchup default to true",
         "tasks 'a', 'b': retry_delay default to 0:01:00",
     ]
+
+
+def test_long_values_are_shown_where_they_differ():
+    start = "spark-submit --master yarn --deploy-mode cluster --conf spark.executor.memory=8g"
+    before = dag({"task_id": "a", "command": f"{start} --old", "sql": "SELECT 1\nFROM t\nWHERE a"})
+    after = dag({"task_id": "a", "command": f"{start} --new", "sql": "SELECT 1\nFROM t\nWHERE b"})
+    assert dag_diff.diff(before, after).in_words() == [
+        "task 'a': command …nf spark.executor.memory=8g --old\" to …nf spark.executor.memory=8g --new\"",
+        "task 'a': sql changed",
+        "      SELECT 1",
+        "      FROM t",
+        "    - WHERE a",
+        "    + WHERE b",
+    ]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 from typing import Any, NamedTuple
 
+from pytest_windtunnel.checks.shared import text_diff
 from pytest_windtunnel.checks.shared.stable_form import untagged
 
 _EDGES_FIELD = "downstream_task_ids"
@@ -18,6 +19,19 @@ _DURATION_FIELDS = ("retry_delay", "max_retry_delay", "execution_timeout", "dagr
 _MOST_SECONDS = 1e10
 _LONGEST_VALUE = 60
 _TASKS_NAMED = 3
+
+
+class Lines(str):
+    """A text, such as a query, that is compared by lines however short it is."""
+
+
+class Difference(NamedTuple):
+    """One change in words."""
+
+    # Such as "retries 1 to 3", or "sql changed".
+    words: str
+    # For a long value, a diff by lines.
+    lines: tuple[str, ...] = ()
 
 
 class Edge(NamedTuple):
@@ -42,6 +56,19 @@ class Change(NamedTuple):
     def is_of_edges(self) -> bool:
         return self.path == (_EDGES_FIELD,)
 
+    @property
+    def difference(self) -> Difference:
+        field = ".".join(self.path)
+        if not _needs_lines(self.before) and not _needs_lines(self.after):
+            before, after = text_diff.around_difference(
+                _shown(self.before), _shown(self.after), _LONGEST_VALUE
+            )
+            return Difference(f"{field} {before} to {after}")
+        lines = text_diff.changed_lines(_as_lines(self.before), _as_lines(self.after))
+        if not lines:
+            return Difference(f"{field} changed only in its line ends or its type")
+        return Difference(f"{field} changed", lines)
+
 
 @dataclass
 class DagDiff:
@@ -59,24 +86,39 @@ class DagDiff:
         """The tasks with a change to any field but their dependencies."""
         return {change.task_id for change in self.changes if change.task_id and not change.is_of_edges}
 
-    def in_words(self) -> list[str]:
-        """One line for each difference. A change that several tasks share is one line."""
-        lines = [f"task {name!r} added" for name in self.added_tasks]
-        lines += [f"task {name!r} removed" for name in self.removed_tasks]
-        lines += sorted(f"dependency {edge.upstream} >> {edge.downstream} added" for edge in self.added_edges)
+    def renaming(self, new_ids: Mapping[str, str]) -> DagDiff:
+        """The same without the dependencies that came and went only because these tasks got new ids."""
+        followed = {Edge(*(new_ids.get(name, name) for name in edge)): edge for edge in self.removed_edges}
+        added = [edge for edge in self.added_edges if edge not in followed]
+        removed = [old for new, old in followed.items() if new not in self.added_edges]
+        return replace(self, added_edges=added, removed_edges=removed)
+
+    def edges_in_words(self) -> list[str]:
+        """A line for each dependency that came or went."""
+        lines = sorted(f"dependency {edge.upstream} >> {edge.downstream} added" for edge in self.added_edges)
         lines += sorted(
             f"dependency {edge.upstream} >> {edge.downstream} removed" for edge in self.removed_edges
         )
-        tasks_by_change: dict[str, list[str]] = {}
-        for change in self.changes:
-            words = f"{'.'.join(change.path)} {_shown(change.before)} to {_shown(change.after)}"
-            if not change.task_id:
-                lines.append(f"Dag: {words}")
-            elif not change.is_of_edges:
-                tasks_by_change.setdefault(words, []).append(change.task_id)
-        for words, task_ids in tasks_by_change.items():
-            lines.append(f"{_tasks_in_words(task_ids)}: {words}")
         return lines
+
+    def in_words(self) -> list[str]:
+        """A line for each difference, and below some an indented diff. What several tasks share is told once."""
+        lines = [f"task {name!r} added" for name in self.added_tasks]
+        lines += [f"task {name!r} removed" for name in self.removed_tasks]
+        lines += self.edges_in_words()
+        tasks_by_difference: dict[Difference, list[str]] = {}
+        for change in self.changes:
+            if not change.task_id:
+                lines += _told("Dag", change.difference)
+            elif not change.is_of_edges:
+                tasks_by_difference.setdefault(change.difference, []).append(change.task_id)
+        for difference, task_ids in tasks_by_difference.items():
+            lines += _told(tasks_in_words(task_ids, _TASKS_NAMED), difference)
+        return lines
+
+
+def _told(subject: str, difference: Difference) -> list[str]:
+    return [f"{subject}: {difference.words}", *(f"    {line}" for line in difference.lines)]
 
 
 def diff(before: Mapping[str, Any], after: Mapping[str, Any]) -> DagDiff:
@@ -169,22 +211,52 @@ def _is_named_pair(value: object) -> bool:
     return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
 
 
+def _needs_lines(value: object) -> bool:
+    if isinstance(value, str):
+        return isinstance(value, Lines) or "\n" in value.strip()
+    return isinstance(value, dict | list) and len(_shown(value)) > _LONGEST_VALUE
+
+
+def _as_lines(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return "\n".join(map(_shown, value))
+    return _shown(value)
+
+
 def _shown(value: object) -> str:
     # Airflow leaves out whatever has its default value.
     if value is None:
         return "default"
     if isinstance(value, datetime | timedelta):
         return str(value)
-    text = json.dumps(value, ensure_ascii=False)
-    if len(text) > _LONGEST_VALUE:
-        return f"{text[:_LONGEST_VALUE]}…"
-    return text
+    return json.dumps(_without_tags(value), ensure_ascii=False, default=str)
 
 
-def _tasks_in_words(task_ids: list[str]) -> str:
-    named = ", ".join(map(repr, task_ids[:_TASKS_NAMED]))
+def _without_tags(value: object) -> object:
+    value = _decoded("", value)
+    if isinstance(value, dict):
+        return {key: _without_tags(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_without_tags(member) for member in value]
+    return value
+
+
+def tasks_in_words(task_ids: Sequence[str], most: int) -> str:
+    """Such as "task 'a'", "tasks 'a', 'b'" or "12 tasks ('a', 'b' and 10 more)"."""
     if len(task_ids) == 1:
-        return f"task {named}"
+        return f"task {task_ids[0]!r}"
     if len(task_ids) <= _TASKS_NAMED:
-        return f"tasks {named}"
-    return f"tasks {named} and {len(task_ids) - _TASKS_NAMED:,} more"
+        return f"tasks {listed(task_ids, most)}"
+    return f"{len(task_ids):,} tasks ({listed(task_ids, most)})"
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """The first few names in quotes, and a count of the others."""
+    named = ", ".join(map(repr, names[:most]))
+    if len(names) > most:
+        return f"{named} and {len(names) - most:,} more"
+    return named

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytest_windtunnel.checks.shared import dag_diff
@@ -21,11 +21,14 @@ _STYLES = {
 _SPECIAL_CHARACTER = re.compile(r"[^\w.-]|(?<![^\W_])[_.-]|[_.-](?![^\W_])|(?<=www)\.")
 
 
-def flowchart(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
-    """A chart of the changed tasks and their neighbours. It is empty if only the Dag's own fields differ."""
+def flowchart(before: Mapping[str, Any], after: Mapping[str, Any], also_changed: Sequence[str] = ()) -> str:
+    """A chart of the changed tasks and their neighbours. It is empty if only the Dag's own fields differ.
+
+    `also_changed` are tasks with a change that the two forms do not show, as in their code.
+    """
     diff = dag_diff.diff(before, after)
-    marks = _marks(diff)
-    changed = _changed_or_rewired(diff)
+    marks = dict.fromkeys(also_changed, "changed") | _marks(diff)
+    changed = [*_changed_or_rewired(diff), *also_changed]
     arrows = _arrows(diff, dag_diff.edges(after), set(changed))
     # The changed tasks come first, so that they are the last to be left out.
     task_ids = dict.fromkeys(changed)

@@ -27,6 +27,13 @@ def names_of(dag: Dag, task: Operator | None, *more: str) -> tuple[str, ...]:
     return (dag.dag_id, *more)
 
 
+def count(number: int, noun: str) -> str:
+    """The number with its noun, as in `1 file` and `1,200 files`."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
+
+
 def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
     """The known name that was most likely meant, if any is near enough."""
     candidates = sorted(known)

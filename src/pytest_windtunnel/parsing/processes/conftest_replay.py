@@ -10,7 +10,7 @@ import contextlib
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import pytest
@@ -80,14 +80,16 @@ class _ReplayPlugin:
     def pytest_cmdline_main(self, config: pytest.Config) -> int:
         for name, value in self._state.pytest_call.options.items():
             setattr(config.option, name, pickle.loads(value))
-        self._configure_users_plugins(config)
+        configure_users_plugins(config, self._state.folders)
         wrappers = config.hook.pytest_airflow_wrap_parse.get_hookimpls()
         self._main(replace(self._state, wrap_hooks=tuple(hook.function for hook in reversed(wrappers))))
         return 0
 
-    def _configure_users_plugins(self, config: pytest.Config) -> None:
-        user_code = UserCode(self._state.folders)
-        for hook in reversed(config.hook.pytest_configure.get_hookimpls()):
-            if hook.function.__code__.co_filename in user_code:
-                arguments = [config] * len(hook.argnames)
-                hook.function(*arguments)
+
+def configure_users_plugins(config: pytest.Config, folders: Iterable[str]) -> None:
+    """Calls `pytest_configure` of the conftest files and local plugins. `folders` are the user's wherever they lie."""
+    user_code = UserCode(folders)
+    for hook in reversed(config.hook.pytest_configure.get_hookimpls()):
+        if hook.function.__code__.co_filename in user_code:
+            arguments = [config] * len(hook.argnames)
+            hook.function(*arguments)

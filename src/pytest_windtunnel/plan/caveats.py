@@ -1,0 +1,73 @@
+"""What the plan could not compare, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from pytest_windtunnel.parsing.records import FileRecord
+from pytest_windtunnel.plan.facts import BEHAVIOUR
+from pytest_windtunnel.plan.outline import Phrases, PlanItem
+from pytest_windtunnel.plan.sides import Pairing
+
+# These are for people and tools, and no task is expected to use them.
+_NOT_FOR_TASKS = (".md", ".rst", ".airflowignore", ".gitignore", ".gitkeep", "/conftest.py", "/__init__.py")
+
+
+def doubt_about(record: FileRecord) -> str:
+    """Why the file's Dags may not all be known, as the end of a sentence about the file. Empty if they are."""
+    if record.failures:
+        first_line, _, _ = record.failures[0].message.partition("\n")
+        return f"does not import ({first_line})"
+    if BEHAVIOUR.name not in record.facts:
+        return "could not be described, which is a fault of pytest-windtunnel"
+    return ""
+
+
+def broken_files(pairing: Pairing, phrases: Phrases) -> Iterator[PlanItem]:
+    """The files that the change puts in doubt."""
+    for name, doubt in sorted(pairing.head.doubts.items()):
+        if name not in pairing.base.doubts:
+            path = phrases.path(pairing.head.records[name].path)
+            yield PlanItem(f"{path} {doubt}", _dags_hidden_by(name, pairing, phrases))
+
+
+def not_compared(
+    pairing: Pairing,
+    folder: Mapping[str, FileRecord],
+    unused: Iterable[str],
+    submodules: Iterable[str],
+    phrases: Phrases,
+) -> Iterator[PlanItem]:
+    """`folder` has the catalog's records, and `unused` the changed files that no Dag is seen to use."""
+    for name, doubt in sorted(pairing.base.doubts.items()):
+        path = name
+        if name in folder:
+            path = phrases.path(folder[name].path)
+        sentence = f"At the base, {path} {doubt}"
+        if pairing.head.doubts.get(name) == doubt:
+            sentence = f"On both sides, {path} {doubt}"
+        elif name in pairing.head.doubts:
+            sentence += f", and now it {pairing.head.doubts[name]}"
+        yield PlanItem(sentence, _dags_hidden_by(name, pairing, phrases))
+    for dag_id, problem in pairing.problems.items():
+        yield PlanItem(f"Dag {dag_id!r}: {problem}")
+    others = [record for name, record in folder.items() if name not in pairing.head.records]
+    lists = {
+        "Files that the change does not reach, and that do not import": [
+            r.path for r in others if r.failures
+        ],
+        "Files that are not checked": [record.path for record in others if record.is_left_out],
+        "Changed files that no Dag is seen to use": [
+            path for path in unused if not path.endswith(_NOT_FOR_TASKS)
+        ],
+        "Changed submodules, which serve both sides as they are now": sorted(submodules),
+    }
+    for heading, paths in lists.items():
+        if paths:
+            yield PlanItem(f"{heading}: {phrases.names([phrases.path(path) for path in paths])}")
+
+
+def _dags_hidden_by(name: str, pairing: Pairing, phrases: Phrases) -> tuple[str, ...]:
+    if name in pairing.hidden:
+        return (f"Not compared: {phrases.dags(pairing.hidden[name])}",)
+    return ()
