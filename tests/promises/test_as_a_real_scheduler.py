@@ -158,6 +158,22 @@ DAGS = """
         step("read", count_events)
         BashOperator(task_id="date", bash_command="echo {{ ds }}", do_xcom_push=False)
 """
+LEDGER = """
+    from airflow.timetables.interval import CronDataIntervalTimetable
+
+    days = {"start_date": datetime(2020, 1, 1), "end_date": datetime(2020, 1, 3, 12), "catchup": True}
+    with DAG("ledger", schedule=CronDataIntervalTimetable("0 6 * * *", "UTC"), **days):
+        @task
+        def extract(data_interval_start=None, data_interval_end=None):
+            return [data_interval_start.isoformat(), data_interval_end.isoformat()]
+
+        @task(depends_on_past=True)
+        def load(window, ti=None, ds=None, dag_run=None):
+            assert (ds, ti.try_number) != ("2020-01-02", 1)
+            return [ds, ti.try_number, dag_run.run_id, dag_run.run_type, str(getattr(dag_run, "run_after", ""))[:19]]
+
+        task(task_id="report")(lambda loaded: loaded[1])(load(extract()))
+"""
 IDS = re.findall(r'with once\("(\w+)"', DAGS)
 OURS = f"""
     import json
@@ -170,9 +186,19 @@ OURS = f"""
         with open("ours.json", "w") as file:
             ends = {{name: {{key: [run[key].state, run[key].xcom] for key in run}} for name, run in results.items()}}
             json.dump(ends, file, default=str)
+
+    def test_ledger(backfill):
+        def ends(runs):
+            return {{run.run_id: {{key: [run[key].state, run[key].xcom] for key in run}} for run in runs}}
+
+        first, failed, held = backfill("ledger", "2020-01-01", "2020-01-03")
+        stages = {{"backfill": ends([first, failed, held])}}
+        stages["rerun"] = ends([first, failed.rerun("load"), held.rerun("load")])
+        with open("ledger.json", "w") as file:
+            json.dump(stages, file)
 """
 ENDS = """
-    SELECT dag_id, task_id, map_index, state, value FROM task_instance
+    SELECT dag_id, run_id, task_id, map_index, state, value FROM task_instance
     LEFT JOIN (SELECT * FROM xcom WHERE key = 'return_value') returned USING (dag_id, run_id, task_id, map_index)
 """
 
@@ -180,6 +206,7 @@ ENDS = """
 @pytest.fixture(scope="module")
 def project(new_project):
     files = {"dags/tricky.py": source(DAGS), "dags/in_folder.py": TRIGGER, "plugins/installed.py": TRIGGER}
+    files["dags/ledger.py"] = source(LEDGER)
     return new_project().write({**files, "dags/.airflowignore": "in_folder.py", "test_ours.py": OURS})
 
 
@@ -238,11 +265,39 @@ def theirs(project, database):
         start("triggerer", "--skip-serve-logs")
         start("scheduler", "--skip-serve-logs")
         ended = "SELECT dag_id FROM dag_run WHERE state IN ('success', 'failed')"
-        wait_until(lambda: len(query(database, ended)) == len(IDS), project)
+        extracted = "SELECT 1 FROM task_instance WHERE task_id = 'extract' AND state = 'success'"
+        # The third run of the ledger is held back, until its second is cleared.
+        wait_until(
+            lambda: len(query(database, ended)) == len(IDS) + 2 and len(query(database, extracted)) == 3,
+            project,
+        )
+        ends = ends_by_dag(database)
+        ends["backfill"] = ends["ledger"]
+        day = "2020-01-02T06:00:00+00:00"
+        clear = [
+            "tasks",
+            "clear",
+            "ledger",
+            "--task-regex=load",
+            "--downstream",
+            "--yes",
+            "-s",
+            day,
+            "-e",
+            day,
+        ]
+        subprocess.run([*airflow, *clear], env=env, check=True, capture_output=True)
+        wait_until(lambda: len(query(database, ended)) == len(IDS) + 3, project)
+        ends["rerun"] = ends_by_dag(database)["ledger"]
+    return ends
+
+
+def ends_by_dag(database):
+    """For each Dag, its runs by id, and in each the state and value of every instance."""
     ends = {}
-    for dag_id, task_id, index, state, value in query(database, ENDS):
+    for dag_id, run_id, task_id, index, state, value in query(database, ENDS):
         value = json.loads(bytes(value)) if isinstance(value, bytes | memoryview) else value
-        ends.setdefault(dag_id, {})[task_key(task_id, index)] = [state, value]
+        ends.setdefault(dag_id, {}).setdefault(run_id, {})[task_key(task_id, index)] = [state, value]
     return ends
 
 
@@ -272,10 +327,16 @@ def ours(project):
 
 @pytest.mark.parametrize("dag_id", IDS)
 def test_states_and_xcoms_are_those_of_a_real_deployment(ours, theirs, dag_id):
+    (their_run,) = theirs[dag_id].values()
     for key in ours[dag_id].keys() & {"choose", "values"}:
         # Airflow 3 stores no branch's choice, and the stored form of a tuple is not its value. A later task shows both.
-        ours[dag_id][key][1] = theirs[dag_id][key][1]
+        ours[dag_id][key][1] = their_run[key][1]
     # As text, in which 2.0 is not 2.
     assert {key: json.dumps(end) for key, end in ours[dag_id].items()} == {
-        key: json.dumps(end) for key, end in theirs[dag_id].items()
+        key: json.dumps(end) for key, end in their_run.items()
     }
+
+
+@pytest.mark.parametrize("stage", ["backfill", "rerun"])
+def test_a_backfill_and_a_rerun_are_those_of_a_real_deployment(ours, theirs, project, stage):
+    assert json.loads(project.read("ledger.json"))[stage] == theirs[stage]

@@ -101,6 +101,7 @@ def test_templates_read_into_stand_ins_and_lookups_get_placeholders(run_dag, air
     templates = {
         "{{ ti.xcom_pull('find')['rows'][0].id }}": "placeholder__find_rows_0_id__",
         "{{ ti.xcom_pull(task_ids='find', key='count') | int + 1 }}": "2",
+        "{{ [ti.xcom_pull('find').end - 1, ti.xcom_pull('find').start] | max }}": "placeholder__find_start__",
         "{% for key, value in ti.xcom_pull('find').items() %}x{% endfor %}": "x",
         "{{ macros.json.loads(ti.xcom_pull('find')).id }}": "placeholder__find_id__",
         "{{ var.value.region }} {{ var.value.get('zone', 'a') }}": "eu a",

@@ -69,6 +69,10 @@ class StandInValue(str):
     def items(self) -> list[tuple[StandInValue, StandInValue]]:
         return [(self["key"], self["value"])]
 
+    def lower(self) -> StandInValue:
+        # Jinja's `max` and `sort` compare text in lower case, and this may stand for a number.
+        return self
+
     def split(self, *args: object, **kwargs: object) -> Any:
         return self
 
