@@ -7,8 +7,19 @@ validation:
   anchors: warn
 theme: readthedocs
 nav:
-  - index.md
-  - Checking a folder: [checks.md, plan.md, adopting.md, upgrading.md, secrets.md, house-rules.md, per-file.md, reports.md]
-  - Writing tests: [unit-testing.md, operations.md, platform.md, fixtures.md, corpus.md, database.md, coverage.md]
-  - Running: [options.md, sandbox.md, ci.md, large-repositories.md, watch.md, speed.md]
-  - About: [how-it-works.md, limits.md, moving.md, development.md]
+  - Start: [index.md, adopting.md, checks.md, plan.md, unit-testing.md, glossary.md]
+  - Guides:
+      - secrets.md
+      - ci.md
+      - operations.md
+      - platform.md
+      - house-rules.md
+      - corpus.md
+      - per-file.md
+      - watch.md
+      - coverage.md
+      - large-repositories.md
+      - upgrading.md
+      - moving.md
+  - Reference: [options.md, fixtures.md, reports.md, baseline-format.md, sandbox.md, database.md, limits.md]
+  - Internals: [how-it-works.md, speed.md, development.md]

@@ -107,7 +107,8 @@ def test_sarif_has_what_code_scanning_requires(reported):
     broken, house, _ = reported.run["results"]
     region = {"startLine": 2, "startColumn": 1, "endLine": 2, "endColumn": 6}
     assert broken["locations"][0]["physicalLocation"]["region"] == region
-    assert re.fullmatch(r"[0-9a-f]{16}:1", broken["partialFingerprints"]["primaryLocationLineHash"])
+    assert list(broken["partialFingerprints"]) == ["windtunnelFinding/v1"]
+    assert re.fullmatch(r"[0-9a-f]{16}:1", broken["partialFingerprints"]["windtunnelFinding/v1"])
     assert r"\[a\](b) {{0}}" in house["message"]["text"]
 
 

@@ -69,7 +69,8 @@ def _results(rows: Sequence[Row], checks: list[str], top: Path) -> list[JsonObje
             "level": row.level,
             "message": _message(row.message, row.detail, row.fix),
             "locations": [{"physicalLocation": place}],
-            "partialFingerprints": {"primaryLocationLineHash": f"{identity}:{seen[identity]}"},
+            # GitHub's action computes `primaryLocationLineHash` itself, and warns of one that differs.
+            "partialFingerprints": {"windtunnelFinding/v1": f"{identity}:{seen[identity]}"},
         }
         results.append(result)
     return results
