@@ -13,6 +13,7 @@ TIES = "from airflow.datasets import Dataset as Asset; from airflow.sensors.exte
 if AIRFLOW >= (3, 0):
     TIES = "from airflow.sdk import Asset; from airflow.providers.standard.sensors.external_task import ExternalTaskSensor; from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator"  # noqa: E501
 TODAY = datetime.now(timezone.utc).replace(hour=0, minute=0, second=0, microsecond=0)
+BUCKET = "bucket-of-production"
 SECRET = "hunter2-and-more"
 
 HELPERS = """
@@ -114,6 +115,7 @@ BASE = {
             extract = BashOperator(task_id="extract", bash_command="extract --password {SECRET}", retries=1)
             load = Query(task_id="load", sql="load.sql", outlets=[Asset("s3://bucket/orders")], pool="warehouse")
             audit = BashOperator(task_id="audit", bash_command="audit")
+            BashOperator(task_id="upload", bash_command="upload --to {BUCKET} --as " + Variable.get("writer"))
             monthly = BashOperator(task_id="monthly", bash_command="go {{% if ds == '1999-01-01' %}}--all{{% endif %}}")
             extract >> load >> audit
         """),
@@ -131,6 +133,7 @@ BASE = {
         "schedule=[Asset('s3://bucket/orders')], start_date=datetime(2024, 1, 1), catchup=False",
     ),
     "dags/last.py": counting("last"),
+    "dags/staged.py": healthy("staged", "import os", "schedule='@daily' if 'PROD' in os.environ else None"),
     "dags/breaks.py": healthy("breaks"),
     "dags/mended.py": healthy("mended", "raise ValueError('not yet')"),
     "dags/config/tables.txt": "a\n",
@@ -166,6 +169,7 @@ def run(new_project):
     edit(project, "dags/helpers.py", '"old"', '"new"')
     edit(project, "dags/helpers.py", '"orders": 10', '"orders": 11')
     edit(project, "dags/lazy/inner.py", "return 1", "import yaml\n    return yaml.load(2)")
+    edit(project, "dags/staged.py", "@daily", "@hourly")
     edit(project, "dags/code.py", "make(5)", "make(6)")
     edit(project, "scripts/load.sh", "copy", "move")
     edit(project, "dags/load.sql", "value.region", "value.regoin")
@@ -177,6 +181,13 @@ def run(new_project):
     )
     edit(project, "dags/orders.py", 'task_id="audit"', 'task_id="verify"')
     edit(project, "dags/orders.py", 'pool="warehouse"', 'pool="warehouse", conn_id="warehouse2"')
+    edit(
+        project,
+        "dags/orders.py",
+        f'"upload --to {BUCKET}',
+        "f\"upload --to {__import__('os').getenv('BUCKET')}",
+    )
+    edit(project, "dags/orders.py", 'get("writer")', 'get("admin")')
     edit(project, "dags/orders.py", "--all", "--full")
     project.write(
         {
@@ -197,7 +208,7 @@ def run(new_project):
     parses = project.temp / "parses"
     summary = project.temp / "summary.md"
     env = {"AIRFLOW_VAR_PASSWORD": SECRET, "PARSES": str(parses), "PYTHONDONTWRITEBYTECODE": "1"}
-    env |= {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(summary)}
+    env |= {"BUCKET": BUCKET, "GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(summary)}
     run = run_plan(project, "--airflow-smoke-report=plan.md", "-oairflow_pools=warehouse=1", env=env)
     run.is_untouched = state_of(project) == before
     run.markdown = project.read("plan.md")
@@ -236,9 +247,11 @@ def test_lost_history_is_told_with_those_who_still_refer_to_it(run):
         "Dag 'gone' is removed: its history is lost\n"
         "      task 'kick' of Dag 'waiter' still triggers it (dags/waiter.py:5)"
     ) in run.consequences
-    assert "Dag 'old_name' is renamed to 'new_name': its history is lost" in run.consequences
     assert (
-        "Dag 'orders': task 'audit' is renamed to 'verify': its history is lost\n"
+        "Dag 'old_name' is removed, and seems renamed to 'new_name': its history is lost" in run.consequences
+    )
+    assert (
+        "Dag 'orders': task 'audit' is removed, and seems renamed to 'verify': its history is lost\n"
         "      task 'wait' of Dag 'waiter' still waits for 'audit'"
     ) in run.consequences
 
@@ -246,6 +259,7 @@ def test_lost_history_is_told_with_those_who_still_refer_to_it(run):
 def test_what_production_needs_is_named_with_the_nearest_in_use(run):
     needs = re.findall(r"must have the (.*) first \(\S+\)(.*)", run.consequences)
     assert needs == [
+        ("Variable 'admin'", ""),
         ("Variable 'password'", ""),
         ("Variable 'regoin'", "; the nearest in use before is 'region'"),
         ("Connection 'warehouse2'", "; the nearest in use before is 'warehouse'"),
@@ -306,11 +320,17 @@ def test_an_ignored_file_serves_both_sides_and_a_listed_folder_is_followed(run):
     assert "Changed files that no Dag is seen to use: 'dags/notes.txt'" in run.plan
 
 
+def test_a_change_in_a_branch_that_is_not_taken_here_is_pointed_out(run):
+    assert "dags/staged.py:3 changed under a condition, and no Dag differs here" in run.plan
+
+
 def test_a_file_that_the_change_cannot_reach_is_parsed_once(run):
     assert len(run.parses) == 1
 
 
-def test_a_password_that_moved_to_a_variable_stays_out(run):
+def test_a_value_that_moved_to_a_variable_or_to_the_environment_stays_out(run):
+    assert "- upload --to <environment BUCKET> --as <Variable writer>\n" in run.plan
+    assert BUCKET not in run.output + run.markdown
     assert SECRET not in run.output + run.markdown
 
 

@@ -66,7 +66,6 @@ class PlanningPlugin:
     def pytest_sessionstart(self) -> None:
         if self._repository and self._does_the_work:
             self._planner = Planner(self._config, self._repository)
-            self._provider.sandbox.on_close(self._planner.close)
             self._planner.start()
 
     @pytest.hookimpl(hookwrapper=True)

@@ -88,6 +88,7 @@ class _BasePlugin:
         return 0
 
     def _serve(self, provider: CorpusProvider) -> BaseAnswer:
+        viewpoint = self._start.viewpoint
         listed = {}
         if provider.folder.exists():
             listing = provider.list_folder(provider.folder)
@@ -99,7 +100,8 @@ class _BasePlugin:
             if request.listing is not None:
                 names |= listed.keys() - request.listing
             paths = {listed[name]: name for name in names - records.keys()}
-            for record in parse_for_plan(provider, paths, (BEHAVIOUR, USAGE), self._start.viewpoint):
+            viewpoints = dict.fromkeys(paths, viewpoint)
+            for record in parse_for_plan(provider, (BEHAVIOUR, USAGE), viewpoint.moment, viewpoints):
                 records[paths[record.path]] = replace(record, secrets={}, output="")
             if request.listing is not None:
                 return BaseAnswer(frozenset(listed), records)

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from pytest_windtunnel.parsing.records import FileRecord
+from pytest_windtunnel.parsing.records import FileRecord, Location
 from pytest_windtunnel.plan.facts import BEHAVIOUR
 from pytest_windtunnel.plan.outline import Phrases, PlanItem
 from pytest_windtunnel.plan.sides import Pairing
 
 # These are for people and tools, and no task is expected to use them.
 _NOT_FOR_TASKS = (".md", ".rst", ".airflowignore", ".gitignore", ".gitkeep", "/conftest.py", "/__init__.py")
+
+
+class Unseen(NamedTuple):
+    """The parts of the change that show in no Dag, though they may matter."""
+
+    files: list[str]
+    conditions: list[Location]
+    submodules: list[str]
 
 
 def doubt_about(record: FileRecord) -> str:
@@ -32,13 +41,9 @@ def broken_files(pairing: Pairing, phrases: Phrases) -> Iterator[PlanItem]:
 
 
 def not_compared(
-    pairing: Pairing,
-    folder: Mapping[str, FileRecord],
-    unused: Iterable[str],
-    submodules: Iterable[str],
-    phrases: Phrases,
+    pairing: Pairing, folder: Mapping[str, FileRecord], unseen: Unseen, phrases: Phrases
 ) -> Iterator[PlanItem]:
-    """`folder` has the catalog's records, and `unused` the changed files that no Dag is seen to use."""
+    """`folder` has the catalog's records."""
     for name, doubt in sorted(pairing.base.doubts.items()):
         path = name
         if name in folder:
@@ -51,16 +56,19 @@ def not_compared(
         yield PlanItem(sentence, _dags_hidden_by(name, pairing, phrases))
     for dag_id, problem in pairing.problems.items():
         yield PlanItem(f"Dag {dag_id!r}: {problem}")
+    for place in unseen.conditions:
+        yield PlanItem(
+            f"{phrases.place(place)} changed under a condition, and no Dag differs here. "
+            "Production may take another branch."
+        )
     others = [record for name, record in folder.items() if name not in pairing.head.records]
+    failing = [record.path for record in others if record.failures]
+    unused = [path for path in unseen.files if not path.endswith(_NOT_FOR_TASKS)]
     lists = {
-        "Files that the change does not reach, and that do not import": [
-            r.path for r in others if r.failures
-        ],
+        "Files that the change does not reach, and that do not import": failing,
         "Files that are not checked": [record.path for record in others if record.is_left_out],
-        "Changed files that no Dag is seen to use": [
-            path for path in unused if not path.endswith(_NOT_FOR_TASKS)
-        ],
-        "Changed submodules, which serve both sides as they are now": sorted(submodules),
+        "Changed files that no Dag is seen to use": unused,
+        "Changed submodules, which serve both sides as they are now": unseen.submodules,
     }
     for heading, paths in lists.items():
         if paths:

@@ -11,6 +11,9 @@ from pytest_windtunnel.plan.facts import AssetLink, Backlog, DateRange, TaskLink
 from pytest_windtunnel.plan.outline import Phrases, PlanItem
 from pytest_windtunnel.plan.sides import DagPair, DagVersion, Pairing, Side
 
+# With more changed Dags than this, those downstream of all of them are told together.
+_FEW_DAGS = 3
+
 # Catch-up.
 
 
@@ -111,42 +114,39 @@ def loss_items(pairing: Pairing, changes: Iterable[DagChanges], phrases: Phrases
     for dag in pairing.removed:
         fate = "is removed"
         if dag.dag_id in new_ids:
-            fate = f"is renamed to {new_ids[dag.dag_id]!r}"
+            fate = f"is removed, and seems renamed to {new_ids[dag.dag_id]!r}"
         notes = [_still_refers(link, "it", phrases) for link in links if link.target == dag.dag_id]
         notes += _assets_left_without_producer(pairing, dag.dag_id)
         yield PlanItem(f"Dag {dag.dag_id!r} {fate}: its history is lost", tuple(notes))
     for dag_changes in changes:
-        if dag_changes.pair not in pairing.renamed:
-            yield from _lost_tasks(pairing, dag_changes, links, phrases)
+        yield from _lost_tasks(pairing, dag_changes, links, phrases)
 
 
 def _lost_tasks(
     pairing: Pairing, changes: DagChanges, links: Sequence[TaskLink], phrases: Phrases
 ) -> Iterator[PlanItem]:
     dag_id = changes.pair.after.dag_id
-
-    def references_to(task_ids: Iterable[str]) -> Iterator[str]:
-        for task_id in task_ids:
-            for link in links:
-                if link.target == dag_id and task_id in link.target_tasks:
-                    yield _still_refers(link, repr(task_id), phrases)
-
-    removed = [task_id for task_id in changes.diff.removed_tasks if task_id not in changes.renamed_tasks]
-    for task_ids, fate in ((removed, "removed"), (sorted(changes.renamed_tasks), "renamed")):
-        if len(task_ids) > 1:
-            sentence = f"are {fate}: their history is lost"
-        elif task_ids and fate == "renamed":
-            sentence = f"is renamed to {changes.renamed_tasks[task_ids[0]]!r}: its history is lost"
-        elif task_ids:
-            sentence = "is removed: its history is lost"
-        else:
-            continue
-        yield PlanItem(
-            f"Dag {dag_id!r}: {phrases.tasks(task_ids)} {sentence}", tuple(references_to(task_ids))
-        )
+    lost = changes.diff.removed_tasks
+    notes = []
+    for link in links:
+        if link.target == dag_id:
+            notes += [_still_refers(link, repr(name), phrases) for name in link.target_tasks if name in lost]
+    if lost:
+        fate = _fate_of_tasks(lost, changes.renamed_tasks)
+        yield PlanItem(f"Dag {dag_id!r}: {phrases.tasks(lost)} {fate}", tuple(notes))
     starved = _assets_left_without_producer(pairing, dag_id)
     if starved:
         yield PlanItem(f"Dag {dag_id!r} no longer updates an asset", tuple(starved))
+
+
+def _fate_of_tasks(lost: Sequence[str], renamed: Mapping[str, str]) -> str:
+    if len(lost) > 1 and renamed:
+        return "are removed or renamed: their history is lost"
+    if len(lost) > 1:
+        return "are removed: their history is lost"
+    if renamed:
+        return f"is removed, and seems renamed to {renamed[lost[0]]!r}: its history is lost"
+    return "is removed: its history is lost"
 
 
 def _still_refers(link: TaskLink, target: str, phrases: Phrases) -> str:
@@ -172,18 +172,29 @@ def _assets_left_without_producer(pairing: Pairing, dag_id: str) -> list[str]:
 
 
 def downstream_items(head: Side, changed: Sequence[str], phrases: Phrases) -> Iterator[PlanItem]:
-    """For each changed Dag, those that depend on it at any distance."""
+    """The Dags that depend on a changed one, at any distance."""
     followers = _followers_in(head)
-    for dag_id in changed:
-        reached = [dag_id]
-        notes = []
-        for upstream in reached:
-            for follower, how in followers.get(upstream, {}).items():
-                if follower not in reached:
-                    reached.append(follower)
-                    notes.append(how)
-        if notes:
-            yield PlanItem(f"Downstream of Dag {dag_id!r}: {phrases.dags(reached[1:])}", tuple(notes))
+    leaders = [dag_id for dag_id in changed if dag_id in followers]
+    groups = [[dag_id] for dag_id in leaders]
+    if len(leaders) > _FEW_DAGS:
+        groups = [leaders]
+    for group in groups:
+        downstream = _downstream_of(group, followers)
+        if downstream:
+            sentence = f"Downstream of {phrases.dags(group)}: {phrases.dags(list(downstream))}"
+            yield PlanItem(sentence, tuple(downstream.values()))
+
+
+def _downstream_of(dag_ids: list[str], followers: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """The nearest first, each with a sentence that says how it follows."""
+    found: dict[str, str] = {}
+    waiting = list(dag_ids)
+    for upstream in waiting:
+        for follower, how in followers.get(upstream, {}).items():
+            if follower not in found and follower != upstream and [follower] != dag_ids:
+                found[follower] = how
+                waiting.append(follower)
+    return found
 
 
 def _followers_in(side: Side) -> dict[str, dict[str, str]]:

@@ -157,7 +157,7 @@ def _shape_items(dag: DagChanges, comparer: DagComparer) -> Iterator[PlanItem]:
     """The tasks and dependencies that came or went."""
     renamed = dag.renamed_tasks
     for old_id, new_id in sorted(renamed.items()):
-        yield PlanItem(f"task {old_id!r} renamed to {new_id!r}")
+        yield PlanItem(f"task {old_id!r} removed, and task {new_id!r} added in its place")
     for task_id in dag.diff.removed_tasks:
         if task_id not in renamed:
             yield PlanItem(f"task {task_id!r} removed")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 
 from pytest_windtunnel.parsing.corpus import CorpusProvider
 from pytest_windtunnel.parsing.jobs import FileCheck, Job
 from pytest_windtunnel.parsing.records import FileRecord
-from pytest_windtunnel.plan.facts import Viewpoint
 from pytest_windtunnel.sandbox.layout import bundle_root
 
 
@@ -20,8 +19,12 @@ def files_by_name(provider: CorpusProvider, paths: Iterable[str]) -> dict[str, s
 
 
 def parse_for_plan(
-    provider: CorpusProvider, paths: Iterable[str], checks: tuple[FileCheck, ...], viewpoint: Viewpoint
+    provider: CorpusProvider, checks: tuple[FileCheck, ...], moment: datetime, arguments: Mapping[str, object]
 ) -> Iterator[FileRecord]:
-    """They are not cached, since the moment is new in each run."""
-    job = Job("", str(bundle_root(provider.folder)), checks, moment=viewpoint.moment, argument=viewpoint)
-    return provider.pool.parse(sorted(paths), lambda path: replace(job, path=path))
+    """`arguments` has that of each file's job, by its path. Nothing is cached, since the moment is new in each run."""
+    root = str(bundle_root(provider.folder))
+
+    def make_job(path: str) -> Job:
+        return Job(path, root, checks, moment=moment, argument=arguments[path])
+
+    return provider.pool.parse(sorted(arguments), make_job)

@@ -53,7 +53,7 @@ class Reach:
 
     def reaches(self, record: FileRecord) -> bool:
         usage = usage_of(record)
-        read = {self._real(path) for path in (record.path, *record.sources, *usage.read)}
+        read = self.files_read_by(record)
         listed = set(map(self._real, usage.listed))
         self._read |= read
         if not self._files:
@@ -63,6 +63,9 @@ class Reach:
         if usage.starts_programs or not self._paths.isdisjoint(read) or not self._listings.isdisjoint(listed):
             return True
         return any(map(self._mentions_in, read))
+
+    def files_read_by(self, record: FileRecord) -> set[str]:
+        return {self._real(path) for path in (record.path, *record.sources, *usage_of(record).read)}
 
     def stray_reads(self, base_record: FileRecord) -> list[str]:
         """The changed files of the working tree that a parse for the base read."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -138,14 +139,8 @@ class Pairing:
     def _renamed(self) -> list[DagPair]:
         """A Dag that went and one that came are taken for one if each is the other's only match."""
         matches = [DagPair(old, new) for old in self.removed for new in self.added if _are_alike(old, new)]
-        renamed = []
-        for match in matches:
-            rivals = [
-                other for other in matches if other.before is match.before or other.after is match.after
-            ]
-            if len(rivals) == 1:
-                renamed.append(match)
-        return renamed
+        times = Counter(dag for match in matches for dag in match)
+        return [match for match in matches if times[match.before] == times[match.after] == 1]
 
 
 def _are_alike(old: DagVersion, new: DagVersion) -> bool:
