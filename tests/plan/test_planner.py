@@ -308,9 +308,7 @@ def test_a_file_that_does_not_import_is_said_to_and_its_dags_stay(run):
         "dags/breaks.py does not import (ModuleNotFoundError: No module named 'not_there')"
         in run.consequences
     )
-    assert "At the base, dags/mended.py does not import (ValueError: not yet)" in section(
-        run.plan, "Not compared"
-    )
+    assert "mended.py imports again: at the base it does not import (ValueError: not yet)" in run.consequences
     assert "'breaks' is removed" not in run.plan
     assert "'mended' added" not in run.plan
 

@@ -7,6 +7,7 @@
   change can reach, with `plain_values`, `code_reach`, `source_forms` and `module_finder`. `backlog` counts the runs
   of a catch-up. `facts` holds what they note, and `parses` asks for it.
 - In pytest, `reach` chooses those files and `sides` pairs their Dags. `dag_changes` compares a pair, with `sent_text`,
-  `named_files` and `last_mask`. `consequences`, `needs`, `differences`, `conditions` and `caveats` put it in words.
+  `code_layout`, `named_files` and `last_mask`.
+- `consequences`, `needs`, `differences`, `conditions` and `caveats` put it in words.
 - `rendered_files` writes the files of `--airflow-render`.
 """

@@ -32,19 +32,29 @@ def doubt_about(record: FileRecord) -> str:
     return ""
 
 
-def broken_files(pairing: Pairing, phrases: Phrases) -> Iterator[PlanItem]:
-    """The files that the change puts in doubt."""
+def broken_and_mended_files(pairing: Pairing, phrases: Phrases) -> Iterator[PlanItem]:
+    """The files that import on one side only."""
     for name, doubt in sorted(pairing.head.doubts.items()):
         if name not in pairing.base.doubts:
             path = phrases.path(pairing.head.records[name].path)
             yield PlanItem(f"{path} {doubt}", _dags_hidden_by(name, pairing, phrases))
+    for name in _mended(pairing):
+        path = phrases.path(pairing.head.records[name].path)
+        sentence = f"{path} imports again: at the base it {pairing.base.doubts[name]}"
+        yield PlanItem(sentence, _dags_hidden_by(name, pairing, phrases))
+
+
+def _mended(pairing: Pairing) -> list[str]:
+    sound = pairing.head.records.keys() - pairing.head.doubts.keys()
+    return sorted(name for name in sound & pairing.base.doubts.keys() if name not in pairing.strays)
 
 
 def not_compared(
     pairing: Pairing, folder: Mapping[str, FileRecord], unseen: Unseen, phrases: Phrases
 ) -> Iterator[PlanItem]:
     """`folder` has the catalog's records."""
-    for name, doubt in sorted(pairing.base.doubts.items()):
+    for name in sorted(pairing.base.doubts.keys() - _mended(pairing)):
+        doubt = pairing.base.doubts[name]
         path = name
         if name in folder:
             path = phrases.path(folder[name].path)

@@ -11,13 +11,12 @@ from pytest_windtunnel.checks.shared import dag_diff, dag_graph, text_diff
 from pytest_windtunnel.checks.shared.dag_diff import DagDiff, Difference, Lines
 from pytest_windtunnel.parsing.masking import Masker
 from pytest_windtunnel.parsing.records import RenderedField
+from pytest_windtunnel.plan.code_layout import laid_out
 from pytest_windtunnel.plan.facts import CodePart, TaskBehaviour
 from pytest_windtunnel.plan.named_files import NamedFiles
 from pytest_windtunnel.plan.outline import Phrases
 from pytest_windtunnel.plan.sent_text import essence, essence_of_template
 from pytest_windtunnel.plan.sides import DagPair, DagVersion
-
-_LONG_TEXT = re.compile(r"""'(?:[^'\\\n]|\\.){60,}'|"(?:[^"\\\n]|\\.){60,}\"""")
 
 
 class OwnedDifference(NamedTuple):
@@ -166,8 +165,8 @@ class DagComparer:
             yield Difference(f"its code no longer reaches {self._phrases.names(no_longer)}")
 
     def _changed_part(self, old: CodePart, new: CodePart) -> Difference:
-        before = _with_line_breaks(self._masker.text(old.text))
-        after = _with_line_breaks(self._masker.text(new.text))
+        before = laid_out(self._masker.text(old.text))
+        after = laid_out(self._masker.text(new.text))
         words = f"{new.name} changed ({self._phrases.place(new.location)})"
         return Difference(words, text_diff.changed_lines(before, after))
 
@@ -210,11 +209,6 @@ def _same_name_in(parts: list[CodePart], part: CodePart) -> CodePart | None:
     namesakes = [other for other in parts if other.name == part.name]
     file_name = part.location.path.rpartition("/")[2]
     return min(namesakes, key=lambda other: not other.location.path.endswith(f"/{file_name}"), default=None)
-
-
-def _with_line_breaks(code: str) -> str:
-    """The code with each long string on the lines that it has, so that a query in it is compared by lines."""
-    return _LONG_TEXT.sub(lambda text: text[0].replace("\\n", "\n"), code)
 
 
 def _renamed_tasks(pair: DagPair, diff: DagDiff) -> dict[str, str]:

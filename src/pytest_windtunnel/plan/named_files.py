@@ -13,6 +13,7 @@ from pytest_windtunnel.checks.shared.dag_diff import Difference
 from pytest_windtunnel.parsing.masking import Masker
 from pytest_windtunnel.parsing.user_code import read_source
 from pytest_windtunnel.plan.base_tree import BaseTree
+from pytest_windtunnel.plan.code_layout import STRING
 from pytest_windtunnel.plan.facts import CodePart, TaskBehaviour
 from pytest_windtunnel.plan.outline import Phrases
 from pytest_windtunnel.plan.repository import ChangedPaths
@@ -23,7 +24,6 @@ _KINDS = {".sql": "sql", ".hql": "sql", ".sh": "command", ".bash": "command"}
 _PATH = re.compile(
     r"(?:(?<![\w}»>.-])(?P<folder>[\w.-]+)/)?(?<![\w.-])(?P<name>[\w-]+(?:\.[\w-]+)+)(?![\w/-])"
 )
-_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
 
 
 class NamedFiles:
@@ -43,7 +43,7 @@ class NamedFiles:
     def named_by(self, task: TaskBehaviour, code: list[CodePart]) -> Iterator[Difference]:
         texts = [json.dumps(task.arguments), *(field.text for field in task.rendered)]
         for part in code:
-            texts += _STRING.findall(part.text)
+            texts += STRING.findall(part.text)
         paths = set()
         for mention in _PATH.finditer("\n".join(texts)):
             for path in self._by_name.get(mention["name"], ()):

@@ -97,7 +97,7 @@ class Planner:
     ) -> Iterator[PlanItem]:
         grown = list(consequences.grown_catchups(pairing))
         yield from consequences.catchup_items(grown, self._backlogs(grown, pairing.head))
-        yield from caveats.broken_files(pairing, self._phrases)
+        yield from caveats.broken_and_mended_files(pairing, self._phrases)
         yield from consequences.schedule_items([*changed, *renamed], self._phrases)
         yield from consequences.loss_items(pairing, changed, self._phrases)
         yield from needs.need_items(pairing, self._phrases)

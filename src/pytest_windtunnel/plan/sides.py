@@ -106,7 +106,7 @@ class Pairing:
         self.hidden: dict[str, list[str]] = {}
         # The reason, by the id of a Dag that could not be described.
         self.problems: dict[str, str] = {}
-        self._strays = set(strays)
+        self.strays = set(strays)
         for dag_id in sorted((base.dags.keys() | head.dags.keys()).difference(untouched)):
             self._sort(dag_id, base.dags.get(dag_id), head.dags.get(dag_id))
         # Each is among the added and the removed too.
@@ -128,7 +128,7 @@ class Pairing:
             self.removed.append(before)
 
     def _cause_of_doubt(self, before: DagVersion | None, after: DagVersion | None) -> str | None:
-        if before and before.file in self._strays:
+        if before and before.file in self.strays:
             return before.file
         if before and not after:
             return self.head.file_that_may_hide(before, self.base)

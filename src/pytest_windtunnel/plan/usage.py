@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 
 from pytest_windtunnel.analysis.pulls import pulls_of
 from pytest_windtunnel.analysis.rendered_record import FieldWriter
@@ -147,8 +148,17 @@ def _libraries_in(file: ParsedFile, paths: Iterable[str]) -> Iterator[Need]:
                 imported = [f"{node.module}.{alias.name}" for alias in node.names]
             for dotted in imported:
                 top = dotted.partition(".")[0]
-                if top not in sys.stdlib_module_names and not modules.find(top):
+                if (
+                    top not in sys.stdlib_module_names
+                    and not modules.find(top)
+                    and not _is_in_project(file, top)
+                ):
                     yield Need("module", dotted, Location(path, node.lineno))
+
+
+def _is_in_project(file: ParsedFile, name: str) -> bool:
+    """Whether a module that no library has is a folder of the project's that is not on the import path."""
+    return name not in sys.modules and (file.settings.root / name).is_dir() and not find_spec(name)
 
 
 def _link_of(reference: cross_dag_references.Reference) -> TaskLink:

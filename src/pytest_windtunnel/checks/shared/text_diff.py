@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+from collections.abc import Iterable
 
 # Stands for the unchanged lines between two changes.
 GAP = "  …"
@@ -20,13 +21,22 @@ def changed_lines(before: str, after: str) -> tuple[str, ...]:
     for hunk in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES):
         if lines:
             lines.append(GAP)
-        for tag, old_start, old_end, new_start, new_end in hunk:
-            went = old[old_start:old_end]
+        pieces = [
+            (tag, old[start:end], new[new_start:new_end]) for tag, start, end, new_start, new_end in hunk
+        ]
+        margin = _margin_of(line for _, went, came in pieces for line in (*went, *came))
+        for tag, went, came in pieces:
+            went = [line[margin:] for line in went]
             if tag == "equal":
                 lines += [f"  {_cut(line)}" for line in went if line.strip()]
             else:
-                lines += _replacement(went, new[new_start:new_end])
+                lines += _replacement(went, [line[margin:] for line in came])
     return tuple(line.rstrip() for line in lines)
+
+
+def _margin_of(lines: Iterable[str]) -> int:
+    """How far all the lines are indented."""
+    return min((len(line) - len(line.lstrip()) for line in lines if line.strip()), default=0)
 
 
 def _replacement(went: list[str], came: list[str]) -> list[str]:
