@@ -18,42 +18,57 @@ from pytest_windtunnel.compat.patching import replaced, wrapped
 def install(patches: ExitStack) -> None:
     _check_schemas_once(patches)
     _load_certificates_late(patches)
-    # Describing a cron expression reads a translation file each time.
-    if descriptor := sys.modules.get("cron_descriptor.ExpressionDescriptor"):
-        patches.enter_context(replaced(descriptor, "GetText", functools.cache(descriptor.GetText)))
+    _read_translations_once(patches)
 
 
 def _check_schemas_once(patches: ExitStack) -> None:
+    """Each look at a param checks its schema against the metaschema again: half the work of a small file."""
     checked: set[str] = set()
 
-    # Each look at a param checks its schema against the metaschema again: half the work of a small file.
-    def validate(real: Callable[..., None], instance: Any, schema: Any, *args: Any, **kwargs: Any) -> None:
-        if args or "cls" in kwargs or (text := repr(schema)) not in checked:
+    def validate(
+        real: Callable[..., None], instance: object, schema: Any, *args: object, **kwargs: Any
+    ) -> None:
+        text = repr(schema)
+        has_own_validator = bool(args) or "cls" in kwargs
+        if has_own_validator or text not in checked:
             real(instance, schema, *args, **kwargs)
-            checked.add(repr(schema))
+            checked.add(text)
         elif text != "{}":
             validator = jsonschema.validators.validator_for(schema)(schema, **kwargs)
             if not validator.is_valid(instance):
+                # For the error that it picks.
                 real(instance, schema, **kwargs)
 
     patches.enter_context(wrapped(jsonschema, "validate", validate))
 
 
 def _load_certificates_late(patches: ExitStack) -> None:
-    """Each HTTP client that a file makes reads a bundle of them, which takes longer than the rest of most parses."""
-    # Any other file may be damaged, and must then raise at once.
-    bundles = ("/certifi/cacert.pem", ssl.get_default_verify_paths().cafile or "\0")
+    """Each HTTP client that a file makes reads a bundle of certificates, which takes longer than most parses.
+
+    The system's bundle and certifi's are read when the context is first used. Any other file may be damaged, and
+    must then raise at once.
+    """
+    systems_bundle = ssl.get_default_verify_paths().cafile
+
+    def is_bundle(path: object) -> bool:
+        if not isinstance(path, str) or not os.path.isfile(path):
+            return False
+        return path == systems_bundle or path.endswith("/certifi/cacert.pem")
 
     def load(
-        real: Callable[..., None], context: Any, cafile: Any = None, capath: Any = None, cadata: Any = None
+        real: Callable[..., None],
+        context: ssl.SSLContext,
+        cafile: object = None,
+        capath: object = None,
+        cadata: object = None,
     ) -> None:
-        is_bundle = isinstance(cafile, str) and cafile.endswith(bundles) and os.path.isfile(cafile)
-        if is_bundle and not capath and not cadata:
-            vars(context).setdefault("_late_loads", []).append(functools.partial(real, context, cafile))
+        if is_bundle(cafile) and not capath and not cadata:
+            late_loads = vars(context).setdefault("_late_loads", [])
+            late_loads.append(functools.partial(real, context, cafile))
         else:
             real(context, cafile, capath, cadata)
 
-    def use(real: Callable[..., Any], context: Any, *args: Any, **kwargs: Any) -> Any:
+    def use(real: Callable[..., object], context: ssl.SSLContext, *args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
         for late_load in vars(context).pop("_late_loads", ()):
             late_load()
@@ -62,3 +77,10 @@ def _load_certificates_late(patches: ExitStack) -> None:
     patches.enter_context(wrapped(ssl.SSLContext, "load_verify_locations", load))
     for name in ("_wrap_socket", "_wrap_bio", "get_ca_certs", "cert_store_stats"):
         patches.enter_context(wrapped(ssl.SSLContext, name, use))
+
+
+def _read_translations_once(patches: ExitStack) -> None:
+    """Describing a cron expression reads a translation file each time."""
+    descriptor = sys.modules.get("cron_descriptor.ExpressionDescriptor")
+    if descriptor:
+        patches.enter_context(replaced(descriptor, "GetText", functools.cache(descriptor.GetText)))

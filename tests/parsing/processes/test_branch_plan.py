@@ -53,8 +53,15 @@ def test_after_a_save_a_library_that_failed_gets_another_chance(knowledge):
 
 def test_an_early_branch_is_only_for_a_heavy_library_of_most_files(knowledge):
     seen = [("pandas", "tiny"), ("pandas", "tiny"), *[("boto", "tiny")] * 3]
-    assert knowledge.propose_early(seen, ["pandas", "tiny", "boto"], NOTHING) == "boto"
-    assert knowledge.propose_early(seen, ["pandas", "tiny"], NOTHING) == ""
+    assert knowledge.propose_early(seen, seen, NOTHING) == "boto"
+    assert knowledge.propose_early(seen, seen[:3], NOTHING) == ""
+
+
+def test_the_heavy_parts_of_a_library_are_those_that_can_be_loaded_without_it():
+    known = LibraryKnowledge()
+    imports = {"client.core": ["client"], "client": ["client.core"], "operator": ["client"], "other": []}
+    known.learn(LoadedModules(imports, dict.fromkeys(imports, 0.1), slow=list(imports)))
+    assert known.with_parts(("operator",)) == ("operator", "client")
 
 
 def test_recalled_routes_give_the_same_first_branch():

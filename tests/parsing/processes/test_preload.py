@@ -109,7 +109,8 @@ def test_a_lookup_in_a_library_counts_against_each_file_that_imports_it(preloade
 
 
 @pytest.mark.parametrize(
-    ("code", "message"), [("while True: pass", "timed out"), ("import os; os._exit(1)", "ended")]
+    ("code", "message"),
+    [("import signal\nwhile True: signal.pause()", "timed out"), ("import os; os._exit(1)", "ended")],
 )
 def test_a_library_that_hangs_or_exits_fails_only_the_files_that_import_it(project, code, message):
     project.write({f"dags/{name}.py": healthy(name, "import hostile" * (name != "c")) for name in "abcde"})
@@ -154,6 +155,20 @@ def test_a_file_that_needs_a_library_before_it_asks_for_it_fails_among_files_tha
     run = project.smoke("-v", "-k", "integrity", env=with_libraries(project, LIBRARIES)).expect(1)
     assert all(f"dags/{name}.py:" in run.failures["test_dag_bag_integrity"] for name in early)
     assert "9 Dags" in run.output
+
+
+def test_files_share_the_heavy_part_of_different_libraries_unless_it_would_load_differently(project):
+    libraries = {f"operator_{n}.py": "import client" for n in range(6)}
+    libraries["client.py"] = LOG + "import os, time; time.sleep(0.2)\nMODE = os.environ.get('MODE')"
+    libraries["tuned.py"] = "import os, time; time.sleep(0.1); os.environ['MODE'] = 'x'\nimport client"
+    files = {f"f{n}": f"import operator_{n}" for n in range(6)}
+    files["sets_it"] = "import os; os.environ['MODE'] = 'x'\nimport operator_0\nassert operator_0.client.MODE"
+    files["tuned_a"] = files["tuned_b"] = "import tuned\nother = tuned.client.MODE or DAG('wrongly_loaded')"
+    project.write({f"dags/{name}.py": healthy(name, code) for name, code in files.items()})
+    env = with_libraries(project, libraries)
+    assert "9 files, 9 Dags" in project.smoke("-k", "integrity", env=env).expect(0).output
+    # The scout, the branch, and at most the three files that need it otherwise.
+    assert len(project.read("imports").split()) <= 5
 
 
 def test_the_cache_spares_the_next_run_its_scout_and_an_outdated_route_changes_no_verdict(project):

@@ -18,6 +18,7 @@ from pytest_windtunnel.parsing.processes.messages import (
     CompileHelpers,
     ForkBranch,
     Hello,
+    ListModules,
     Rehearse,
 )
 from pytest_windtunnel.parsing.processes.scout_handle import Forecast, ScoutHandle
@@ -111,7 +112,6 @@ class Batch:
         deadline = time.monotonic() + (seconds or float("inf"))
         self._size = len(paths)
         self._first_job = self._setup.make_job(paths[0])
-        self._rehearse(self._root, len(paths))
         self._begin(paths)
         self._fill_cores()
         while self._busy_cores():
@@ -143,6 +143,9 @@ class Batch:
         if self._is_worth_a_scout(len(unknown)):
             self._start_scout(unknown, may_guess=True)
             paths = [path for path in paths if path in expected]
+        # The scout needs no rehearsal, and so has the other core meanwhile.
+        self._rehearse(self._root, self._size)
+        self._root.modules = self._root.line.ask(ListModules())
         for path in paths:
             self._place(_WaitingFile(path, expected.get(path, ())))
 
@@ -158,13 +161,18 @@ class Batch:
         for forecast in forecasts:
             if forecast.sighting:
                 self._count_helpers(forecast.sighting)
-            self._place(_WaitingFile(forecast.path, forecast.libraries, forecast.sighting))
+            libraries = self._knowledge.with_parts(forecast.libraries)
+            self._place(_WaitingFile(forecast.path, libraries, forecast.sighting))
+        # Each file may tip the balance for a library, wherever the others that want it wait.
+        for work in self._work.values():
+            work.is_planned = False
         if self._scout and self._scout.is_done:
             self._scout.close()
             self._scout = None
 
     def _place(self, file: _WaitingFile) -> None:
-        file.libraries = self._knowledge.allowed(file.libraries)
+        missing = [name for name in file.libraries if name not in self._root.modules]
+        file.libraries = self._knowledge.allowed(missing)
         wanted = set(file.libraries)
         suitable = [branch for branch in self._root.branches_below() if branch.libraries <= wanted]
         server = max(suitable, key=lambda branch: branch.seconds, default=self._root)
@@ -186,7 +194,9 @@ class Batch:
     def _plan_everything(self) -> None:
         """With no scout at work: plans every branch that pays, and queues each file at its server."""
         while True:
-            server = next((server for server, work in self._work.items() if work.undecided), None)
+            # From the root down, since a new branch there may suit the files that wait further down.
+            servers = (self._root, *reversed(self._root.branches_below()))
+            server = next((server for server in servers if self._work[server].undecided), None)
             if not server:
                 return
             proposal = self._propose(server)
@@ -200,12 +210,13 @@ class Batch:
 
     def _plan_for_an_idle_core(self, scout: ScoutHandle) -> bool:
         """While the scout is at work: plans one heavy branch, or else queues a file that lacks nothing heavy."""
-        ready = {
-            server: work for server, work in self._work.items() if server.is_ready and not work.is_planned
-        }
+        ready = {}
+        for server in (self._root, *reversed(self._root.branches_below())):
+            if server.is_ready and not self._work[server].is_planned:
+                ready[server] = self._work[server]
         for server, work in ready.items():
-            wanted = dict.fromkeys(name for file in work.undecided for name in file.libraries)
-            library = self._knowledge.propose_early(scout.seen, wanted, server.modules)
+            waiting = [file.libraries for file in work.undecided]
+            library = self._knowledge.propose_early(scout.seen, waiting, server.modules)
             if library:
                 self._add_branch(server, (library,))
                 return True
@@ -363,7 +374,7 @@ class Batch:
             case BranchReady(loaded=loaded, inputs=inputs):
                 self._loading.remove(branch)
                 self._knowledge.learn(loaded)
-                branch.modules = self._knowledge.modules_of(branch.libraries)
+                branch.modules = self._root.modules | self._knowledge.modules_of(branch.libraries)
                 branch.is_ready = True
                 if self._setup.keeps_branches and inputs is not None:
                     # Native code may read the project's data files when a Dag file calls it, but not as it loads.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from pytest_windtunnel.parsing.spies.library_spies import ImportGraph, LoadedModules
@@ -46,6 +47,8 @@ class LibraryKnowledge:
         self._graph = ImportGraph()
         # By module, without the time of its imports.
         self._seconds: dict[str, float] = {}
+        # The modules that were slow to load, without those that can only be loaded with a larger one.
+        self._parts: list[str] = []
         self._refused: set[str] = set()
         self._refused_for_good: set[str] = set()
 
@@ -65,6 +68,18 @@ class LibraryKnowledge:
             if name not in self._graph.imports:
                 self._graph.add(name, imports)
                 self._seconds[name] = loaded.seconds[name]
+        for index, name in enumerate(loaded.slow):
+            leads_to_a_larger_one = not self._graph.reach(name).isdisjoint(loaded.slow[index + 1 :])
+            if not leads_to_a_larger_one and name not in self._parts:
+                self._parts.append(name)
+
+    def with_parts(self, libraries: tuple[str, ...]) -> tuple[str, ...]:
+        """The libraries, and after them the heavy ones that they import.
+
+        Files that ask for different operators of one provider can then share the provider's client library.
+        """
+        modules = self.modules_of(libraries)
+        return (*libraries, *(name for name in self._parts if name in modules and name not in libraries))
 
     def refuse(self, libraries: Sequence[str], *, for_good: bool = False) -> None:
         """From now on each file loads these for itself, and any library that imports one of them."""
@@ -108,16 +123,21 @@ class LibraryKnowledge:
         return Proposal(tuple(name for name in common if name not in loaded), best.paths)
 
     def propose_early(
-        self, seen: Sequence[tuple[str, ...]], wanted: Iterable[str], loaded: frozenset[str]
+        self, seen: Sequence[tuple[str, ...]], waiting: Sequence[tuple[str, ...]], loaded: frozenset[str]
     ) -> str:
-        """While the scout is at work: the heaviest of the `wanted` libraries that most files seen so far load, if any.
+        """While the scout is at work: the best heavy library, if any, of those that most files seen so far load.
 
         A branch for that is safe to make already. Any further library would shut out the later files that lack it.
+        `waiting` holds the libraries of each file that waits at the server.
         """
-        users = Counter(name for libraries in seen for name in libraries)
-        popular = [name for name in wanted if users[name] >= max(2, len(seen) / 2)]
-        heavy = [name for name in popular if self.seconds_for([name], loaded) >= BRANCH_SECONDS]
-        return max(heavy, key=lambda name: users[name] * self.seconds_for([name], loaded), default="")
+        all_users = Counter(chain.from_iterable(seen))
+        savings = {}
+        for name, users in Counter(chain.from_iterable(waiting)).items():
+            if users >= 2 and all_users[name] >= len(seen) / 2 and name not in loaded:
+                seconds = self.seconds_for([name], loaded)
+                if seconds >= BRANCH_SECONDS:
+                    savings[name] = all_users[name] * seconds
+        return max(savings, key=savings.__getitem__, default="")
 
 
 def common_to(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:

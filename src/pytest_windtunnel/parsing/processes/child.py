@@ -168,16 +168,18 @@ class _Parser:
     def _seconds_saved(self, ahead: list[str]) -> float:
         """The time of the preloaded libraries that production would import within the file's time."""
         seconds = 0.0
+        outside_its_time = self._preloaded.brought_by(ahead)
         for name, library in self._preloaded.libraries.items():
-            if name not in ahead:
+            if name not in outside_its_time:
                 seconds += library.seconds
         return seconds
 
     def _report_libraries(self, spy: LibrarySpy, file: ParsedFile) -> bool:
         """Says what the file loaded, and returns whether that includes all that was preloaded."""
         sighting = spy.sighting(has_failed=bool(file.failures))
-        fitting = tuple(name for name in sighting.libraries if name not in self._surroundings.misfits)
-        self._reporter.say(Word.SIGHTING, replace(sighting, libraries=fitting))
+        asked = (*sighting.libraries, *self._preloaded.brought_by(sighting.libraries))
+        fitting = [name for name in dict.fromkeys(asked) if name not in self._surroundings.misfits]
+        self._reporter.say(Word.SIGHTING, replace(sighting, libraries=tuple(fitting)))
         return self._preloaded.libraries.keys() <= set(fitting)
 
     def _inspect(self, file: ParsedFile) -> None:

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import importlib.util
@@ -28,6 +27,7 @@ from pytest_windtunnel.errors import MissingNameError, WindtunnelError
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.jobs import Job, StartState
 from pytest_windtunnel.parsing.processes import conftest_replay, messages, new_interpreter, reset_process
+from pytest_windtunnel.parsing.processes.huge_pages import gather_pages
 from pytest_windtunnel.parsing.processes.messages import Channel, Word
 from pytest_windtunnel.parsing.processes.preload import Preloaded
 from pytest_windtunnel.parsing.processes.reaper import fork
@@ -37,10 +37,9 @@ from pytest_windtunnel.parsing.spies.library_spies import names_read
 from pytest_windtunnel.parsing.stopwatch import PATIENCE
 from pytest_windtunnel.parsing.user_code import UserCode, read_source
 
-_MADV_COLLAPSE = 25
-_HUGE_PAGE = 2 << 20
 # From this many files on, it pays to rehearse again after loading libraries.
 _FILES_WORTH_A_REHEARSAL = 8
+_FILES_WORTH_HUGE_PAGES = 40
 
 
 def serve(state: StartState, fd: int) -> None:
@@ -94,6 +93,7 @@ class _ForkServer:
         patching.keep_installed()
         shortcuts.install(reset_process.lasting_patches)
         reset_process.save_coverage()
+        gc.freeze()
         return ServerStart(processor.import_timeout(""), trace.checkable)
 
     def answer_requests(self) -> None:
@@ -111,6 +111,8 @@ class _ForkServer:
                 self._channel.send(self._list_folder(request.folder))
             case messages.GetExitStatus():
                 self._channel.send(self._exit_statuses.pop(request.pid, None))
+            case messages.ListModules():
+                self._channel.send(frozenset(sys.modules))
             case messages.ForgetFolders():
                 self._forget_folders()
             case messages.CompileHelpers():
@@ -168,8 +170,8 @@ class _ForkServer:
             self._rehearsed[work] = abc.get_cache_token()
         # A collection in a child would otherwise copy every page that holds an object.
         gc.freeze()
-        if files >= 40:
-            _gather_pages()
+        if files >= _FILES_WORTH_HUGE_PAGES:
+            gather_pages()
 
     def _parse_sample(self, job: Job) -> None:
         """Fills Airflow's lazy imports and caches once for all children."""
@@ -256,16 +258,3 @@ def _parse_unforked(state: StartState, fd: int) -> None:
 
     reset_process.redirect_output(output)
     child.run(state, user_code, Preloaded(), fd)
-
-
-def _gather_pages() -> None:
-    """Move the heap onto huge pages, which Linux 6.1 and later forks and frees in half the time."""
-    if sys.platform != "linux":
-        return
-    madvise = ctypes.CDLL(None).madvise
-    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-        span, mode, _, _, _, *name = line.split()
-        start, end = (int(address, 16) for address in span.split("-"))
-        start, end = -(-start // _HUGE_PAGE) * _HUGE_PAGE, end // _HUGE_PAGE * _HUGE_PAGE
-        if mode == "rw-p" and name in ([], ["[heap]"]) and start < end:
-            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)

@@ -31,6 +31,10 @@ class GetExitStatus(NamedTuple):
     pid: int
 
 
+class ListModules(NamedTuple):
+    """The answer is the names of the modules that the server has loaded."""
+
+
 class ForgetFolders(NamedTuple):
     """Has the import system look at the user's folders afresh."""
 
@@ -72,6 +76,7 @@ Request = (
     StartAirflow
     | ListFolder
     | GetExitStatus
+    | ListModules
     | ForgetFolders
     | CompileHelpers
     | Rehearse

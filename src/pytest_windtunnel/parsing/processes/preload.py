@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from types import ModuleType
@@ -22,6 +23,8 @@ from pytest_windtunnel.parsing.user_code import Locator, UserCode, modules_after
 @dataclass
 class PreloadedLibrary:
     seconds: float = 0.0
+    # The server's modules that bring it, itself included.
+    importers: frozenset[str] = frozenset()
     # The top-level packages that it imports, by name.
     packages: dict[str, ModuleType | None] = field(default_factory=dict)
     # The environment variables that it read, and parts of the names that it sought.
@@ -41,6 +44,17 @@ class Preloaded:
     # For the cache: what the imports read, and where.
     inputs: dict[str, str] | None = field(default_factory=dict)
     read_at: dict[str, tuple[str, int]] = field(default_factory=dict)
+
+    def brought_by(self, modules: Iterable[str]) -> list[str]:
+        """The preloaded libraries that are among the modules, or that those import."""
+        reached: set[str] = set()
+        for name in modules:
+            if any(name in library.importers for library in self.libraries.values()):
+                # It is the server's, so what it brings is known without a walk.
+                reached.add(name)
+            else:
+                reached |= self.graph.reach(name)
+        return [name for name, library in self.libraries.items() if not library.importers.isdisjoint(reached)]
 
     def load(
         self, names: tuple[str, ...], state: StartState, user_code: UserCode
@@ -62,6 +76,9 @@ class Preloaded:
         lookups = Lookups(Locator("<preload>", user_code), state.seeds)
         trace = InputTrace(user_code, state.environ)
         spy = LibrarySpy(self.graph, user_code)
+        # A library may prepare the ground for one that it imports, and that a server above has loaded already.
+        surroundings = Surroundings(self)
+        spy.on_ask = surroundings.note_ask
         threads = threading.active_count()
         with contextlib.ExitStack() as spies:
             if state.caching:
@@ -81,13 +98,15 @@ class Preloaded:
                     __import__(name)
                 except BaseException:
                     return BranchRefused((name,))
-                if user_code.modules(modules_after(newest)):
+                if surroundings.misfits or user_code.modules(modules_after(newest)):
                     return BranchRefused((name,))
                 if has_acted():
                     return BranchRefused((name,), is_for_good=True)
                 library.seconds = stopwatch.seconds
                 packages = [module for module in self.graph.reach(name) if "." not in module]
                 library.packages = {package: sys.modules.get(package) for package in packages}
+        for name, importers in self.graph.importers_of(self.libraries).items():
+            self.libraries[name].importers = importers
         self.inputs = joined(self.inputs, trace.checkable)
         self.read_at = trace.read_at | self.read_at
         return BranchReady(spy.sighting(has_failed=False).loaded, self.inputs)
@@ -120,9 +139,11 @@ class Surroundings:
                 del os.environb[name]
 
     def note_ask(self, name: str) -> None:
-        library = self._unasked.pop(name, None)
-        if library and not self._is_as_loaded(library):
-            self.misfits.add(name)
+        """The module `name` has been asked for, and with it each preloaded library that it imports."""
+        brought = [other for other, library in self._unasked.items() if name in library.importers]
+        for other in brought:
+            if not self._is_as_loaded(self._unasked.pop(other)):
+                self.misfits.add(other)
 
     def _is_as_loaded(self, library: PreloadedLibrary) -> bool:
         try:

@@ -25,6 +25,8 @@ from pytest_windtunnel.parsing.user_code import Locator, UserCode
 
 # A file loads its libraries early, so the scout leaves it after this much work outside imports.
 _SECONDS_A_FILE = 0.1
+# The second file that needs more may take this long, since a library may do slow work once and remember it.
+_SECONDS_ONCE = 0.6
 
 
 def run(request: ForkScout, state: StartState, user_code: UserCode, channel: Channel) -> None:
@@ -34,36 +36,54 @@ def run(request: ForkScout, state: StartState, user_code: UserCode, channel: Cha
         # A file that lacks a Variable gets a placeholder in the end, and goes on to its other imports.
         job = replace(job, placeholders=PlaceholderPolicy(tries=1))
     child.collect_garbage_rarely()
+    patience = _Patience(spy)
     with leaving_no_trace(user_code, channel.fd):
         for path in request.paths:
-            channel.send(_look_at(replace(job, path=path), spy, state, user_code))
+            file = ParsedFile(replace(job, path=path), state, user_code)
+            channel.send(_look_at(file, spy, patience))
 
 
-def _look_at(job: Job, spy: LibrarySpy, state: StartState, user_code: UserCode) -> Sighting:
-    file = ParsedFile(job, state, user_code)
-    bag = processor.empty_bag(Path(job.path), Path(job.root))
+def _look_at(file: ParsedFile, spy: LibrarySpy, patience: _Patience) -> Sighting:
+    bag = processor.empty_bag(Path(file.path), Path(file.job.root))
     has_failed = True
     with contextlib.suppress(BaseException), spy.watching(), file.lookups.without_database():
-        child.import_ahead(job.path)
-        with _leaving_early(file.locator, spy):
+        child.import_ahead(file.path)
+        with patience.running_out(file.locator):
             file.load(bag)
         has_failed = any(failure.kind != "timeout" for failure in file.failures)
     return spy.sighting(has_failed=has_failed)
 
 
-@contextlib.contextmanager
-def _leaving_early(locator: Locator, spy: LibrarySpy) -> Iterator[None]:
-    """Interrupts the file once it has worked for `_SECONDS_A_FILE` without importing anything."""
-    stopwatch = Stopwatch()
-    asks = 0
+class _Patience:
+    """Interrupts a file that has worked for a while without importing anything."""
 
-    def look(number: int, frame: FrameType | None) -> None:
-        nonlocal stopwatch, asks
-        if spy.is_importing or spy.asks > asks:
-            stopwatch = Stopwatch()
-            asks = spy.asks
-        elif stopwatch.seconds > _SECONDS_A_FILE and locator.stack():
-            raise ParseTimeout
+    def __init__(self, spy: LibrarySpy) -> None:
+        self._spy = spy
+        self._interrupted: set[str] = set()
+        self._has_waited_long = False
 
-    with child.own_alarm(look, every=_SECONDS_A_FILE / 4):
-        yield
+    @contextlib.contextmanager
+    def running_out(self, locator: Locator) -> Iterator[None]:
+        self._locator = locator
+        self._limit = _SECONDS_A_FILE
+        self._note_progress()
+        with child.own_alarm(self._look, every=_SECONDS_A_FILE / 4):
+            yield
+
+    def _note_progress(self) -> None:
+        self._stopwatch = Stopwatch()
+        self._asks = self._spy.asks
+
+    def _look(self, number: int, frame: FrameType | None) -> None:
+        if self._spy.is_importing or self._spy.asks > self._asks:
+            self._note_progress()
+        elif self._stopwatch.seconds > self._limit and self._locator.stack():
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        self._interrupted.add(self._locator.path)
+        if len(self._interrupted) > 1 and not self._has_waited_long:
+            self._has_waited_long = True
+            self._limit = _SECONDS_ONCE
+            return
+        raise ParseTimeout

@@ -64,7 +64,7 @@ class ScoutHandle:
         if isinstance(message, Hello):
             return []
         self._knowledge.learn(message.loaded)
-        self.seen.append(message.libraries)
+        self.seen.append(self._knowledge.with_parts(message.libraries))
         if message.has_failed:
             # It may load more than was seen, so it is like no other.
             self._may_guess = False

@@ -11,7 +11,7 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType, ModuleType
@@ -21,6 +21,8 @@ from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import UserCode, module_variables, read_source, shared_tree
 
+_SLOW_SECONDS = 0.1
+
 
 @dataclass(frozen=True)
 class LoadedModules:
@@ -28,6 +30,8 @@ class LoadedModules:
 
     imports: dict[str, list[str]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
+    # Those that took long together with their imports, in the order in which they finished.
+    slow: list[str] = field(default_factory=list)
 
 
 class ImportGraph:
@@ -44,14 +48,26 @@ class ImportGraph:
     def reach(self, library: str) -> frozenset[str]:
         """The modules that importing the library brings, itself included."""
         if library not in self._reaches:
-            found = {library}
-            todo = [library]
-            while todo:
-                new = set(self.imports.get(todo.pop(), ())) - found
-                found |= new
-                todo += new
-            self._reaches[library] = frozenset(found)
+            self._reaches[library] = _reachable(library, self.imports)
         return self._reaches[library]
+
+    def importers_of(self, libraries: Iterable[str]) -> dict[str, frozenset[str]]:
+        """For each library, the modules whose import brings it, itself included."""
+        importers: dict[str, list[str]] = {}
+        for importer, imports in self.imports.items():
+            for name in imports:
+                importers.setdefault(name, []).append(importer)
+        return {library: _reachable(library, importers) for library in libraries}
+
+
+def _reachable(start: str, edges: Mapping[str, list[str]]) -> frozenset[str]:
+    found = {start}
+    todo = [start]
+    while todo:
+        new = set(edges.get(todo.pop(), ())) - found
+        found |= new
+        todo += new
+    return frozenset(found)
 
 
 @dataclass(frozen=True)
@@ -201,6 +217,8 @@ class LibrarySpy:
             self.graph.add(name, list(importer.asked))
             self._loaded.imports[name] = list(importer.asked)
             self._loaded.seconds[name] = seconds - importer.seconds_in_imports
+            if seconds >= _SLOW_SECONDS:
+                self._loaded.slow.append(name)
 
     def _note(self, name: str) -> None:
         """Notes that the running module has asked for this one, and so for the packages above it."""
@@ -256,6 +274,7 @@ class _ImportWalk:
         # Code that has run, and is looked at only if a library is asked for after it.
         self._unread: dict[str, _Line] = {}
         self._read_up_to: dict[str, int] = {}
+        self._reads: dict[str, list[NameRead]] = {}
 
     def visit(self, importer: _Importer) -> None:
         for name, line in importer.asked.items():
@@ -284,7 +303,9 @@ class _ImportWalk:
     def _note_uses_before(self, line: _Line) -> None:
         start = self._read_up_to.get(line.path, 0)
         self._read_up_to[line.path] = line.number
-        for read in names_read(read_source(line.path)):
+        if line.path not in self._reads:
+            self._reads[line.path] = names_read(read_source(line.path))
+        for read in self._reads[line.path]:
             if start <= read.line < line.number:
                 value = line.variables.get(read.name)
                 self._note_use(value, read.attribute)
