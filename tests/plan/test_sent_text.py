@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_windtunnel.plan.sent_text import essence_of_template
+from pytest_windtunnel.plan.sent_text import as_plain_sql, essence_of_template
 
 
 @pytest.mark.parametrize(
@@ -24,3 +24,10 @@ from pytest_windtunnel.plan.sent_text import essence_of_template
 )
 def test_only_comments_and_layout_are_passed_over(kind, before, after, is_same):
     assert (essence_of_template(before, kind) == essence_of_template(after, kind)) is is_same
+
+
+def test_a_linter_gets_names_in_place_of_marks_outside_quotes():
+    query = "SELECT '«ti.xcom_pull('a')»' -- it's\nFROM «var.value.schema».t_<Variable suffix>"
+    assert (
+        as_plain_sql(query) == "SELECT '«ti.xcom_pull('a')»' -- it's\nFROM var_value_schema.t_Variable_suffix"
+    )

@@ -1,5 +1,6 @@
 import pytest
 
+from pytest_windtunnel.plan.outline import Plan, PlanItem, PlanSection
 from pytest_windtunnel.reports import markdown
 from support import healthy, source
 
@@ -67,3 +68,15 @@ def test_a_snapshot_mismatch_begins_in_words_and_ends_in_the_diff(mismatch):
 def test_a_placeholder_is_no_difference_from_a_snapshot_of_real_values(mismatch):
     assert "1 file ran on placeholders: dags/seeded.py" in mismatch.output
     assert "Dag 'seeded'" not in mismatch.output
+
+
+def test_a_vast_plan_fits_a_comment_and_keeps_its_consequences_and_its_last_line():
+    item = PlanItem("# <b>" + "*" * 900, ("1. note",) * 50, ("+ " + "x" * 900,) * 50)
+    sections = [PlanSection(f"Dag {number}", (item,) * 40, "flowchart LR") for number in range(50)]
+    sections.append(PlanSection("Not compared", (PlanItem("all else"),), is_essential=True))
+    page = markdown.page([], [], 0, Plan("main", "abc", tuple(sections), changed=50), finished=True)
+    assert len(page) < 65_536
+    assert "\n- \\# &lt;b&gt;" in page
+    assert "\n  - 1\\. note" in page
+    assert "- all else" in page
+    assert page.endswith("**Plan: 0 added, 50 changed, 0 removed**\n")

@@ -158,4 +158,6 @@ def _call_for(config: pytest.Config, tree: BaseTree, dag_folder: Path) -> Pytest
         f"--dag-folder={dag_folder}",
         f"--airflow-parse-secrets={settings.parse_secrets}",
     ]
-    return PytestCall(tuple(arguments), call.options)
+    # `python -m pytest` puts it there, and a conftest may import from it.
+    working_directory = [folder for folder in call.path if folder == str(config.invocation_params.dir)]
+    return PytestCall(tuple(arguments), call.options, tuple(working_directory))

@@ -30,6 +30,7 @@ def main(descriptor: int) -> None:
     start: BaseStart = line.recv()
     # So that the sandbox is removed.
     signal.signal(signal.SIGTERM, lambda *args: sys.exit(1))
+    sys.path[:0] = start.call.path
     sys.path[:] = dict.fromkeys(map(start.tree.moved, sys.path))
     sys.meta_path.append(_EditableInstalls(start.tree, _take_installed_finders()))
     pytest.main(list(start.call.arguments), plugins=[_BasePlugin(start, line)])
@@ -54,7 +55,9 @@ class _EditableInstalls:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         for finder in self._finders:
-            spec = finder.find_spec(name, path, target)  # type: ignore[attr-defined]
+            if not hasattr(finder, "find_spec"):
+                continue
+            spec = finder.find_spec(name, path, target)
             if spec:
                 return self._in_copy(spec)
         return None

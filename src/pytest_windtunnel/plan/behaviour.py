@@ -140,13 +140,15 @@ class _Describer:
         for argument, callback, _ in operators.callbacks(dag):
             arguments.setdefault(argument, []).append(callback)
         arguments = values.of(arguments)
+        code = self.reach.reached_from([*values.code, type(timetables.by_time(dag.timetable))])
+        code += self.reach.settings_in(path for path in self._file.sources if path.endswith(".py"))
         tasks = sorted(dag.tasks, key=lambda task: task.task_id)
         return DagBehaviour(
             dag.dag_id,
             self._file.origin(dag),
             arguments=arguments,
             tasks=tuple(self._task(dag, task) for task in tasks),
-            code=self.reach.reached_from([*values.code, type(timetables.by_time(dag.timetable))]),
+            code=code,
             schedule=self._masked(_schedule_in_words(dag)),
             next_runs=self._next_runs(dag, trip.scheduler_dag),
             catches_up=_range_of_catchup(dag, trip.scheduler_dag),

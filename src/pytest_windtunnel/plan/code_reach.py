@@ -41,8 +41,17 @@ class _Node:
     leads: list[_Node] = field(default_factory=list)
     # The names of the attributes that it uses, on any object. None if it computes one.
     attributes: set[str] | None = field(default_factory=set)
-    # Of a class: the methods that are reached only where code names them.
-    methods: list[tuple[str, Callable[[], _Node]]] = field(default_factory=list)
+    # None for anything but a class.
+    methods: list[_Method] | None = None
+
+
+class _Method(NamedTuple):
+    """A method of a class, which is read only if it is reached."""
+
+    name: str
+    # Whether Python or a library's base class may call it, where no code of the user's names it.
+    is_implicit: bool
+    read: Callable[[], _Node]
 
 
 class _ImportTarget(NamedTuple):
@@ -79,22 +88,36 @@ class CodeReach:
         reached: dict[_Node, None] = {}
         attributes: set[str] = set()
         may_name_any = False
-        methods: list[tuple[str, Callable[[], _Node]]] = []
+        methods: list[_Method] = []
         waiting = self._of_live(things)
         while waiting:
             node = waiting.pop()
             if node not in reached:
                 reached[node] = None
                 waiting += node.leads
-                methods += node.methods
+                methods += node.methods or ()
                 attributes |= node.attributes or set()
                 may_name_any = may_name_any or node.attributes is None
             if not waiting:
-                waiting = [read() for name, read in methods if may_name_any or name in attributes]
-                methods = [
-                    (name, read) for name, read in methods if not may_name_any and name not in attributes
-                ]
-        return tuple(sorted({self._numbers.setdefault(node.part, len(self._numbers)) for node in reached}))
+                called = [one for one in methods if may_name_any or one.is_implicit or one.name in attributes]
+                methods = [one for one in methods if one not in called]
+                waiting = [one.read() for one in called]
+        return self._numbered(reached)
+
+    def settings_in(self, paths: Iterable[str]) -> tuple[int, ...]:
+        """The positions of the statements by which these modules change a library or the environment for all tasks."""
+        nodes = []
+        for path in paths:
+            for chain, statement in source_forms.settings_in(self._modules.tree(path)):
+                node = self._import_of(path, chain[0])
+                if node and not self._target_of(node, path, chain).module:
+                    name = ".".join(chain).replace(".[", "[")
+                    setting = self._statements(statement, f"setting {name}", [statement], path)
+                    nodes += [setting, *setting.leads]
+        return self._numbered(nodes)
+
+    def _numbered(self, nodes: Iterable[_Node]) -> tuple[int, ...]:
+        return tuple(sorted({self._numbers.setdefault(node.part, len(self._numbers)) for node in nodes}))
 
     # Live objects.
 
@@ -122,7 +145,7 @@ class CodeReach:
         source = self._program.function(function)
         if source:
             self._globals.setdefault(path, function.__globals__)
-            node = self._read_function(function, source.node, path, function.__name__, set(held))
+            node = self._read_function(function, source.node, path, function.__code__.co_name, set(held))
         else:
             node = self._without_source(function)
         for name, value in held.items():
@@ -160,9 +183,12 @@ class CodeReach:
                 path = inspect.getfile(base)
             if path not in self._user_code:
                 continue
-            for node in statements(self._modules.tree(path).body):
-                if type(node) is ast.ClassDef and node.name == base.__name__:
-                    nodes.append(self._class(node, path, base))
+            for definition in statements(self._modules.tree(path).body):
+                if type(definition) is ast.ClassDef and definition.name == base.__name__:
+                    nodes.append(self._class(definition, path, base))
+            # A class at the top of its module leads to its bases by their names.
+            if nodes and "<locals>" not in base.__qualname__:
+                break
         return nodes
 
     # Definitions.
@@ -196,17 +222,24 @@ class CodeReach:
     def _class(self, definition: ast.ClassDef, path: str, live: object) -> _Node:
         if definition in self._nodes:
             return self._nodes[definition]
-        node = self._statements(
-            definition, f"class {definition.name}", [source_forms.shell_of(definition)], path
-        )
+        shell = source_forms.shell_of(definition)
+        node = self._statements(definition, f"class {definition.name}", [shell], path)
+        methods = []
         for method in statements(definition.body, into_definitions=False):
-            if not isinstance(method, ast.FunctionDef | ast.AsyncFunctionDef):
-                continue
-            read = functools.partial(self._function, method, path, f"{definition.name}.{method.name}")
-            if self._is_called_unnamed(method.name, definition, live):
-                node.leads.append(read())
-            else:
-                node.methods.append((method.name, read))
+            if isinstance(method, ast.FunctionDef | ast.AsyncFunctionDef):
+                read = functools.partial(self._function, method, path, f"{definition.name}.{method.name}")
+                methods.append(
+                    _Method(method.name, self._is_called_unnamed(method.name, definition, live), read)
+                )
+        replaced = {method.name for method in methods} - source_forms.handed_to_bases(definition)
+        for chain in source_forms.bases_of(definition):
+            for base in self._resolve(path, chain):
+                if base.methods is not None and base in node.leads:
+                    # In its place, the base without the methods that this class replaces.
+                    node.leads.remove(base)
+                    node.leads.append(_Node(base.part, base.leads, base.attributes))
+                    methods += [method for method in base.methods if method.name not in replaced]
+        node.methods = methods
         return node
 
     def _is_called_unnamed(self, method: str, definition: ast.ClassDef, live: object) -> bool:

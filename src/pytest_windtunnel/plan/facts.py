@@ -120,7 +120,7 @@ class DagBehaviour:
     problem: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
     tasks: tuple[TaskBehaviour, ...] = ()
-    # The code of its own callbacks and of its timetable.
+    # The code of its own callbacks and of its timetable, and what its file sets for all tasks.
     code: tuple[int, ...] = ()
     schedule: str = ""
     next_runs: tuple[str, ...] = ()

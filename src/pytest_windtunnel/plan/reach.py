@@ -65,7 +65,9 @@ class Reach:
         return any(map(self._mentions_in, read))
 
     def files_read_by(self, record: FileRecord) -> set[str]:
-        return {self._real(path) for path in (record.path, *record.sources, *usage_of(record).read)}
+        """Also as they are spelt, since what changed may be a link."""
+        paths = {record.path, *record.sources, *usage_of(record).read}
+        return paths | set(map(self._real, paths))
 
     def stray_reads(self, base_record: FileRecord) -> list[str]:
         """The changed files of the working tree that a parse for the base read."""

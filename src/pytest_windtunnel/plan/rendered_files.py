@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pytest_windtunnel.parsing.codec import write_atomically
 from pytest_windtunnel.parsing.records import FileRecord, RenderedField, RenderedTask
+from pytest_windtunnel.plan.sent_text import as_plain_sql
 
 # It has the digest of each file that a run wrote, so that a later run knows which are its own.
 _LEDGER = ".windtunnel-render.json"
@@ -44,6 +45,8 @@ def write_rendered(folder: Path, records: Iterable[FileRecord]) -> RenderOutcome
                         f"{task.dag_id}.{task.task_id}.{rendered.name}: {rendered.not_rendered}"
                     )
                 for name, text in names.files_of(task, rendered).items():
+                    if rendered.kind == "sql":
+                        text = as_plain_sql(text)
                     contents.setdefault(name, f"{text.rstrip()}\n".encode(errors="backslashreplace"))
     try:
         _update(folder, contents, outcome)

@@ -5,10 +5,15 @@ from __future__ import annotations
 import re
 import textwrap
 
+from pytest_windtunnel.parsing.masking import LABEL
+
 # Quoted text, a hint for the planner, a comment, or any other word or sign.
 _SQL_TOKEN = re.compile(
     r"""'(?:[^'\\]|\\.)*'|"[^"]*"|`[^`]*`|\$(\w*)\$.*?\$\1\$|/\*[+!].*?\*/|(?P<comment>--[^\n]*|/\*.*?\*/)|\w+|[<>=!|:]+|\S""",
     re.DOTALL,
+)
+_QUOTED_OR_MARK = re.compile(
+    rf"""--[^\n]*|'(?:[^'\\«]|\\.|«[^»]*»)*'|"[^"]*"|`[^`]*`|(?P<mark>«[^»]*»|{LABEL.pattern}|<environment \w+>)"""
 )
 _JINJA_COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
 _JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
@@ -44,6 +49,17 @@ def _essence_of_command(text: str) -> object:
             lines[-1].append(piece[0])
         end = piece.end()
     return [words for words in lines if words]
+
+
+def as_plain_sql(text: str) -> str:
+    """The query with a name in place of each `«var.value.schema»` or label that stands outside quotes."""
+    return _QUOTED_OR_MARK.sub(_as_name, text)
+
+
+def _as_name(match: re.Match[str]) -> str:
+    if not match["mark"]:
+        return match[0]
+    return "_".join(re.findall(r"\w+", match["mark"]))
 
 
 def essence_of_template(value: object, kind: str) -> object:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from pytest_windtunnel.analysis.syntax import DEFINITIONS, statements, targets_of
+from pytest_windtunnel.analysis.syntax import DEFINITIONS, is_name, statements, targets_of
 from pytest_windtunnel.plan.module_finder import ImportNode
 
 # A name, and the attributes and literal keys that follow it: `("config", "LIMITS", "['orders']")`.
@@ -207,6 +207,28 @@ def shell_of(definition: ast.ClassDef) -> ast.stmt:
     assert isinstance(shell, ast.ClassDef)
     shell.body = [node for node in shell.body if not isinstance(node, _FUNCTIONS)] or [ast.Pass()]
     return ast.copy_location(shell, definition)
+
+
+def bases_of(definition: ast.ClassDef) -> list[Chain]:
+    return [chain for chain in map(_chain_of, definition.bases) if chain]
+
+
+def handed_to_bases(definition: ast.ClassDef) -> set[str]:
+    """The attributes that a class uses on anything but `self`, as in `super().execute` or `Base.execute`."""
+    attributes = [node for node in ast.walk(definition) if isinstance(node, ast.Attribute)]
+    return {node.attr for node in attributes if not is_name(node.value, "self")}
+
+
+def settings_in(tree: ast.Module) -> Iterator[tuple[Chain, ast.stmt]]:
+    """The statements at the top that set a member of something, as in `os.environ["TZ"] = "UTC"`, with that member."""
+    for node in tree.body:
+        for chain in map(_chain_of, targets_of(node)):
+            if len(chain) > 1 and chain[:2] != ("sys", "path"):
+                yield chain, node
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            chain = _chain_of(node.value.func)
+            if "environ" in chain:
+                yield chain, node
 
 
 def nothing_at(node: ast.stmt) -> ast.stmt:
