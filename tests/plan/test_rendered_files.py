@@ -16,15 +16,19 @@ def write(folder, *ids):
 
 def test_a_run_writes_each_command_masked(project):
     dag = """
+        import base64
+        header = base64.b64encode(f"me:{Variable.get('token')}".encode()).decode()
         with DAG("orders", schedule=None):
             BashOperator(task_id="load", bash_command="load {{ var.value.region }} " + Variable.get("token"))
+            BashOperator(task_id="call", bash_command=f"curl -H 'Authorization: Basic {header}'")
         """
     project.write({"dags/orders.py": source(dag)})
     env = {"AIRFLOW_VAR_TOKEN": "hunter2-and-more"}
     run = project.run("--airflow-render=out", "--dag-folder=dags", "-k", "pool_ref", env=env).expect(0)
-    assert "Rendered: 1 file in out" in run.output
+    assert "Rendered: 2 files in out" in run.output
     assert files_in(project.path / "out") == {
-        "orders/load/bash_command.sh": "load «var.value.region» <Variable token>\n"
+        "orders/load/bash_command.sh": "load «var.value.region» <Variable token>\n",
+        "orders/call/bash_command.sh": "curl -H 'Authorization: Basic base64(me:<Variable token>)'\n",
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import enum
 import os
 import re
@@ -26,6 +27,7 @@ from pytest_windtunnel.parsing.secret_parts import LONG, Secrets, environment_se
 from pytest_windtunnel.parsing.spies.input_log import untraced
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+(?=>)")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{8,}={0,2}")
 _JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 _WRITTEN_AS_TEXT = (date, time, timedelta, Decimal, PurePath, bytes, range)
 
@@ -174,7 +176,21 @@ class FieldWriter:
                 text = re.sub(rf"(?<![\w.-]){re.escape(folder)}(?![\w.-])", label.replace("\\", r"\\"), text)
         # A library, a conftest or a program may have read a variable unseen.
         unseen = tuple(name for name, value in self._environ.items() if len(value) >= LONG and value in text)
-        return self._masker(unseen).text(text)
+        text = self._masker(unseen).text(text)
+        if self._secrets:
+            text = _BASE64.sub(self._masked_if_encoded, text)
+        return text
+
+    def _masked_if_encoded(self, word: re.Match[str]) -> str:
+        """For a secret in base64, as in a header for basic authentication."""
+        try:
+            decoded = base64.b64decode(word[0] + "==").decode()
+        except ValueError:
+            return word[0]
+        masked = self._masker(()).text(decoded)
+        if masked == decoded:
+            return word[0]
+        return f"base64({masked})"
 
     def _masker(self, variables: tuple[str, ...]) -> masking.Masker:
         if variables not in self._maskers:

@@ -169,7 +169,7 @@ class _Describer:
         written = {}
         for name in template_fields.field_names(task):
             written[name] = values.of(template_fields.values_of_field(task, name))
-        arguments = {"operator": operators.class_of(task).__name__}
+        arguments = {"operator": _name_of_operator(operators.class_of(task))}
         for name, value in _arguments_of(dag, task).items():
             if name not in written:
                 arguments[name] = values.of(value)
@@ -184,6 +184,11 @@ class _Describer:
         ]
         written["included templates"] = values.of(included)
         return TaskBehaviour(task.task_id, arguments, rendered, written, self.reach.reached_from(values.code))
+
+
+def _name_of_operator(cls: type) -> str:
+    """Such as `BashOperator` or `@task.bash`."""
+    return str(vars(cls).get("custom_operator_name") or cls.__name__)
 
 
 def _arguments_of(dag: Dag, task: Operator) -> dict[str, object]:
