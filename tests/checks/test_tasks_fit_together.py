@@ -105,6 +105,7 @@ SILENT = {
     "key_that_is_passed_by_hand": fine(
         "Upload(task_id='t', project_id='a')", dag=defaults("{'project': 'a'}"), before=UPLOAD
     ),
+    "slip_that_only_repeats_the_default": fine(bash("t"), dag=defaults("{'depend_on_past': False}")),
     "key_of_a_function": fine("task(lambda retry: 1, task_id='t')()", dag=defaults("{'retry': 3}")),
     "empty_group_that_airflow_bridges": fine(
         f"{bash('a')} >> TaskGroup('checks') >> {bash('b')}", applies=ON_3

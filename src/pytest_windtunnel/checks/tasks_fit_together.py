@@ -228,12 +228,12 @@ def _misspelt_keys(
 ) -> Iterator[Finding]:
     # The check of schedules tells of a Dag's own arguments.
     known = operators.constructor_parameters(names.BaseOperator) | _arguments_of_a_dag()
-    for key in defaults:
+    for key, value in defaults.items():
         if key in known or not isinstance(key, str):
             continue
         if any(operators.takes_default(task, key) for task in tasks):
             continue
-        meant = _argument_meant(key, tasks)
+        meant = _argument_meant(key, value, tasks)
         if meant and meant not in defaults:
             yield Finding(
                 file.origin(dag),
@@ -250,8 +250,8 @@ def _arguments_of_a_dag() -> frozenset[str]:
     return operators.constructor_parameters(names.DAG) | {"schedule_interval", "timetable"}
 
 
-def _argument_meant(key: str, tasks: Sequence[Operator]) -> str | None:
-    """The argument whose name the key is near, if some task lacks a value for it."""
+def _argument_meant(key: str, value: object, tasks: Sequence[Operator]) -> str | None:
+    """The argument whose name the key is near, if the value would change some task under that name."""
     candidates: set[str] = set()
     for cls in {operators.class_of(task) for task in tasks}:
         candidates |= operators.constructor_parameters(cls)
@@ -261,7 +261,7 @@ def _argument_meant(key: str, tasks: Sequence[Operator]) -> str | None:
     for name in near:
         for task in tasks:
             is_unset = operators.is_mapped(task) or name not in operators.given(task)
-            if is_unset and operators.takes_default(task, name):
+            if is_unset and operators.takes_default(task, name) and getattr(task, name, None) != value:
                 return name
     return None
 
