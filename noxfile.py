@@ -39,6 +39,9 @@ IMAGE_EXTRAS = (
 WITH_PROVIDERS = [
     "tests/analysis/test_template_fields.py",
     "tests/checks/test_keys_exist.py",
+    "tests/checks/test_commands_can_start.py",
+    "tests/checks/test_sql_parses.py",
+    "tests/checks/test_templates_render.py",
     "tests/promises/test_cache_hits_in_ci.py",
     "tests/running/guard",
     "tests/running/test_attempts.py",

@@ -16,6 +16,25 @@ import pytest
 
 Kind = Literal["bool", "string", "lines", "path", "paths"]
 _EMPTY: dict[Kind, Any] = {"bool": False, "string": None, "lines": (), "path": None, "paths": ()}
+_SQL_DIALECTS = (
+    "athena",
+    "bigquery",
+    "clickhouse",
+    "databricks",
+    "duckdb",
+    "hive",
+    "mysql",
+    "oracle",
+    "postgres",
+    "presto",
+    "redshift",
+    "snowflake",
+    "spark",
+    "sqlite",
+    "trino",
+    "tsql",
+    "none",
+)
 
 
 class Option(NamedTuple):
@@ -127,6 +146,14 @@ def _pools(lines: tuple[str, ...]) -> dict[str, float]:
     return pools
 
 
+def _sql_dialects(lines: tuple[str, ...]) -> dict[str, str]:
+    dialects = _pairs(lines, "conn_id = dialect")
+    for conn_id, dialect in dialects.items():
+        if dialect not in _SQL_DIALECTS:
+            raise ValueError(f"of {conn_id!r} must be one of {', '.join(_SQL_DIALECTS)}, not {dialect!r}")
+    return dialects
+
+
 def _reasons(lines: tuple[str, ...]) -> dict[str, str]:
     reasons = {}
     for line in lines:
@@ -215,6 +242,10 @@ class Settings:
     external_assets: tuple[str, ...] = _option(
         "airflow_external_assets", "lines",
         "Names, URIs or glob patterns of assets produced elsewhere. Once set, any other without a producer fails.")
+    sql_dialects: Mapping[str, str] = _option(
+        "airflow_sql_dialects", "lines",
+        "The dialect of each Connection's SQL, as `conn_id = dialect`. An id may be a glob pattern.",
+        parse=_sql_dialects)
 
     snapshot_dir: Path | None = _option(
         "airflow_dag_snapshot_dir", "path", "Compare each Dag with its JSON snapshot in this folder.")

@@ -20,6 +20,8 @@ FAILING = {
     "environment_as_objects": pod(
         "env_vars['DAY'] of", "env_vars=[k8s.V1EnvVar(name='DAY', value='{{ dss }}')]"
     ),
+    "name_of_a_variable": pod("'dss'", "env_vars={'{{ dss }}': 'a'}"),
+    "number_as_an_argument": pod("arguments[1] of task", "arguments=['--days', 3]"),
     "limit": pod("'sise'", "container_resources=k8s.V1ResourceRequirements(limits={'cpu': '{{ sise }}'})"),
     "claim_of_a_volume": pod(
         "volumes['a'].persistent_volume_claim.claim_name",

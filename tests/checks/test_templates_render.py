@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 from checks.spellings import ON_3, Spelling, Verdicts, each, fine
 
@@ -41,6 +43,12 @@ FILES = {
             def __init__(self, source="", target="", **kwargs):
                 super().__init__(**kwargs)
                 self.source, self.target = source, target
+
+        class Typed(BaseOperator):
+            template_fields = ("keys",)
+            def __init__(self, keys: list[str] | None = None, **kwargs):
+                super().__init__(**kwargs)
+                self.keys = keys
 
         class Renamed(BaseOperator):
             template_fields = ("remote_key",)
@@ -90,6 +98,24 @@ FILES = {
 }
 OURS = "from shared.operators import *"
 STORE = f"{OURS}; from airflow.{'sdk' if ON_3 else 'io.path'} import ObjectStoragePath"
+HAS_SLACK = bool(importlib.util.find_spec("airflow.providers.slack"))
+TO_SLACK = (
+    "from airflow.providers.slack.transfers.sql_to_slack_webhook import SqlToSlackWebhookOperator as ToSlack"
+)
+PAST_A_LIMIT = [
+    "{{ 'x' * 10**9 }}",
+    "{{ 9 ** (9 ** 9) }}",
+    "{{ [[1] * 10**5] * 10**5 }}",
+    "{{ 'x'.ljust(10**9) }}",
+    "{{ 'x' | center(10**9) }}",
+    "{{ '%999999999d' % 1 }}",
+    "{{ '{:>{}}'.format(1, 10**9) }}",
+    "{{ ('x' * 10**5).replace('x', 'y' * 10**5) }}",
+    "{% set r = range(9999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+    "{% set n = namespace(a='x') %}{% for i in range(40) %}{% set n.a = n.a ~ n.a %}{% endfor %}",
+    "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
+    "{{ " + "(" * 500 + "1" + ")" * 500 + " }}",
+]
 
 
 def bash(command, more=""):
@@ -97,6 +123,29 @@ def bash(command, more=""):
 
 
 FAILING = {
+    "argument_of_a_mapped_group": Spelling(
+        "Airflow's own MappedArgument",
+        "@task_group\ndef g(shop): BashOperator(task_id='t', bash_command=f'ls {shop}')\ng.expand(shop=['a'])",
+    ),
+    "outputs_in_an_f_string": Spelling(
+        "Airflow's own XComArg",
+        "e = EmptyOperator(task_id='e')\nBashOperator(task_id='t', bash_command=f'{[e.output]}')",
+    ),
+    "dags_param_in_an_f_string": Spelling(
+        "Airflow's own DagParam",
+        "e = EmptyOperator(task_id='e')\nBashOperator(task_id='t', bash_command=f'{e.dag.param(\"a\", 1)}')",
+    ),
+    "stray_comma": Spelling("is of type tuple, but BashOperator takes a text", bash(("ls",))),
+    "stray_comma_by_an_annotation": Spelling(
+        "trigger_run_id of task 't'",
+        "TriggerDagRunOperator(task_id='t', trigger_dag_id='a', trigger_run_id=('b',))",
+    ),
+    "number_in_env": Spelling("env['PORT'] of task 't'", bash("ls", "env={'PORT': 80}")),
+    "number_by_native_rendering": Spelling(
+        "becomes one",
+        bash("ls", "env={'DAY': '{{ ds_nodash }}'}"),
+        dag="schedule='@daily', render_template_as_native_obj=True",
+    ),
     "operator_that_logs_first": Spelling("'sise'", "Logs(task_id='t', source='{{ sise }}')", before=OURS),
     "loop_outside_a_loop": Spelling("reads 'loop'", bash("{% for a in [1] %}{% endfor %}{{ loop.index }}")),
     "key_of_python_tasks": Spelling("reads 'templates_dict'", bash("{{ templates_dict.a }}")),
@@ -118,6 +167,19 @@ FAILING = {
     ),
     "reason_in_a_tasks_notifier": Spelling(
         "reads 'reason'", bash("ls", "on_failure_callback=Page('{{ reason }}')"), before=OURS
+    ),
+    "date_in_the_notifier_of_an_sla": Spelling(
+        "reads 'ds'",
+        bash("ls"),
+        dag="schedule=None, sla_miss_callback=Page('{{ task_list }} {{ ds }}')",
+        before=OURS,
+        applies=not ON_3,
+    ),
+    "query_for_slack": Spelling(
+        "sql of task 't'",
+        "ToSlack(task_id='t', sql='{{ dss }}', sql_conn_id='a', slack_webhook_conn_id='b', slack_message='c')",
+        before=TO_SLACK,
+        applies=HAS_SLACK,
     ),
     "try_number_in_a_notifier": Spelling(
         "reads 'try_number'", bash("ls", "on_retry_callback=Page('{{ try_number }}')"), before=OURS
@@ -230,6 +292,8 @@ FAILING = {
     ),
 }
 WARNING = {
+    "method_that_is_not_called": Spelling("Call it: date()", bash("echo {{ logical_date.date }}")),
+    "text_for_a_list": Spelling("Typed takes a list", "Typed(task_id='t', keys='{{ ds }}')", before=OURS),
     "interval_that_is_empty": Spelling(
         "the same moment", bash("{{ data_interval_start }} {{ data_interval_end }}"), applies=ON_3
     ),
@@ -283,6 +347,23 @@ WARNING = {
     "macro_of_an_absent_plugin": Spelling("macros.warehouse", bash("{{ macros.warehouse.latest() }}")),
 }
 SILENT = {
+    "results_for_slack": fine(
+        "ToSlack(task_id='t', sql='select 1', sql_conn_id='a', slack_webhook_conn_id='b', "
+        "slack_message='{{ results_df | tabulate }}')",
+        before=TO_SLACK,
+        applies=HAS_SLACK,
+    ),
+    "list_by_native_rendering": fine(
+        "Typed(task_id='t', keys='{{ [ds] }}'); Typed(task_id='u', keys='{{ ti.xcom_pull() }}')",
+        dag="schedule='@daily', render_template_as_native_obj=True",
+        before=OURS,
+    ),
+    "values_of_any_type": fine(
+        "t = Typed(task_id='t', keys=('a',)); Typed(task_id='u', keys=t.output)\n"
+        "BashOperator(task_id='v', bash_command=t.output, env={'A': t.output, 'B': None})",
+        before=OURS,
+    ),
+    **{f"past_a_limit_{number}": fine(bash(text)) for number, text in enumerate(PAST_A_LIMIT)},
     "imported_macros": fine(
         bash(
             "{% import 'sql/macros.j2' as m %}{% from 'sql/dated.j2' import today with context %}"
@@ -385,6 +466,14 @@ def test_a_template_that_is_likely_wrong_warns(verdicts, name):
 @each(SILENT)
 def test_a_look_alike_passes(verdicts, name):
     verdicts.assert_silent(name)
+
+
+def test_what_was_given_up_or_left_alone_is_counted_and_named(verdicts):
+    named = verdicts.run.output.partition("with templates that were not rendered")[2]
+    for number in range(len(PAST_A_LIMIT)):
+        assert f"Dag 'past_a_limit_{number}': bash_command: it" in named
+    assert "source: OwnContext renders its templates in its own way" in named
+    assert "misspelt_name" not in named.partition("Findings:")[0]
 
 
 def test_the_keys_that_count_as_present_are_those_of_a_real_run(project):

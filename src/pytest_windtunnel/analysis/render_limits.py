@@ -1,4 +1,7 @@
-"""The limits of rendering. Work that would pass one is given up before it is done."""
+"""The limits of rendering, and the reasons why a value is not rendered.
+
+Work that would pass one is given up before it is done.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,12 @@ MOST_STEPS = 100_000
 TOO_LARGE = f"it has more than {LARGEST_VALUE:,} characters"
 TOO_DEEP = "it is nested too deep"
 OWN_LOADER = "the Dag loads its template files in its own way"
+# The reasons for not rendering a template of which a finding tells.
+NO_FILE = "its template file was not found"
+NOT_JINJA = "it is not valid Jinja"
+HAS_ERROR = "its template has an error"
+NEEDS_BROKEN_PART = "a file or a filter that it needs is missing or broken"
+FAULTS = (NO_FILE, NOT_JINJA, HAS_ERROR, NEEDS_BROKEN_PART)
 
 # The methods and filters that take a width or a count, and allocate that much.
 _TAKING_A_SIZE = {

@@ -208,12 +208,12 @@ class SampleEnvironment(SandboxedEnvironment):
             return Rendering(not_rendered=render_limits.TOO_DEEP)
         except (_RealError, jinja2.UndefinedError, SecurityError) as error:
             found = RenderError(error.__cause__ or error, self._place_of_error(error))
-            return Rendering(error=found, not_rendered="its template has an error")
+            return Rendering(error=found, not_rendered=render_limits.HAS_ERROR)
         except SyntaxError:
             # Python compiles only so many blocks within each other.
             return Rendering(not_rendered=render_limits.TOO_DEEP)
         except jinja2.TemplateError:
-            return Rendering(not_rendered="a file or a filter that it needs is missing or broken")
+            return Rendering(not_rendered=render_limits.NEEDS_BROKEN_PART)
         except Exception:
             return Rendering(not_rendered="its template works on a value that only a run knows")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType
@@ -12,9 +12,9 @@ from typing import Any
 
 from jinja2.nativetypes import native_concat
 
-from pytest_windtunnel.analysis import render_limits, template_fields
+from pytest_windtunnel.analysis import own_methods, render_limits, template_fields
 from pytest_windtunnel.analysis.renderings import Renderings
-from pytest_windtunnel.analysis.stand_ins import mark_of
+from pytest_windtunnel.analysis.stand_ins import UNKNOWN_WORD, mark_of
 from pytest_windtunnel.analysis.task_templates import TaskTemplates, Template
 from pytest_windtunnel.analysis.template_fields import FieldText
 from pytest_windtunnel.analysis.values import Place, Places
@@ -22,6 +22,8 @@ from pytest_windtunnel.compat import operators, pods, rendering
 from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placeholder
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
+
+MADE_IN_RUN = "its function makes it as it runs"
 
 
 class Kind(enum.Enum):
@@ -84,6 +86,11 @@ class SentField:
     not_rendered: str = ""
     # Where the function starts that returns the value, for a task such as `@task.bash`.
     returned_at: Places = ()
+
+    @property
+    def is_given_up(self) -> bool:
+        """Whether a template in it may have a fault that no finding tells."""
+        return self.not_rendered not in ("", MADE_IN_RUN, *render_limits.FAULTS)
 
 
 @dataclass(frozen=True)
@@ -169,18 +176,20 @@ class SentByTask:
             if field.argument in pods.FIELDS or field.argument == pods.TEMPLATE_FILE:
                 if field.not_rendered and not isinstance(field.value, UnknownValue):
                     return BuiltPod(not_built=field.not_rendered)
+                if own_methods.may_set(self._cls, field.argument):
+                    return BuiltPod(not_built=f"{self._cls.__name__} sets {field.argument} as it runs")
                 values[field.argument] = field.value
+        if pods.template_file_is_absent(values.get(pods.TEMPLATE_FILE)):
+            return BuiltPod(not_built="its pod_template_file is not on this machine")
         return _build_pod(task, values)
 
     @cached_property
     def _kinds(self) -> dict[str, Kind]:
         """By the path of each field, or member of one, that the operator says is a query or a command."""
-        kinds = {}
+        kinds = {"sql": Kind.SQL}
         for path, renderer in rendering.renderers(self._cls).items():
             if renderer in _KINDS_BY_RENDERER:
                 kinds[path] = _KINDS_BY_RENDERER[renderer]
-        if operators.is_a(self._task, "BaseSQLOperator", "SqlSensor"):
-            kinds["sql"] = Kind.SQL
         if operators.is_a(self._task, "DockerOperator"):
             kinds["command"] = Kind.COMMAND
         fields = template_fields.field_names(self._task)
@@ -198,12 +207,33 @@ class SentByTask:
             name = argument
             if len(values) > 1:
                 name = f"{argument}[{index}]"
-            renderer = _ValueRenderer(self._file, self._task, is_returned=returned is not None)
-            rendered = renderer.render_field(argument, value)
+            renderer = _ValueRenderer(self._file, self._task, argument, is_returned=returned is not None)
+            rendered = renderer.render_field(value)
             yield SentField(argument, name, rendered, renderer.not_rendered, returned_at)
-        if returned is not None and not returned.is_complete:
+        is_unknown = returned is None and operators.expansions(self._task) is None
+        if is_unknown and not values and argument in self._kinds:
+            yield SentField(argument, argument, UnknownValue(mark_of("what the task is mapped over")))
+        elif returned is not None and not returned.is_complete:
             unknown = UnknownValue(mark_of("what the function returns"))
-            yield SentField(argument, argument, unknown, "its function makes it as it runs", returned_at)
+            yield SentField(argument, argument, unknown, MADE_IN_RUN, returned_at)
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Each string in a rendered value."""
+    if isinstance(value, str):
+        yield value
+        return
+    members: Iterable[object] = ()
+    if isinstance(value, SentObject):
+        members = value.attributes.values()
+    elif isinstance(value, dict):
+        members = value.values()
+    elif isinstance(value, list | tuple | set):
+        members = value
+    elif pods.is_model(value):
+        members = [member for member in vars(value).values() if isinstance(member, str)]
+    for member in members:
+        yield from texts_in(member)
 
 
 def _parts_in(field: SentField, keys: list[str], kind: Kind) -> Iterator[SentPart]:
@@ -224,6 +254,9 @@ def _build_pod(task: Operator, values: dict[str, object]) -> BuiltPod:
     for argument in pods.LISTS_OF_WORDS:
         if isinstance(values.get(argument), UnknownValue):
             values[argument] = [values[argument]]
+    # A mark is longer than a name may be.
+    if isinstance(values.get("name"), str):
+        values["name"] = UNKNOWN_WORD.sub("unknown", str(values["name"]))
     try:
         return BuiltPod(pod=pods.build(task, values))
     except Exception as error:
@@ -244,17 +277,19 @@ def _may_be_of_any_type(value: object) -> bool:
 class _ValueRenderer:
     """Makes a rendered copy of one field's value. The task's own value stays as it is."""
 
-    def __init__(self, file: ParsedFile, task: Operator, *, is_returned: bool) -> None:
-        # The first reason why a part of the value was not rendered.
+    def __init__(self, file: ParsedFile, task: Operator, argument: str, *, is_returned: bool) -> None:
+        # Why a part of the value was not rendered. A limit comes before a fault, which has its own finding.
         self.not_rendered = ""
         self._file = file
         self._task = task
         self._cls = operators.class_of(task)
+        self._argument = argument
         self._is_returned = is_returned
         self._depth = 0
         self._size = 0
 
-    def render_field(self, argument: str, value: object) -> object:
+    def render_field(self, value: object) -> object:
+        argument = self._argument
         if callable(value) and not isinstance(value, type) and not operators.is_xcom(value):
             # Airflow calls it with the context.
             return UnknownValue(mark_of(f"{getattr(value, '__name__', argument)}(context)"))
@@ -286,7 +321,7 @@ class _ValueRenderer:
 
     def _render_object(self, value: Any) -> object:
         if rendering.is_literal(value):
-            return value.value
+            return _literal_text(value.value)
         if rendering.is_storage_path(value):
             return SentObject(type(value), {"path": self._render_string(str(value), may_name_file=False)})
         if template_fields.is_resolved_in_run(value):
@@ -335,14 +370,16 @@ class _ValueRenderer:
         text = self._sent_text(FieldText("", str.__str__(written), may_name_file))
         self._size += len(text)
         self._check_size()
-        self.not_rendered = self.not_rendered or text.not_rendered
+        if text.not_rendered and self.not_rendered in ("", *render_limits.FAULTS):
+            self.not_rendered = text.not_rendered
         return text
 
     def _sent_text(self, written: FieldText) -> SentText:
         text = SentText(written.text)
         text.path = self._file.template_files.get(written.text)
-        if not rendering.is_usual(self._cls):
-            text.not_rendered = rendering.own_way(self._cls)
+        if not rendering.renders_as_usual(self._cls, self._argument):
+            if "{" in text or text.endswith(tuple(self._task.template_ext)):
+                text.not_rendered = rendering.own_way(self._cls)
             return text
         templates = self._file.shared(TaskTemplates)
         template = templates.template_of(self._task, written, is_returned=self._is_returned)
@@ -358,6 +395,12 @@ class _ValueRenderer:
         text.other_text = result.other_text
         text.not_rendered = result.not_rendered
         return text
+
+
+def _literal_text(value: object) -> object:
+    if isinstance(value, str):
+        return SentText(value)
+    return value
 
 
 def _is_one_expression(template: Template) -> bool:

@@ -6,6 +6,7 @@ lower-case letters, digits and underscores, so a shell or an SQL parser takes it
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from datetime import date
@@ -96,6 +97,8 @@ class Opaque:
         self.known = known or {}
 
     def __repr__(self) -> str:
+        if inspect.ismethod(self.real):
+            return f"<bound method {self.stands_for} of {mark_of(self.stands_for)}>"
         return mark_of(self.stands_for)
 
 

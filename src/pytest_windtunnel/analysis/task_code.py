@@ -50,7 +50,7 @@ from pytest_windtunnel.analysis.values import (
     marked,
     only,
 )
-from pytest_windtunnel.compat import context, names, operators, timetables
+from pytest_windtunnel.compat import context, names, operators, rendering, timetables
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
@@ -207,6 +207,8 @@ class TaskCode:
     def _read_task(self, body: Body, dag: Dag, task: Operator, *, trusts_conditions: bool) -> None:
         functions = operators.values_of(task, "python_callable")
         has_own_methods = operators.overrides(operators.class_of(task), *_RUNNING_METHODS)
+        if rendering.only_sends_result(task):
+            has_own_methods = False
         if not functions and not has_own_methods:
             return
         invocation = Invocation(body, dag, task, _context_of(dag, task), self._exports, trusts_conditions)
@@ -366,7 +368,7 @@ def declared_params(dag: Dag, task: Operator) -> set[str] | None:
 
 def _calls_function_with_context(task: Operator) -> bool:
     """Whether its operator calls `python_callable` with the context, `op_args` and `op_kwargs`."""
-    return operators.is_a(task, "PythonOperator", "PythonSensor", names.spelling("BashTask"))
+    return operators.is_a(task, "PythonOperator", "PythonSensor") or bool(rendering.returned_field(task))
 
 
 def _context_of(dag: Dag, task: Operator | None) -> KnownDict:

@@ -60,9 +60,9 @@ class Template:
     def not_rendered(self) -> str:
         """Why it cannot be rendered, if that is known without trying."""
         if self.is_missing:
-            return "its template file was not found"
+            return render_limits.NO_FILE
         if self.syntax_error:
-            return "it is not valid Jinja"
+            return render_limits.NOT_JINJA
         return self.given_up
 
     def at(self, line: int) -> Places:
@@ -139,9 +139,9 @@ class TaskTemplates:
         if not self._first_owners:
             return
         owner = task or dag
-        for argument, callback, count in operators.callbacks(owner):
+        for argument, callback, _ in operators.callbacks(owner):
             is_first = self._first_owners[id(dag), id(callback), _role_of(task, argument)] is owner
-            if is_first and count == 1 and _is_usual_notifier(type(callback)):
+            if is_first and argument != "post_execute" and _is_usual_notifier(type(callback)):
                 yield NotifierFields(callback, argument, fields_of_notifier(callback, argument))
 
     def of(self, dag: Dag, task: Operator | None) -> Iterator[FieldTemplate]:
@@ -212,7 +212,7 @@ class TaskTemplates:
 
 def _role_of(task: Operator | None, argument: str) -> str:
     """What decides the keys of a notifier's context."""
-    if task is None:
+    if task is None and argument != "sla_miss_callback":
         return "of the Dag"
     return argument
 

@@ -47,8 +47,6 @@ class Fields:
     passed_over: list[FieldText] = field(default_factory=list)
     xcoms: list[XComArg] = field(default_factory=list)
     absent: list[AbsentField] = field(default_factory=list)
-    # Whether the walk left out what lies deeper than its limit.
-    is_too_deep: bool = False
     # The ids of the containers that the walk is within. One may hold itself.
     _within: set[int] = field(default_factory=set)
 
@@ -67,6 +65,8 @@ class Fields:
 
     def add_field(self, path: str, value: object) -> None:
         """Adds the value of one field."""
+        if not rendering.renders_as_usual(self.cls, path):
+            return
         if isinstance(value, dict) and pods.renders_keys(self.cls, path):
             for key, member in value.items():
                 self.add(f"a key of {path}", key)
@@ -84,9 +84,7 @@ class Fields:
             self.xcoms.append(value)
         elif rendering.is_storage_path(value):
             self.texts.append(FieldText(path, str(value), may_name_file=False))
-        elif len(self._within) >= DEEPEST_VALUE:
-            self.is_too_deep = True
-        elif not is_resolved_in_run(value):
+        elif len(self._within) < DEEPEST_VALUE and not is_resolved_in_run(value):
             self._within.add(id(value))
             self._add_members(path, value)
             self._within.discard(id(value))

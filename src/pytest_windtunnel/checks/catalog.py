@@ -121,6 +121,8 @@ CATALOG = (
     Check("test_no_top_level_io", enabled=lambda s: s.forbid_io, habit=True),
     Check("test_no_runtime_varying_dag_args", enabled=lambda s: s.forbid_varying_args, habit=True),
     Check("test_templates_render"),
+    Check("test_sql_parses"),
+    Check("test_commands_can_start"),
     Check("test_task_references_exist"),
     Check("test_tasks_fit_together"),
     Check(CROSS_DAG, in_folder=True),

@@ -26,7 +26,7 @@ from pytest_windtunnel.analysis.task_templates import TaskTemplates
 from pytest_windtunnel.analysis.values import UNKNOWN, Named, Value, is_class, texts
 from pytest_windtunnel.checks.shared import wording
 from pytest_windtunnel.checks.shared.facts import facts_of
-from pytest_windtunnel.compat import library, names, operators
+from pytest_windtunnel.compat import library, operators, sql_tasks
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import DagCorpus, Finding, Location
@@ -401,9 +401,9 @@ def check_file(file: ParsedFile) -> Iterator[Finding]:
 
 
 def _check_sql_task(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Finding]:
-    if task is None or not _takes_hook_from_connection(task):
+    if task is None or not sql_tasks.takes_hook_from_connection(task):
         return
-    field = getattr(operators.class_of(task), "conn_id_field", "conn_id")
+    field = sql_tasks.connection_field(task)
     for key in operators.values_of(task, field):
         if not isinstance(key, str):
             continue
@@ -428,18 +428,6 @@ def _check_sql_task(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterat
             cause=f"connection {key}",
             subject=wording.names_of(dag, task, key),
         )
-
-
-def _takes_hook_from_connection(task: Operator) -> bool:
-    """Whether it is a SQL task whose hook is the one of its Connection's type. A subclass may bring its own."""
-    if not operators.is_a(task, "BaseSQLOperator", "SqlSensor"):
-        return False
-    private = (names.spelling("sql_operators_hook"), names.spelling("sql_sensors_hook"))
-    for name in ("get_db_hook", "get_hook", *private):
-        definer = operators.definer(operators.class_of(task), name)
-        if definer and not definer.__module__.startswith("airflow.providers.common.sql."):
-            return False
-    return True
 
 
 # The whole folder.

@@ -1,7 +1,7 @@
 """Every template can be rendered, and no braces are left over.
 
 A template is first judged from its outline, which gives the best advice. If that finds no failure, it is rendered for
-the Dag's next run. Last come the braces that Airflow will never render.
+the Dag's next run. Then the rendered values are judged. Last come the braces that Airflow will never render.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ from types import FunctionType
 
 import jinja2
 
-from pytest_windtunnel.analysis import jinja
+from pytest_windtunnel.analysis import field_types, jinja
 from pytest_windtunnel.analysis.jinja import Reach
 from pytest_windtunnel.analysis.renderings import Renderings, places_of
 from pytest_windtunnel.analysis.sample_render import RenderError
 from pytest_windtunnel.analysis.sample_run import sample_runs
 from pytest_windtunnel.analysis.search_path import ProjectLoader
+from pytest_windtunnel.analysis.sent_values import SentValues, texts_in
 from pytest_windtunnel.analysis.stand_ins import Opaque, readable
 from pytest_windtunnel.analysis.task_code import TaskCode
 from pytest_windtunnel.analysis.task_events import OPERATOR_METHOD, Body, Braces
@@ -33,7 +34,7 @@ from pytest_windtunnel.compat import context, names, operators, rendering, timet
 from pytest_windtunnel.compat.context import Absence
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.records import Basis, Finding
+from pytest_windtunnel.parsing.records import Basis, Finding, Gap
 
 _USE_RAW = "If the braces are not meant for Airflow, wrap them in {% raw %}...{% endraw %}."
 # The objects of the context whose attributes are known, by each name that a template has for them.
@@ -46,6 +47,7 @@ _DOUBLE_BRACES = re.compile(r"\{\{-?\s*(?P<name>\w+)[^{}]*\}\}")
 _SINGLE_BRACES = re.compile(
     r"(?<!\{)\{(?P<space> ?)(?P<name>\w+)((?:[.\[(]|\s*\|)[^{};\n]{0,80}?)?(?P=space)\}"
 )
+_FUNCTION_REPR = re.compile(r"<(bound method|built-in method|function) ([\w.<>]*\.)?(?P<name>\w+) (of|at) ")
 _JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 # A quoted name, or the name of a function, in an error's text.
 _NAME_IN_ERROR = re.compile(r"'(\w+)'|(\w+)\(\)")
@@ -73,6 +75,8 @@ class _TemplateFault:
     word: str = ""
     # Jinja's or Python's own error, which may quote a placeholder.
     error: str = ""
+    # Whether it judges a number or a flag, which a placeholder may have been taken for.
+    is_about_plain_value: bool = False
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
@@ -89,7 +93,11 @@ def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Findin
             warning=fault.warning,
             cause=f"{place} {fault.problem}",
             subject=wording.names_of(dag, task, field, fault.word or fault.absent),
-            rests_on=Basis(about=(fault.absent, fault.error), absence=bool(fault.absent)),
+            rests_on=Basis(
+                about=(fault.absent, fault.error),
+                absence=bool(fault.absent),
+                plain_value=fault.is_about_plain_value,
+            ),
         )
 
 
@@ -122,7 +130,11 @@ def _faults_by_field(
         templates.append(entry)
         for fault in file.shared(_TemplateJudge).faults(dag, task, entry.template):
             yield entry.field, fault
+    if task:
+        _note_gaps(file, task)
     if task and fields:
+        yield from _objects_as_text(file, task)
+        yield from _wrong_types(file, task)
         yield from _halved_braces(file, templates)
         body = file.shared(TaskCode).of(task)
         if not body.renders:
@@ -403,6 +415,55 @@ def _attributes_beside(attribute: str, template: Template, values: Mapping[str, 
                 owner = owner.real
             return [name for name in dir(owner) if not name.startswith("_")]
     return []
+
+
+def _note_gaps(file: ParsedFile, task: Operator) -> None:
+    subject = wording.subject_of(task.dag, task)
+    for field in file.shared(SentValues).of(task).fields():
+        if field.is_given_up:
+            reason = f"{field.name}: {field.not_rendered}"
+            file.gaps.append(Gap("with templates that were not rendered", subject, reason, file.origin(task)))
+
+
+# What the rendered values show.
+
+
+def _objects_as_text(file: ParsedFile, task: Operator) -> Iterator[tuple[str, _TemplateFault]]:
+    """Finds the repr of one of Airflow's stand-ins, or of a function, in what a task sends."""
+    for field in file.shared(SentValues).of(task).fields():
+        for text in texts_in(field.value):
+            stand_in = rendering.STAND_IN_REPR.search(text)
+            if stand_in and stand_in[0] not in file.source_text:
+                name = stand_in["name"] or stand_in["plain"]
+                problem = f"holds the text of Airflow's own {name}, and not the value that it stands for"
+                fix = "Pass the object as the whole value, or build the text in a task or in a template."
+                yield field.name, _TemplateFault(problem, fix, word=name)
+            function = _FUNCTION_REPR.search(text)
+            if function and function[0] not in file.source_text:
+                problem = f"holds the text of the function {function['name']!r}, and not its result"
+                fix = f"Call it: {function['name']}()."
+                yield field.name, _TemplateFault(problem, fix, warning=True, word=function["name"])
+
+
+def _wrong_types(file: ParsedFile, task: Operator) -> Iterator[tuple[str, _TemplateFault]]:
+    for field in file.shared(SentValues).of(task).fields():
+        mismatch = field_types.mismatch_of(task, field)
+        if mismatch is None:
+            continue
+        kind = type(mismatch.value).__name__
+        fix = f"Give it {mismatch.wanted}."
+        if isinstance(mismatch.value, str):
+            kind = "str"
+            fix += " A template gives a text, unless the Dag has render_template_as_native_obj=True."
+        elif mismatch.is_stray_comma:
+            fix = "Remove the comma after the value, which makes it a tuple."
+        elif rendering.is_native(task):
+            fix += " With render_template_as_native_obj, a text that spells a number or a list becomes one."
+        problem = f"is of type {kind}, but {operators.class_of(task).__name__} takes {mismatch.wanted}"
+        fault = _TemplateFault(
+            problem, fix, warning=not mismatch.is_sure, word="type", is_about_plain_value=True
+        )
+        yield mismatch.name, fault
 
 
 # Templates that render without an error, and give what was not meant.

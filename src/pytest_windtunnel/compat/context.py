@@ -35,6 +35,7 @@ DATE_KEYS = frozenset(
 _ONLY_FOR_CALLBACKS = frozenset({"exception", "reason", "try_number"})
 _AFTER_AN_ERROR = ("on_failure_callback", "on_retry_callback")
 _BEFORE_THE_WORK = ("on_execute_callback", "pre_execute")
+_OF_A_MISSED_SLA = frozenset({"dag", "task_list", "blocking_task_list", "slas", "blocking_tis"})
 _ONLY_IN_LOOPS = frozenset({"loop"})
 # Airflow 3 still declares these, and sets them nowhere.
 _NEVER_SET = frozenset({"test_mode", "expanded_ti_count", "start_date"})
@@ -95,6 +96,8 @@ def template_keys(task: Operator) -> frozenset[str]:
 
 def notifier_keys(task: Operator | None, argument: str) -> frozenset[str]:
     """The keys that a notifier can read when it is this callback of the task, or without a task of a Dag."""
+    if argument == "sla_miss_callback":
+        return _OF_A_MISSED_SLA
     if task is None:
         return (keys() - {"templates_dict"}) | {"reason"}
     present = template_keys(task)

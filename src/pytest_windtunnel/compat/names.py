@@ -146,6 +146,9 @@ PLACES: dict[str, dict[str, str | None]] = {
         "2.10": "airflow.providers.cncf.kubernetes.decorators.kubernetes_cmd:_KubernetesCmdDecoratedOperator"
     },
     "SqlTask": {"2.10": "airflow.providers.common.sql.decorators.sql:_SQLDecoratedOperator"},
+    "set_pods_name": {
+        "2.10": "airflow.providers.cncf.kubernetes.operators.pod:KubernetesPodOperator._set_name"
+    },
     "pods_own_namespace": {
         "2.10": "airflow.providers.cncf.kubernetes.operators.pod:KubernetesPodOperator._incluster_namespace"
     },

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import logging
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -59,6 +60,11 @@ def renders_keys(cls: type, argument: str) -> bool:
     return argument == "env_vars" and _OPERATOR in operators.lineage(cls)
 
 
+def template_file_is_absent(path: object) -> bool:
+    """Whether a task names a `pod_template_file` that only the workers have."""
+    return bool(path) and not os.path.isfile(str(path))
+
+
 def builds_as_usual(task: Operator) -> bool:
     """Whether the provider's own method builds the task's pod from the task's arguments."""
     builder = operators.definer(operators.class_of(task), _BUILD)
@@ -80,8 +86,14 @@ def build(task: Operator, rendered: Mapping[str, object]) -> Any:
     attributes[names.spelling("pods_own_namespace")] = None
     attributes[names.spelling("own_logger")] = _silent_log()
     attributes["random_name_suffix"] = False
+    # Newer providers judge the name only when the task starts.
+    attributes["name"] = names.read(operator, "set_pods_name")(operator.name)
     with replaced(sys.modules[builder.__module__], "pod_mutation_hook", lambda pod: None):
-        return operator.build_pod_request_obj()
+        pod = operator.build_pod_request_obj()
+    # These describe the worker, and not the task.
+    for label in ("airflow_kpo_in_cluster", "airflow_version"):
+        pod.metadata.labels.pop(label, None)
+    return pod
 
 
 def build_in_run(operator: Any, context: Mapping[str, object]) -> Any:
@@ -108,6 +120,40 @@ def _copy_for_building(value: object) -> object:
 @functools.cache
 def _silent_log() -> logging.Logger:
     return logging.Logger("pod", level=logging.CRITICAL)
+
+
+def error_text(error: Exception) -> str:
+    """An error of building a pod, in one line. Pydantic's own text has several, and quotes the value."""
+    if type(error).__module__.startswith("pydantic"):
+        validation: Any = error
+        first = validation.errors()[0]
+        path = ".".join(map(str, first["loc"]))
+        return f"{validation.title}.{path}: {first['msg']}"
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+def is_about_empty_value(error: Exception) -> bool:
+    return "None" in str(error) or "''" in str(error)
+
+
+def names_set_twice(task: Operator, env_vars: object) -> list[str]:
+    """The environment variables to which the task's `env_vars` and secrets give two different values."""
+    sources: list[tuple[str, object]] = []
+    if isinstance(env_vars, dict):
+        sources += env_vars.items()
+    elif isinstance(env_vars, list):
+        sources += [(one.name, (one.value, one.value_from)) for one in env_vars if is_model(one)]
+    for secrets in operators.values_of(task, "secrets")[:1]:
+        if isinstance(secrets, list | tuple):
+            in_env = [one for one in secrets if getattr(one, "deploy_type", "") == "env" and one.key]
+            sources += [(one.deploy_target, (one.secret, one.key)) for one in in_env]
+    first_sources: dict[str, object] = {}
+    twice = set()
+    for name, source in sources:
+        if first_sources.setdefault(name, source) != source:
+            twice.add(name)
+    return sorted(twice)
 
 
 def is_model(value: object) -> bool:

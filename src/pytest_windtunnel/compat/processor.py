@@ -64,10 +64,19 @@ def use_private_database(fill: Callable[[Path], None]) -> None:
 
     @event.listens_for(settings.engine, "do_connect")
     def connect(dialect: object, record: object, args: list[str], params: object) -> None:
-        path = home / f"parse-{os.getpid()}.db"
+        path = _own_database()
         if not path.exists():
             fill(path)
         args[0] = str(path)
+
+
+def has_used_database() -> bool:
+    """Whether this parsing process has opened its database, which lacks production's rows."""
+    return AIRFLOW < (3, 0) and _own_database().exists()
+
+
+def _own_database() -> Path:
+    return Path(names.settings.AIRFLOW_HOME, f"parse-{os.getpid()}.db")
 
 
 def become_parser() -> None:

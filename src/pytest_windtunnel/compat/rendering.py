@@ -5,11 +5,20 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import re
 from types import SimpleNamespace
 from typing import Any
 
 from pytest_windtunnel.compat import names, operators
 from pytest_windtunnel.compat.dag_protocols import Operator
+
+# What Python prints for an object that Airflow replaces with a value only when the task starts.
+STAND_IN_REPR = re.compile(
+    r"\b(?P<name>MappedArgument|LiteralValue|\w*XComArg)\((<|\w+=|\[XComArg)"
+    r"|<airflow\.[\w.]+\.(?P<plain>\w*Param|\w*XComArg) object at "
+)
+# These render one field only once they have their query's results, with a filter and a name of their own.
+_MESSAGE_OF_RESULTS = {"SqlToSlackWebhookOperator": "slack_message", "SqlToSlackOperator": "slack_message"}
 
 
 @functools.cache
@@ -21,9 +30,18 @@ def is_usual(cls: type) -> bool:
         is_providers = base.__module__.startswith("airflow.")
         for method in methods:
             is_override = method in vars(base) and operators.overrides(base, method)
+            if is_override and base.__name__ in _MESSAGE_OF_RESULTS and is_providers:
+                continue
             if is_override and not _hands_on(vars(base)[method], is_providers=is_providers):
                 return False
     return True
+
+
+def renders_as_usual(cls: type, field: str) -> bool:
+    """Whether this one of the class's fields is rendered with Airflow's own context and Jinja environment."""
+    return is_usual(cls) and not any(
+        _MESSAGE_OF_RESULTS.get(name) == field for name in operators.lineage(cls)
+    )
 
 
 def own_way(cls: type) -> str:
@@ -87,6 +105,11 @@ def returned_field(task: Operator) -> str | None:
     if any(operators.values_of(task, "args_only")):
         return "arguments"
     return "cmds"
+
+
+def only_sends_result(task: Operator) -> bool:
+    """Whether it is a task such as `@task.sql` as its provider wrote it, with no method of the user's."""
+    return bool(returned_field(task)) and operators.class_of(task).__module__.startswith("airflow.")
 
 
 def _hands_on(method: Any, *, is_providers: bool) -> bool:

@@ -1,0 +1,112 @@
+"""What the methods of an operator of the user's do with its fields when it runs."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+# The functions and methods that send, or show, their argument as it is.
+_PASSING_ON = {
+    "debug",
+    "execute",
+    "get_df",
+    "get_first",
+    "get_pandas_df",
+    "get_records",
+    "info",
+    "print",
+    "run",
+    "warning",
+}
+
+
+def may_change(cls: type, field: str) -> bool:
+    """Whether the operator may send something other than the field's rendered value."""
+    for method in _methods_of(cls):
+        if field in _names_in(method) and not _only_passes_on(method, field):
+            return True
+    return False
+
+
+def may_set(cls: type, field: str) -> bool:
+    """Whether the operator may give the field another value after it is rendered."""
+    for method in _methods_of(cls):
+        if field in _names_in(method):
+            tree = _tree_of(method)
+            if tree is None or any(isinstance(use.ctx, ast.Store) for use in _uses(tree, field)):
+                return True
+    return False
+
+
+def classes_named_by(cls: type) -> Iterator[type]:
+    """The classes that the operator's methods name as globals."""
+    for method in _methods_of(cls):
+        for name in _names_in(method):
+            named: Any = method.__globals__.get(name)
+            if issubclass(type(named), type):
+                yield named
+
+
+@functools.cache
+def _methods_of(cls: Any) -> list[FunctionType]:
+    """The methods and properties that a class, or a base of it, has from outside Airflow, less constructors."""
+    methods = []
+    for base in cls.__mro__:
+        if base.__module__.startswith("airflow.") or base is object:
+            continue
+        for name, member in vars(base).items():
+            function = _function_of(member)
+            if function and name != "__init__":
+                methods.append(function)
+    return methods
+
+
+def _function_of(member: object) -> FunctionType | None:
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, functools.cached_property):
+        member = member.func
+    if type(member) is FunctionType:
+        member = inspect.unwrap(member)
+    if type(member) is FunctionType:
+        return member
+    return None
+
+
+def _names_in(method: FunctionType) -> set[str]:
+    """The globals and attributes in its code, with those of the functions and comprehensions within it."""
+    found: set[str] = set()
+    waiting = [method.__code__]
+    while waiting:
+        code = waiting.pop()
+        found.update(code.co_names)
+        waiting += filter(inspect.iscode, code.co_consts)
+    return found
+
+
+@functools.cache
+def _tree_of(method: FunctionType) -> ast.Module | None:
+    try:
+        # The header lets the method keep its indent.
+        return ast.parse(f"if True:\n{inspect.getsource(method)}")
+    except (OSError, SyntaxError):
+        return None
+
+
+def _uses(tree: ast.Module, field: str) -> list[ast.Attribute]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node.attr == field]
+
+
+def _only_passes_on(method: FunctionType, field: str) -> bool:
+    tree = _tree_of(method)
+    if tree is None:
+        return False
+    passed_on: list[ast.expr] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _PASSING_ON:
+            passed_on += [*node.args, *(keyword.value for keyword in node.keywords)]
+    return all(use in passed_on for use in _uses(tree, field))
