@@ -69,6 +69,10 @@ SILENT = {
     "name_of_another_python": unused(None, "def spare():\n    if sys.version_info < (3,): return unicode"),
     "name_in_an_annotation": unused(None, "def spare():\n    rows: Frame = 1"),
     "name_imported_for_another_stage": unused(None, "if not sys.argv: import json\ndef spare(): return json"),
+    "name_for_a_type_checker": unused(
+        None,
+        "from typing import TYPE_CHECKING\ndef spare(a):\n    if TYPE_CHECKING: assert isinstance(a, Frame)",
+    ),
     "name_from_globals": unused(None, "def fill(): globals()['rows'] = 1\ndef spare(): return rows"),
     "call_for_another_version": unused(
         None, LOAD + "OLD = sys.version_info < (3, 8)\ndef spare():\n    if OLD: load('t')"

@@ -23,6 +23,7 @@ FILES = {
             def __init__(self, conn=None): setattr(self, self.field, conn)
             def get_first(self, sql): ...
             def pages(self): yield 1
+            def rows(self) -> "Generator[int, None, None]": return self.pages()
         class Hook(Base):
             field = "parcel_conn_id"
             def connect(self): self.session = 1
@@ -83,12 +84,16 @@ FAILING = {
         CLIENT + "class Own(Client):\n    def fetch(self, path): super().fetch(path, 2)",
     ),
     "known_dict_that_is_spread": work("'pth'", "Client().fetch(**OPTIONS)", CLIENT + "OPTIONS = {'pth': 1}"),
+    "attribute_through_an_item": work(
+        ".etag", "Row()['etag']", "class Row:\n    def __getitem__(self, name): return getattr(self, name)"
+    ),
     # Operations.
     "method_of_none": work("`limits.get`", "limits.get('a')", parameters="limits", arguments="None"),
     "item_of_none": work("item assignment", "def fill(**kwargs): kwargs.get('a')['b'] = 1\nfill()"),
     "loop_over_none": work("not iterable", "def rows(): print(1)\nfor row in rows(): pass"),
     "len_of_a_generator": work("has no len()", f"len(row for row in {DATA})"),
     "len_of_a_librarys_generator": work("has no len()", "len(Hook().pages())", "from parcels import Hook"),
+    "len_of_a_declared_generator": work("has no len()", "len(Hook().rows())", "from parcels import Hook"),
     "index_of_a_map": work("not subscriptable", f"map(str, {DATA})[0]"),
     "day_minus_a_duration": work("`ds - timedelta(1)`", "ds - timedelta(1)", parameters="ds"),
     "day_as_a_date": work("'strftime'", "context['ds'].strftime('%Y')"),
@@ -166,6 +171,9 @@ SILENT = {
     "none_behind_an_unknown_test": silent("if callable(done): done()", parameters="done", arguments="None"),
     "none_for_the_other_of_two_options": silent(
         f"read({DATA})", "def read(types=None, columns=None): return types or [c for c in columns]"
+    ),
+    "keyword_for_another_version": silent(
+        "more = {}\nif sys.version_info > (4, 0): more['size'] = 1\nClient().fetch('a', **more)", CLIENT
     ),
     "none_before_a_skip": silent(
         "if a is None: skip()\na.strip()", "def skip(): raise ValueError", parameters="a", arguments="None"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import functools
 import os
 import sys
 from collections.abc import Collection
@@ -122,6 +123,9 @@ class BranchWalker(Interpreter):
         return marked(value, self.modules.origins.of_name(scope, name, line))
 
     def lookup(self, name: str) -> Value:
+        # By far the commonest case.
+        if self.scope.names.get(name) is UNKNOWN and self.scope.parent:
+            return UNKNOWN
         if self.function_scope and name in self._locals and not self._is_set(name):
             return UNKNOWN
         value = super().lookup(name)
@@ -224,7 +228,7 @@ class BranchWalker(Interpreter):
         return not self._tested.isdisjoint(words_in(node))
 
     def _note_tested(self, test: ast.expr) -> None:
-        self._tested.update(filter(None, words_in(test)))
+        self._tested.update(_words_of(test))
 
     def eval_BoolOp(self, node: ast.BoolOp) -> Value:
         self._test_mark = tuple
@@ -416,6 +420,11 @@ def names_in_reach(scope: Scope | None) -> list[str]:
         known.update(scope.names, scope.live)
         scope = scope.parent
     return sorted(known)
+
+
+@functools.cache
+def _words_of(test: ast.expr) -> set[str]:
+    return words_in(test) - {""}
 
 
 def _module_of(scope: Scope) -> Scope:

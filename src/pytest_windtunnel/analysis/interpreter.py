@@ -212,9 +212,8 @@ class Interpreter:
         """Whether a test that guards other code holds. If that is not known, the variables in it become vague."""
         truth = self.condition(test)
         if truth is None:
-            for node in ast.walk(test):
-                if type(node) is ast.Name:
-                    self._blur(node.id)
+            for name in _variables_in(test):
+                self._blur(name)
         return truth
 
     def _blur(self, name: str) -> None:
@@ -1090,6 +1089,11 @@ def _dotted_name_of_module(thing: Any) -> str | None:
     if issubclass(kind, ModuleType):
         return thing.__name__
     return None
+
+
+@functools.cache
+def _variables_in(test: ast.expr) -> list[str]:
+    return [node.id for node in ast.walk(test) if type(node) is ast.Name]
 
 
 def _may_leave_early(block: list[ast.stmt]) -> bool:

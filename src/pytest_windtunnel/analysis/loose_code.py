@@ -173,7 +173,7 @@ class _ModuleSearch:
         if node.args.args:
             scope.names[node.args.args[0].arg] = owner
         lines = set()
-        for call in calls_in(node.body):
+        for call in calls_in(node):
             if call not in self._modules.walked_calls and not self._may_fit(call, scope):
                 lines.add(call.lineno)
         return lines

@@ -214,7 +214,7 @@ def _may_set_any(node: ast.ClassDef, cls: type | None, *, is_built: bool) -> boo
             continue
         if any(last_name(inner) in ("__dict__", "vars") for inner in ast.walk(method)):
             return True
-        for call in calls_in(method.body):
+        for call in calls_in(method):
             if _sets_unknown_name(call, cls) or (is_constructor and _hands_self_out(call, method)):
                 return True
     return False

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import NamedTuple
 
-from pytest_windtunnel.analysis.syntax import imported_body, statements
+from pytest_windtunnel.analysis.syntax import imported_body, last_name, lines_of, statements
 from pytest_windtunnel.parsing.user_code import shared_tree
 
 
@@ -84,8 +84,13 @@ class ModuleNames:
                 code = compile(module, "<names>", "exec", dont_inherit=True)
             except (SyntaxError, RecursionError):
                 return
+        for_type_checkers: set[int] = set()
+        for node in statements(module.body):
+            if type(node) is ast.If and last_name(node.test) == "TYPE_CHECKING":
+                for_type_checkers.update(range(node.lineno, lines_of(node.body[-1]).stop))
         for operation in operations_in(code):
-            if operation.opname == "LOAD_GLOBAL" and operation.argument in names:
+            is_wanted = operation.opname == "LOAD_GLOBAL" and operation.argument in names
+            if is_wanted and operation.line not in for_type_checkers:
                 yield operation
 
 

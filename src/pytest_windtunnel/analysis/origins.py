@@ -118,7 +118,6 @@ class Origins:
         self._modules = {module.path: module for module in modules}
         self._marks: dict[Hashable, Mark] = {}
         self._sources: dict[_Frame, dict[str, list[_Source]]] = {}
-        self._calls: dict[_Frame, list[ast.Call]] = {}
 
     def of_name(self, scope: Scope, name: str, line: int = 0) -> Mark:
         """Of a global of the scope's module, or of a variable as the function at `line` sees it."""
@@ -250,7 +249,7 @@ class Origins:
             return UnsureValue
         frame = self._frame_at(self._modules[place.path], place.line)
         given = []
-        for call in self._calls_in(frame):
+        for call in calls_in(self._node_of(frame)):
             if place.line in lines_of(call):
                 given += _arguments_for(call, key) + _operator_arguments_for(call, key)
         if not given:
@@ -326,10 +325,10 @@ class Origins:
 
     # What the source holds.
 
-    def _body_of(self, frame: _Frame) -> list[ast.stmt]:
+    def _node_of(self, frame: _Frame) -> ast.Module | Definition:
         if frame.definitions:
-            return frame.definitions[-1].body
-        return self._program.tree(frame.module.path).body
+            return frame.definitions[-1]
+        return self._program.tree(frame.module.path)
 
     def _sources_in(self, frame: _Frame) -> dict[str, list[_Source]]:
         """What goes into each name of the frame. What a function returns stands under "return"."""
@@ -337,22 +336,17 @@ class Origins:
             reader = _SourceReader(frame.module)
             if frame.definitions:
                 reader.sources.update({name: [] for name in _parameters_of(frame.definitions[-1])})
-            reader.read(self._body_of(frame), ())
-            reader.note_later_changes(self._body_of(frame))
+            reader.read(self._node_of(frame).body, ())
+            reader.note_later_changes(self._node_of(frame).body)
             self._sources[frame] = reader.sources
         return self._sources[frame]
-
-    def _calls_in(self, frame: _Frame) -> list[ast.Call]:
-        if frame not in self._calls:
-            self._calls[frame] = calls_in(self._body_of(frame))
-        return self._calls[frame]
 
     @cached_property
     def _frames(self) -> list[_Frame]:
         """Every module, class and function."""
         frames = [_Frame(module) for module in self._modules.values()]
         for frame in frames:
-            for node in statements(self._body_of(frame), into_definitions=False):
+            for node in statements(self._node_of(frame).body, into_definitions=False):
                 if isinstance(node, DEFINITIONS):
                     frames.append(frame.inner(node))
         return frames
@@ -361,7 +355,7 @@ class Origins:
     def _calls_by_name(self) -> dict[str, list[tuple[_Frame, ast.Call]]]:
         calls: dict[str, list[tuple[_Frame, ast.Call]]] = {}
         for frame in self._frames:
-            for call in self._calls_in(frame):
+            for call in calls_in(self._node_of(frame)):
                 calls.setdefault(last_name(call.func), []).append((frame, call))
         return calls
 
@@ -386,7 +380,7 @@ class Origins:
         stores: dict[str, list[_Store]] = {}
         for frame in self._frames:
             is_class = bool(frame.definitions) and isinstance(frame.definitions[-1], ast.ClassDef)
-            for node in statements(self._body_of(frame), into_definitions=False):
+            for node in statements(self._node_of(frame).body, into_definitions=False):
                 for target in assigned_by(node):
                     if type(target) is ast.Attribute or (is_class and type(target) is ast.Name):
                         store = _Store(frame, getattr(node, "value", None))

@@ -3,25 +3,44 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterable, Iterator
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
-_WITHOUT_CALLS = {ast.Name, ast.Constant, ast.Load, ast.Store, str, type(None)}
+_ASSIGNING = {
+    ast.Assign,
+    ast.AnnAssign,
+    ast.AugAssign,
+    ast.Delete,
+    ast.For,
+    ast.AsyncFor,
+    ast.With,
+    ast.AsyncWith,
+}
+# The fields of nodes that hold no expression which runs.
+_WITHOUT_CALLS = {"annotation", "arg", "attr", "conversion", "ctx", "id", "kind", "op", "ops", "type_comment"}
 
 
 def statements(body: Iterable[ast.AST], *, into_definitions: bool = True) -> Iterator[ast.AST]:
     """Every statement, `except` and `case` of a block, at any depth. It is much quicker than `ast.walk`."""
-    for node in body:
+    waiting = list(body)
+    waiting.reverse()
+    while waiting:
+        node = waiting.pop()
         yield node
-        if not into_definitions and isinstance(node, DEFINITIONS):
-            continue
-        for part in _BLOCKS:
-            block = getattr(node, part, None)
-            if block:
-                yield from statements(block, into_definitions=into_definitions)
+        kind: type = type(node)
+        blocks = _blocks_last_first(kind)
+        if blocks and (into_definitions or kind not in DEFINITIONS):
+            for block in blocks:
+                waiting += reversed(getattr(node, block))
+
+
+@functools.cache
+def _blocks_last_first(kind: type) -> tuple[str, ...]:
+    return tuple(block for block in reversed(_BLOCKS) if block in getattr(kind, "_fields", ()))
 
 
 def first_line(node: ast.stmt | ast.expr) -> int:
@@ -91,6 +110,8 @@ def names_bound_by(node: ast.AST) -> list[str]:
 
 def assigned_by(statement: ast.AST) -> list[ast.expr]:
     """The names, attributes and items that a statement assigns to, with tuples taken apart."""
+    if type(statement) not in _ASSIGNING:
+        return []
     waiting = list(targets_of(statement))
     if isinstance(statement, ast.With | ast.AsyncWith):
         waiting = [item.optional_vars for item in statement.items if item.optional_vars]
@@ -152,24 +173,32 @@ def dotted_parts(node: ast.AST) -> list[str]:
     return []
 
 
-def calls_in(body: Iterable[ast.AST]) -> list[ast.Call]:
-    """The calls of a block, without those in its functions and classes. It is much quicker than `ast.walk`."""
+@functools.cache
+def calls_in(owner: ast.Module | Definition | ast.For | ast.AsyncFor | ast.While) -> list[ast.Call]:
+    """The calls in a body, without those in its functions and classes. It is much quicker than `ast.walk`."""
     calls = []
-    waiting = list(body)
-    while waiting:
-        node = waiting.pop()
-        if type(node) in _WITHOUT_CALLS or type(node) in DEFINITIONS:
-            continue
+    waiting: list[object] = list(owner.body)
+    for node in waiting:
         if type(node) is ast.Call:
             calls.append(node)
-        for child in vars(node).values():
+        kind: type = type(node)
+        for field in _fields_with_calls(kind):
+            child = getattr(node, field)
             if type(child) is list:
                 waiting += child
-            elif type(child) is not int and isinstance(child, ast.AST):
+            else:
                 waiting.append(child)
     return calls
 
 
+@functools.cache
+def _fields_with_calls(kind: type) -> tuple[str, ...]:
+    if kind is ast.Constant or kind in DEFINITIONS:
+        return ()
+    return tuple(field for field in getattr(kind, "_fields", ()) if field not in _WITHOUT_CALLS)
+
+
+@functools.cache
 def is_generator(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> bool:
     if isinstance(node, ast.Lambda):
         return False

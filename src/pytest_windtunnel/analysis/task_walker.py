@@ -302,6 +302,13 @@ class TaskWalker(VariableWalker):
         self._is_call_indirect = was_indirect
         return result
 
+    def arguments_of(self, call: ast.Call, callees: Value) -> Arguments:
+        arguments = super().arguments_of(call, callees)
+        # An attribute that some path has set to a function may hold another by now.
+        if len(callees) > 1 and any(type(callee) is Vague for callee in callees):
+            self._is_call_indirect = True
+        return arguments
+
     def _may_be_chosen_to_fit(self, call: ast.Call) -> bool:
         """Whether the call spreads its arguments, or its callee is in a variable or in a closure."""
         if any(type(argument) is ast.Starred for argument in call.args):
@@ -320,8 +327,9 @@ class TaskWalker(VariableWalker):
     def call(self, callee: object, arguments: Arguments) -> Value:
         if type(callee) is Method:
             return self._call_method(callee, arguments)
-        if type(callee) is not Vague:
-            self.note(Call(self.site, callee, arguments, self._is_call_indirect))
+        if callee is Vague.ANYTHING:
+            return self.pass_out(callee, arguments)
+        self.note(Call(self.site, callee, arguments, self._is_call_indirect))
         if callee is isinstance:
             return self._call_isinstance(arguments)
         name = library.name_of(callee)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import datetime
 import dis
 import functools
@@ -12,6 +13,7 @@ import logging
 import operator
 import os
 import pathlib
+import re
 from collections.abc import Callable
 from types import FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -240,6 +242,10 @@ class ValueWalker(BranchWalker):
             self.attempt(operator.getitem, Arguments([owners, key]))
         elif type(owner) is dict or type(owner) is KnownDict:
             self.check_key(owner, only(key))
+        elif _is_object(owner) and not is_class(owner):
+            getter = member_of_class(class_of(owner) or object, "__getitem__")
+            if self.is_users_function(getter):
+                return self.call(getter, Arguments([owners, key]))
         value = super().subscript(owners, key, node)
         if id(owner) in self._changed or (type(owner) is KnownDict and owner.is_open):
             return marked(value, UnsureValue)
@@ -260,7 +266,8 @@ class ValueWalker(BranchWalker):
 
     def set_item(self, owners: Value, target: ast.Subscript, value: Value) -> None:
         self._require_of(target, owners, "{} object does not support item assignment", "__setitem__")
-        if self.doubt.elsewhere:
+        # What only another environment or another version would put in must not count as being there.
+        if self.doubt.elsewhere or (self.doubt.muted and all(map(is_data, owners))):
             self._change(owners)
             self.escape(value)
             return
@@ -314,6 +321,8 @@ class ValueWalker(BranchWalker):
         return value
 
     def attribute(self, owner: object, name: str) -> Value:
+        if owner is Vague.ANYTHING:
+            return UNKNOWN
         if type(owner) is Super:
             return self._inherited(owner, name)
         if is_data(owner):
@@ -407,13 +416,21 @@ class ValueWalker(BranchWalker):
             return (logging.root,)
         if id(callee) in _LOG_FUNCTIONS or id(callee) in _METHODS_OF_LOGGERS:
             self._check_log_line(arguments, skipped=int(id(callee) in _METHODS_OF_LOGGERS))
-        if (callee is hasattr or callee is getattr) and len(arguments.positional) > 1:
-            name = only(arguments.positional[1])
-            if type(name) is str:
-                self._asked_for.add(name)
-                if callee is hasattr and _has_attribute(only(arguments.first), name):
-                    return (True,)
+        if callee is hasattr or callee is getattr:
+            return self._ask_for_attribute(callee, arguments) or super().call(callee, arguments)
         return super().call(callee, arguments)
+
+    def _ask_for_attribute(self, function: object, arguments: Arguments) -> Value | None:
+        """The result of `hasattr` or `getattr`, if it can be told."""
+        name = only(arguments.get(1, "", UNKNOWN))
+        if type(name) is not str:
+            return None
+        if function is getattr and len(arguments.positional) == 2 and is_sure(arguments.positional[1]):
+            return self.attribute_of_any(arguments.first, name)
+        self._asked_for.add(name)
+        if function is hasattr and _has_attribute(only(arguments.first), name):
+            return (True,)
+        return None
 
     def _call_pure(self, function: Any, arguments: Arguments) -> Value:
         for value in arguments.positional:
@@ -595,7 +612,7 @@ class ValueWalker(BranchWalker):
             given = given[1:]
         for thing in given:
             self._handed_out[id(thing)] = thing
-        if type(callee) is FunctionType and inspect.isgeneratorfunction(callee):
+        if type(callee) is FunctionType and _gives_generator(callee):
             self.escape(arguments.everything())
             return (Made(GeneratorType, arguments),)
         return super().pass_out(callee, arguments)
@@ -692,10 +709,25 @@ def _names_touched_in(loop: ast.For | ast.AsyncFor | ast.While) -> set[str]:
     touched: list[ast.expr] = []
     for statement in statements(loop.body):
         touched += assigned_by(statement)
-    for call in calls_in(loop.body):
+    for call in calls_in(loop):
         touched += [call.func, *call.args]
         touched += [keyword.value for keyword in call.keywords if keyword.arg]
     return {root_name(node) for node in touched}
+
+
+@functools.cache
+def _gives_generator(function: FunctionType) -> bool:
+    """Whether a library's function yields, or says that it returns a generator."""
+    if inspect.isgeneratorfunction(function):
+        return True
+    # A decorator copies the annotation, and may give something else, as `contextmanager` does.
+    if "__wrapped__" in vars(function):
+        return False
+    # From Python 3.14 on, reading an annotation evaluates it.
+    with contextlib.suppress(Exception):
+        returns = str(function.__annotations__.get("return"))
+        return re.fullmatch(r"(\w+\.)*Generator\[[^|]*\]", returns) is not None
+    return False
 
 
 @functools.cache

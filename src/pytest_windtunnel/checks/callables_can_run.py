@@ -117,6 +117,9 @@ def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Findin
         if not fault or (type(event) is Refusal and event.site.places in lines_told):
             continue
         identity = (event.site.function, fault.word or fault)
+        # The task ends at the first use of a None, and the others are mostly of the same one.
+        if type(event) is Refusal and event.is_of_none:
+            identity = (event.site.function, f"None {fault.warning}")
         lines_told.add(event.site.places)
         if identity not in told:
             told.add(identity)
