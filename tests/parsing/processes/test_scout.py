@@ -21,6 +21,7 @@ CONFTEST = "import logging; logging.getLogger('ours').addHandler(logging.FileHan
 ACTS = {
     "writes": "print('once', file=open('written', 'a'))",
     "writes_by_descriptor": "import os; os.close(os.open('created', os.O_CREAT | os.O_EXCL))",
+    "makes_a_pipe": "import os; os.mkfifo('pipe')",
     "removes": "import os; os.remove('victim')",
     "runs": "import subprocess; subprocess.run('echo once >> ran', shell=True)",
     "connects": "import os, socket; socket.create_connection(('127.0.0.1', int(os.environ['PORT']))).close()",

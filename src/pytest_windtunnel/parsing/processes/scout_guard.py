@@ -45,7 +45,8 @@ def leaving_no_trace(user_code: UserCode, channel: int) -> Iterator[None]:
         patches.enter_context(listening({"open": guard.refuse_writing}))
         patches.enter_context(wrapped(builtins, "open", guard.open))
         patches.enter_context(wrapped(io, "open", guard.open))
-        patches.enter_context(wrapped(os, "mkdir", guard.skip))
+        for name in ("mkdir", "mkfifo", "mknod"):
+            patches.enter_context(wrapped(os, name, guard.skip))
         # A client whose connection is refused would wait before each retry.
         patches.enter_context(wrapped(time, "sleep", guard.skip))
         # OpenSSL could not open the file, and no connection will need it.
