@@ -107,6 +107,10 @@ def since(*version):
     return pytest.mark.skipif(version > AIRFLOW, reason=f"needs Airflow {version[0]}.{version[1]}")
 
 
+# Its own template names an attribute that its task instances lack.
+MAILS_FAILURES = AIRFLOW != (3, 0)
+
+
 def variable_or(key, default):
     return Variable.get(key, default)
 

@@ -1,7 +1,8 @@
 from datetime import timedelta
 from email.message import EmailMessage
 
-from running.kit import BaseNotifier, EmailOperator, boom, new_dag, step
+import pytest
+from running.kit import MAILS_FAILURES, BaseNotifier, EmailOperator, boom, new_dag, step
 
 
 class Page(BaseNotifier):
@@ -20,6 +21,16 @@ class LoudPage(Page):
     pass
 
 
+@pytest.mark.skipif(MAILS_FAILURES, reason="this Airflow can send the mail")
+def test_a_mail_that_airflow_cannot_render_is_a_warning(run_dag):
+    with new_dag() as dag:
+        step("load", boom, email="oncall@example.com")
+
+    with pytest.warns(RuntimeWarning, match="could not send its mail.*mark_success_url"):
+        assert run_dag(dag).emails == []
+
+
+@pytest.mark.skipif(not MAILS_FAILURES, reason="this Airflow cannot send the mail")
 def test_failures_and_retries_are_mailed_to_the_result(run_dag):
     with new_dag(default_args={"email": ["oncall@example.com"]}) as dag:
         step("load", boom, retries=1, retry_delay=timedelta(hours=1))

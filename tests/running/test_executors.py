@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import psutil
 import pytest
-from running.kit import boom, new_dag, step, task, variable_or
+from running.kit import MAILS_FAILURES, boom, new_dag, step, task, variable_or
 
 from pytest_windtunnel.errors import TaskExitError
 from pytest_windtunnel.matchers import failed, succeeded
@@ -35,7 +35,7 @@ def test_each_task_has_a_process_of_its_own_and_the_result_is_whole(run_dag, air
     assert region == "eu"
     assert result["again"].rendered["op_args"][1] == f"{result.dag_run.logical_date:%Y-%m-%d}"
     assert "in boom" in str(result["load"].error.__cause__)
-    assert (result["load"].tries, len(result.emails)) == (2, 2)
+    assert (result["load"].tries, len(result.emails)) == (2, 2 * MAILS_FAILURES)
     assert psutil.Process().children(recursive=True) == children
 
 

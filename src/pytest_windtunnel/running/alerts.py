@@ -13,6 +13,7 @@ from typing import Any
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.compat.run_protocols import AirflowObject, TemplateContext
+from pytest_windtunnel.errors import CallbackErrorWarning
 from pytest_windtunnel.running import outbox
 from pytest_windtunnel.running.isolation import unshared
 from pytest_windtunnel.running.outbox import Outbox
@@ -89,7 +90,12 @@ def send_failure_email(real: Callable[..., None], *args: Any, **kwargs: Any) -> 
         return
     # Another backend would not use SMTP, and its mail could not be kept in. The attempt's end undoes this.
     os.environ["AIRFLOW__EMAIL__EMAIL_BACKEND"] = "airflow.utils.email.send_email_smtp"
-    # Airflow 2 warns that the Connection that we made up has no login.
-    with replaced(box, "is_alerting", True), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        real(*args, **kwargs)
+    try:
+        # Airflow 2 warns that the Connection that we made up has no login.
+        with replaced(box, "is_alerting", True), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            real(*args, **kwargs)
+    except Exception as error:
+        # Airflow 3.0 cannot render its own template. The task has ended by then, and nobody gets the mail.
+        message = f"Airflow could not send its mail about a failed task: {type(error).__name__}: {error}"
+        warnings.warn(message, CallbackErrorWarning, stacklevel=1)

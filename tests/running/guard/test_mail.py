@@ -4,7 +4,7 @@ import threading
 from email.message import EmailMessage
 
 import pytest
-from running.kit import boom, new_dag, step
+from running.kit import MAILS_FAILURES, boom, new_dag, step
 
 
 class Conversation(socketserver.StreamRequestHandler):
@@ -73,5 +73,5 @@ def test_a_failure_never_mails_the_people_on_call(run_dag, server, airflow_conne
     with new_dag() as dag:
         step("load", boom, email="oncall@example.com")
 
-    assert len(run_dag(dag).emails) == 1
+    assert bool(run_dag(dag).emails) == MAILS_FAILURES
     assert server.calls == 0
