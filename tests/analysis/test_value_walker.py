@@ -10,6 +10,7 @@ FILES = {
     "variables.json": json.dumps({"shop": json.dumps({"region": "secret-north", "db": {"port": 1}})}),
     "dags/sql/late.sql": "select 1",
     "dags/shared/__init__.py": "",
+    "dags/shared/state.py": "client = None\ndef send(): client.send(later)",
     "dags/shared/late.py": """
         class Base:
             def __init__(self): self.rows = []
@@ -101,6 +102,9 @@ FAILING = {
     "day_parsed_in_another_form": work("ValueError", "datetime.strptime(ds, '%Y%m%d')", parameters="ds"),
     "rendered_day_as_a_date": work("'year'", "day.year", parameters="day", arguments="'{{ ds }}'"),
     "rendered_field_as_a_date": operator("`self.day - timedelta(1)`", "self.day - timedelta(1)"),
+    "date_argument_as_text": work(
+        "'split'", "day.split('-')", parameters="day", arguments="datetime(2025, 1, 1)"
+    ),
     "naive_and_aware": work("offset-naive", "context['logical_date'] < datetime(2025, 1, 1)"),
     "date_as_json": work(
         "not JSON serializable", f"json.dumps([{DATA}, context['logical_date']])", "import json"
@@ -175,6 +179,12 @@ SILENT = {
     "keyword_for_another_version": silent(
         "more = {}\nif sys.version_info > (4, 0): more['size'] = 1\nClient().fetch('a', **more)", CLIENT
     ),
+    "none_that_another_module_replaces": silent(
+        "state.client = context['ti']\nstate.later = 1\nstate.send()", "from shared import state"
+    ),
+    "item_of_a_dict_that_is_mapped_over": Spelling(
+        None, "task(lambda pair: pair[0], task_id='t').expand(pair={'a': 1})"
+    ),
     "none_before_a_skip": silent(
         "if a is None: skip()\na.strip()", "def skip(): raise ValueError", parameters="a", arguments="None"
     ),
@@ -200,6 +210,10 @@ SILENT = {
     "log_line_with_places": silent(f"logging.getLogger().info('%s of %d', {DATA}, 2)", "import logging"),
     "file_that_is_there": silent("(HERE / 'sql/late.sql').read_text()", PATH),
     "file_that_is_written_first": silent(f"{DATA}.to_csv(HERE / 'a.csv')\nopen(HERE / 'a.csv')", PATH),
+    "file_that_is_moved": silent(
+        "file = HERE / 'sql/late.sql'\nfile.replace(HERE / 'moved'), file.rename(HERE / 'moved'), file.unlink()",
+        PATH,
+    ),
     "file_outside_the_project": silent("open('/opt/data/a.csv'), open('a.csv')"),
     "keys_that_an_export_has": silent(
         "shop = Variable.get('shop', deserialize_json=True)\nshop['db']['port'], shop.get('zone')\n"
@@ -214,10 +228,14 @@ SILENT = {
 
 
 @pytest.fixture(scope="module")
-def verdicts(new_project):
-    project = new_project().ini(airflow_variables_files="variables.json")
-    env = {"PYTHONPATH": str(project.path / "site-packages")}
-    return Verdicts(project, ITEM, FAILING, WARNING, SILENT, files=FILES, env=env)
+def shop(new_project):
+    return new_project().ini(airflow_variables_files="variables.json")
+
+
+@pytest.fixture(scope="module")
+def verdicts(shop):
+    env = {"PYTHONPATH": str(shop.path / "site-packages")}
+    return Verdicts(shop, ITEM, FAILING, WARNING, SILENT, files=FILES, env=env)
 
 
 @each(FAILING)
@@ -237,3 +255,8 @@ def test_a_look_alike_passes(verdicts, name):
 
 def test_no_value_of_an_export_is_shown(verdicts):
     assert "secret-north" not in verdicts.run.output
+
+
+def test_no_method_of_a_path_that_changes_a_file_is_run(shop, verdicts):
+    assert shop.read("dags/sql/late.sql") == "select 1"
+    assert not (shop.path / "dags/moved").exists()

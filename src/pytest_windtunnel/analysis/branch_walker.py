@@ -116,6 +116,8 @@ class BranchWalker(Interpreter):
         value = (scope.live[name],)
         if _is_code(value[0]):
             return value
+        if value[0] is None and self.modules.origins.sets_global(name):
+            return UnsureValue(value)
         # A closure's variable is looked for from the line at hand, and a global from the top.
         line = 0
         if scope.parent:

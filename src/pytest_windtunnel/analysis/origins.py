@@ -106,6 +106,8 @@ class _Store(NamedTuple):
     """A statement that gives an attribute its value."""
 
     frame: _Frame
+    # The name that the target starts with, such as `self`.
+    owner: str
     value: ast.expr | None
 
 
@@ -138,6 +140,14 @@ class Origins:
     def sets_attribute(self, name: str) -> bool:
         """Whether any of the user's code gives any object an attribute of that name."""
         return name in self._assigned_attributes
+
+    def sets_global(self, name: str) -> bool:
+        """Whether any of the user's code assigns to that name in another module, as `config.name = ...` does."""
+        for store in self._stores.get(name, ()):
+            binder = self._binder(store.frame, store.owner)
+            if binder and any(type(source) is Named for source in self._sources_in(binder)[store.owner]):
+                return True
+        return False
 
     def call_behind(self, scope: Scope, name: str) -> ast.Call | None:
         """The call whose result a global holds, if that is all that goes into it."""
@@ -383,7 +393,7 @@ class Origins:
             for node in statements(self._node_of(frame).body, into_definitions=False):
                 for target in assigned_by(node):
                     if type(target) is ast.Attribute or (is_class and type(target) is ast.Name):
-                        store = _Store(frame, getattr(node, "value", None))
+                        store = _Store(frame, root_name(target), getattr(node, "value", None))
                         stores.setdefault(last_name(target), []).append(store)
         return stores
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import datetime
 import json
+import math
 import operator
 import os
 import pathlib
@@ -49,25 +50,35 @@ MOMENT = datetime.datetime(2025, 1, 15, 12, 30, 30)
 CONTAINERS = (list, tuple, set, frozenset, dict)
 _PARSERS = ("int", "float", "strptime", "fromisoformat", "from_format", "format")
 _PURE_FUNCTIONS = (
-    *(abs, float, int, len, max, min, range, round, sum),
+    *(abs, float, int, len, max, min, range, sum),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, pathlib.Path),
     *(json.dumps, json.loads, re.compile),
     *(os.path.abspath, os.path.basename, os.path.dirname, os.path.join, os.path.realpath),
 )
 _PURE_IDS = {id(function) for function in _PURE_FUNCTIONS}
 _PACKAGES_OF_VALUES = ("datetime", "decimal", "pathlib", "pendulum", "zoneinfo")
-# The members of dates and paths that read neither the clock nor a file's content, and change nothing.
-PURE_METHODS = {
-    *("astimezone", "date", "isoformat", "replace", "strftime", "time", "timestamp", "total_seconds"),
+# The methods that read neither the clock nor a file's content, and change nothing. A path's `replace` moves its file.
+_METHODS_OF_DATES = {
+    *(
+        "astimezone",
+        "date",
+        "isoformat",
+        "replace",
+        "strftime",
+        "time",
+        "timestamp",
+        "total_seconds",
+        "weekday",
+    ),
     *("add", "end_of", "format", "in_timezone", "in_tz", "start_of", "subtract", "to_date_string"),
-    *("fromisoformat", "strptime", "weekday"),
-    *("absolute", "as_posix", "joinpath", "resolve", "with_name", "with_suffix"),
 }
+_METHODS_OF_PATHS = {"absolute", "as_posix", "joinpath", "resolve", "with_name", "with_suffix"}
 PURE_ATTRIBUTES = {"day", "days", "hour", "minute", "month", "name", "parent", "stem", "suffix", "year"}
 _MOST_MEMBERS = 100
 _DEEPEST = 4
-# With a greater number, a product with a text or a list could fill the memory.
-_GREATEST_FACTOR = 10_000
+# A result is about as great as the product of its operands' sizes, at most.
+_GREATEST_RESULT = 10_000_000
+_GREATEST_NUMBER = 2**64
 _LONGEST_TEXT = 100_000
 _NO_EXAMPLE = object()
 
@@ -105,6 +116,15 @@ def is_pure_class(cls: type) -> bool:
     return str(cls.__module__).partition(".")[0] in _PACKAGES_OF_VALUES
 
 
+def is_pure_method(cls: type, name: str) -> bool:
+    """Whether the method of a string, a date or a path may be called here."""
+    if cls is str:
+        return True
+    if issubclass(cls, pathlib.PurePath):
+        return name in _METHODS_OF_PATHS
+    return issubclass(cls, (datetime.date, datetime.time, datetime.timedelta)) and name in _METHODS_OF_DATES
+
+
 def is_data(thing: object) -> bool:
     """Whether it is a scalar, a date, a path or a container, and so no object with a life of its own."""
     kind = type(thing)
@@ -137,7 +157,7 @@ def attempt(
     operands = _Operands()
     arguments = [operands.real(value) for value in positional]
     keywords = {name: operands.real(value) for name, value in (named or {}).items()}
-    if operands.is_incomplete or _may_fill_memory(function, arguments) or _reads_folder(function, arguments):
+    if operands.is_incomplete or _may_fill_memory(arguments) or _reads_folder(function, arguments):
         return Trial()
     try:
         result = function(*arguments, **keywords)
@@ -208,10 +228,12 @@ class _Operands:
         return self._has_fixed_form and type(error) is ValueError and function.__name__ in _PARSERS
 
 
-def _may_fill_memory(function: Callable[..., object], arguments: list[object]) -> bool:
-    has_text = any(type(argument) in (str, bytes, list, tuple) for argument in arguments)
-    has_great_number = any(type(argument) is int and argument > _GREATEST_FACTOR for argument in arguments)
-    return has_text and has_great_number and function is not operator.add
+def _may_fill_memory(arguments: list[Any]) -> bool:
+    lengths = [len(argument) for argument in arguments if type(argument) in (str, bytes, list, tuple)]
+    numbers = [abs(argument) for argument in arguments if type(argument) is int]
+    if not lengths:
+        return max(numbers, default=0) > _GREATEST_NUMBER
+    return math.prod(size + 1 for size in lengths + numbers) > _GREATEST_RESULT
 
 
 def _reads_folder(function: Callable[..., object], arguments: list[object]) -> bool:

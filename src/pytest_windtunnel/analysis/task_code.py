@@ -460,6 +460,9 @@ def _arguments_of(task: Operator) -> Iterator[Arguments]:
         arguments = _rendered_arguments(task, op_args, op_kwargs)
         for name, values in mapped.items():
             arguments.named.items[name] = either([rendered(value, task) for value in values])
+            # A task that is mapped over a dict gets its items, which cannot be told from a list of one dict.
+            if len(values) == 1 and type(values[0]) is dict:
+                arguments.named.items[name] = UnsureValue(arguments.named.items[name])
         # Only a run knows which arguments it is mapped over.
         if expansions is None:
             arguments.named.is_open = True

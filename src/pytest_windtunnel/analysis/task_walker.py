@@ -11,6 +11,7 @@ from types import FunctionType, ModuleType
 
 from pytest_windtunnel.analysis.branch_walker import full_name
 from pytest_windtunnel.analysis.program import imported_module
+from pytest_windtunnel.analysis.real_values import is_pure_class
 from pytest_windtunnel.analysis.task_events import (
     AbsentKey,
     AbsentKeyword,
@@ -568,7 +569,7 @@ def rendered(value: object, task: Operator, depth: int = 0) -> Value:
         if rendering.is_native(task):
             return UNKNOWN
         return TEXT
-    if is_scalar(value) or type(value) is FunctionType:
+    if is_scalar(value) or type(value) is FunctionType or is_pure_class(type(value)):
         return (value,)
     if depth >= _DEEPEST_ARGUMENT:
         return UNKNOWN

@@ -80,6 +80,8 @@ class UsersModules:
         # Python itself gives a module such names, and Airflow gives the last to an isolated task.
         if name.startswith("__") or name in names.bound or name == "virtualenv_string_args":
             return True
+        if self.origins.sets_global(name):
+            return True
         if names.may_gain_any and _is_quoted(name, read_source(module.path)):
             return True
         if module.live:

@@ -349,7 +349,7 @@ class ValueWalker(BranchWalker):
                 error = AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
                 self.refuse(error, (owner,), name, tuple(dir(cls)))
             return UNKNOWN
-        if cls is str or name in real_values.PURE_METHODS or name in _OPENING_METHODS:
+        if real_values.is_pure_method(cls, name) or name in _OPENING_METHODS:
             return (Method(owner, name),)
         if name in real_values.PURE_ATTRIBUTES and has_example(owner):
             return self.attempt(getattr, Arguments([(owner,), (name,)]))
