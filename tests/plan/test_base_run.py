@@ -1,7 +1,7 @@
 """The base is parsed with its own code, wherever the project keeps it."""
 
 import pytest
-from plan.history import commit, edit, run_plan, section
+from plan.history import commit, edit, git, run_plan, section
 
 from support import source
 
@@ -62,9 +62,8 @@ def run(new_project):
     return run
 
 
-@pytest.mark.parametrize("dag_id", ["on_path", "mapped"])
-def test_an_editable_install_gives_the_base_its_own_code(run, dag_id):
-    assert f"Dag {dag_id!r}: task 'echo'" in section(run.plan, "Changed in several Dags")
+def test_an_editable_install_gives_the_base_its_own_code(run):
+    assert "task 'echo' of Dags 'mapped', 'on_path'\n      - echo old\n      + echo new" in run.plan
 
 
 def test_a_dag_whose_base_read_the_working_tree_is_not_compared(run):
@@ -82,3 +81,18 @@ def test_a_new_conftest_serves_both_sides(run):
 
 def test_the_base_cannot_write_through_to_a_large_ignored_file(run):
     assert run.big_file == "x" * 300_000
+
+
+def test_the_dag_folder_may_move(project):
+    commit(project, {"pipelines/a.py": echoing("a", "WORD = __file__")})
+    git(project, "mv", "pipelines", "dags")
+    assert run_plan(project).plan == "Plan: 0 added, 0 changed, 0 removed"
+
+
+def test_the_repository_may_lie_within_the_dag_folder(project):
+    files = {
+        "dags/team/a.py": echoing("a", "from team.words import WORD"),
+        "dags/team/words.py": "WORD = 'old'",
+    }
+    edit(commit(project, files, cwd="dags/team"), "dags/team/words.py", "old", "new")
+    assert "- echo old\n      + echo new" in run_plan(project).plan

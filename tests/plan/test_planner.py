@@ -300,7 +300,7 @@ def test_an_edit_that_many_tasks_share_is_shown_once(run):
     assert run.plan.count("TRUNCATE") == 1
     shared = section(run.plan, "Changed in several Dags")
     assert "5 tasks of 2 Dags: sql changed" in shared
-    assert "Dag 'purge_b': tasks 'purge_d', 'purge_e'" in shared
+    assert "tasks 'purge_d', 'purge_e' of Dag 'purge_b'" in shared
 
 
 def test_a_file_that_does_not_import_is_said_to_and_its_dags_stay(run):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -44,16 +45,24 @@ class PlanningPlugin:
         self._outcome = _Outcome()
         self._repository = None
         if self._settings.plan:
-            places = [bundle_root(self._provider.folder), self._settings.root, config.invocation_params.dir]
-            if not self._settings.dag_folder:
-                del places[0]
-            self._repository = find_repository(self._settings.plan, places)
+            self._repository = find_repository(self._settings.plan, self._places_of_repository())
             self._provider.want([USAGE], serialize=False)
         if self._settings.render_folder:
             self._provider.want([RENDERED_FIELDS], serialize=False)
             # The files stay the same all day, and so does the cache's key.
             midnight = datetime.now(timezone.utc).replace(hour=0, minute=0, second=0, microsecond=0)
             self._provider.render_for(midnight)
+
+    def _places_of_repository(self) -> list[Path]:
+        """Where to look, in turn. Some teams clone their repository into the Dag folder."""
+        places = [self._settings.root, self._config.invocation_params.dir]
+        if not self._settings.dag_folder:
+            return places
+        folder = bundle_root(self._settings.dag_folder)
+        clones = [path.parent for path in folder.glob("*/.git")]
+        if len(clones) == 1:
+            places += clones
+        return [folder, *places]
 
     @property
     def _does_the_work(self) -> bool:

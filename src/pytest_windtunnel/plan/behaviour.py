@@ -169,10 +169,12 @@ class _Describer:
         written = {}
         for name in template_fields.field_names(task):
             written[name] = values.of(template_fields.values_of_field(task, name))
-        arguments = {"operator": _name_of_operator(operators.class_of(task))}
+        arguments: dict[str, object] = {"operator": _name_of_operator(operators.class_of(task))}
         for name, value in _arguments_of(dag, task).items():
             if name not in written:
                 arguments[name] = values.of(value)
+        # Ids are no secret, and must stay as the tasks have them.
+        arguments["downstream_task_ids"] = sorted(task.downstream_task_ids)
         if any(field.name == "pod" and field.text for field in rendered):
             arguments = {name: value for name, value in arguments.items() if name not in pods.FIELDS}
         # Only for the code in them.
@@ -217,7 +219,6 @@ def _arguments_of(dag: Dag, task: Operator) -> dict[str, object]:
         (arguments["expand"],) = operators.expand_inputs(task)
     for flag in ("is_setup", "is_teardown", "on_failure_fail_dagrun"):
         arguments[flag] = getattr(task, flag, False)
-    arguments["downstream_task_ids"] = sorted(task.downstream_task_ids)
     return arguments
 
 

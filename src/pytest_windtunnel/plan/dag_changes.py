@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -85,7 +86,7 @@ class DagComparer:
         """The queries, the commands and the pod of a new task."""
         for field in task.rendered:
             if field.kind != "other" and field.text:
-                yield Difference(field.name, text_diff.changed_lines("", self._masker.text(field.text)))
+                yield Difference(field.name, text_diff.changed_lines("", self._text_of(field)))
 
     def _form_of(self, dag: DagVersion, old_tasks: dict[str, TaskBehaviour]) -> dict[str, Any]:
         """The Dag as `dag_diff` reads it. A text that does the same as in `old_tasks` stands as it did there."""
@@ -107,6 +108,8 @@ class DagComparer:
         text = self._masker.text(field.text)
         if field.kind == "other" and ": " not in text:
             return text
+        if field.kind == "sql":
+            text = inspect.cleandoc(text).rstrip()
         return Lines(text)
 
     def _beyond_the_form(self, pair: DagPair, old: TaskBehaviour, new: TaskBehaviour) -> Iterator[Difference]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_windtunnel.checks.shared.dag_diff import Difference
 from pytest_windtunnel.checks.shared.wording import count
@@ -13,7 +13,7 @@ from pytest_windtunnel.plan.dag_changes import DagChanges, DagComparer
 from pytest_windtunnel.plan.outline import Phrases, PlanItem, PlanSection
 from pytest_windtunnel.plan.sides import DagVersion
 
-# From so many tasks on, the same edit in different texts is shown for the first task only.
+# From so many tasks on, they are counted, and the same edit in different texts is shown for the first only.
 _MANY_TASKS = 4
 _TOKEN = re.compile(r"\w+|\S")
 # Comparing more words than this one by one is slow, and nobody makes such an edit twice.
@@ -63,8 +63,15 @@ def added_section(dag: DagVersion, comparer: DagComparer, phrases: Phrases) -> P
     items = [
         PlanItem(f"schedule: {behaviour.schedule}", tuple(f"runs {run}" for run in behaviour.next_runs[:1]))
     ]
+    upstream: dict[str, list[str]] = {}
+    for task_id, task in dag.tasks.items():
+        for downstream in task.arguments["downstream_task_ids"]:
+            upstream.setdefault(downstream, []).append(task_id)
     for task_id in dag.tasks:
-        items += _added_task(dag, task_id, comparer)
+        item = _added_task(dag, task_id, comparer)
+        if upstream.get(task_id):
+            item = replace(item, sentence=f"{item.sentence}, after {phrases.names(upstream[task_id])}")
+        items.append(item)
     return PlanSection(f"Dag {dag.dag_id!r} added ({phrases.place(behaviour.location)})", tuple(items))
 
 
@@ -133,16 +140,25 @@ def _shared_item(group: _Group, phrases: Phrases) -> PlanItem:
         notes = [phrases.names(sorted(group.owners))]
         subject = dags
     else:
-        notes = [f"Dag {dag_id!r}: {phrases.tasks(group.owners[dag_id])}" for dag_id in sorted(group.owners)]
+        dags_by_tasks: dict[str, list[str]] = {}
+        for dag_id in sorted(group.owners):
+            dags_by_tasks.setdefault(phrases.tasks(group.owners[dag_id]), []).append(dag_id)
+        notes = [f"{tasks} of {phrases.dags(dag_ids)}" for tasks, dag_ids in dags_by_tasks.items()]
         subject = f"{count(group.size, 'task')} of {dags}"
     return PlanItem(f"{subject}: {_words_of(group)}", tuple(notes), group.difference.lines)
 
 
 def _own_item(group: _Group, dag_id: str, phrases: Phrases) -> PlanItem:
-    subject = "Dag"
-    if not _is_of_dags(group):
-        subject = phrases.tasks(group.owners[dag_id])
-    return PlanItem(f"{subject}: {_words_of(group)}", diff=group.difference.lines)
+    task_ids = group.owners[dag_id]
+    notes = []
+    if _is_of_dags(group):
+        subject = "Dag"
+    elif len(task_ids) < _MANY_TASKS:
+        subject = phrases.tasks(task_ids)
+    else:
+        subject = count(len(task_ids), "task")
+        notes.append(phrases.names(task_ids))
+    return PlanItem(f"{subject}: {_words_of(group)}", tuple(notes), group.difference.lines)
 
 
 def _words_of(group: _Group) -> str:
@@ -165,12 +181,12 @@ def _shape_items(dag: DagChanges, comparer: DagComparer) -> Iterator[PlanItem]:
         yield PlanItem(line)
     for task_id in dag.diff.added_tasks:
         if task_id not in renamed.values():
-            yield from _added_task(dag.pair.after, task_id, comparer)
+            yield _added_task(dag.pair.after, task_id, comparer)
 
 
-def _added_task(dag: DagVersion, task_id: str, comparer: DagComparer) -> Iterator[PlanItem]:
+def _added_task(dag: DagVersion, task_id: str, comparer: DagComparer) -> PlanItem:
     task = dag.tasks[task_id]
     lines = []
     for sent in comparer.sent_by(task):
         lines += [f"  {sent.words}:", *sent.lines]
-    yield PlanItem(f"task {task_id!r} added ({task.arguments['operator']})", diff=tuple(lines))
+    return PlanItem(f"task {task_id!r} added ({task.arguments['operator']})", diff=tuple(lines))
