@@ -75,6 +75,8 @@ class BranchWalker(Interpreter):
         # The expression at hand, and the mark of all that has been read for it so far.
         self.node: ast.expr | None = None
         self.mark: Mark = tuple
+        # How many expressions the walk has read.
+        self.steps = 0
         self._start = start
         # The mark of the values whose truth the latest test has asked for.
         self._test_mark: Mark = tuple
@@ -97,6 +99,7 @@ class BranchWalker(Interpreter):
     # Marks.
 
     def value(self, node: ast.expr) -> Value:
+        self.steps += 1
         if type(node) is ast.Constant:
             return (node.value,)
         outer_node, outer_mark = self.node, self.mark

@@ -71,9 +71,9 @@ _CALLBACKS_BEFORE_TASK = ("pre_execute", "on_execute_callback")
 _OPTIONAL_KEYS = {"templates_dict", "asset_state_store"}
 # How many sets of arguments of one mapped task are walked.
 _MOST_VARIANTS = 32
-# How many calls one file's walks may follow in functions that were walked before, for other tasks. It keeps the file
-# within the parse timeout.
-_MOST_REPEATED_CALLS = 100_000
+# How many expressions one file's walks may read in functions that were walked before, for other tasks. It keeps the
+# file within the parse timeout.
+_MOST_REPEATED_STEPS = 1_000_000
 _MOMENT = pendulum.instance(MOMENT)
 # The keys of the context whose type is the same in every run. A manual run's times have a fraction of a second.
 _SAMPLES = {
@@ -114,7 +114,7 @@ class TaskCode:
         self._signatures: dict[int, _Signatures] = {}
         # The names of the functions that have been walked.
         self._walked: set[str] = set()
-        self._repeated_calls = 0
+        self._repeated_steps = 0
         # In a fixed order, so that a shared callback is reported for the same task whichever check asks first.
         for dag in file.dags:
             for task in (None, *sorted(dag.tasks, key=lambda task: task.task_id)):
@@ -148,7 +148,7 @@ class TaskCode:
 
     def _walk(self, invocation: Invocation, site: Site, callee: object, arguments: Arguments) -> Value:
         is_repeated = site.function in self._walked
-        if is_repeated and self._repeated_calls > _MOST_REPEATED_CALLS:
+        if is_repeated and self._repeated_steps > _MOST_REPEATED_STEPS:
             invocation.body.give_up(f"{site.function}() was followed only with the arguments of other tasks")
             return UNKNOWN
         self._walked.add(site.function)
@@ -156,7 +156,7 @@ class TaskCode:
         result = walker.call(callee, arguments)
         walker.finish()
         if is_repeated:
-            self._repeated_calls += walker.calls
+            self._repeated_steps += walker.steps
         return result
 
     # Callbacks.
