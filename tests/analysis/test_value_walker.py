@@ -36,6 +36,9 @@ FILES = {
         class Folder:
             def __enter__(self): return "/tmp"
             def __exit__(self, *error): ...
+        def with_hook(function):
+            import functools
+            return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs | {'hook': Hook()}))
         def equip(thing): thing.extra = 1
     """,
 }
@@ -184,6 +187,15 @@ SILENT = {
     ),
     "item_of_a_dict_that_is_mapped_over": Spelling(
         None, "task(lambda pair: pair[0], task_id='t').expand(pair={'a': 1})"
+    ),
+    "none_that_a_decorator_replaces": silent(
+        "load(hook=None)", "from parcels import with_hook\n@with_hook\ndef load(hook): hook.connect()"
+    ),
+    "none_that_an_operators_decorator_replaces": Spelling(
+        None,
+        "Own(task_id='t')",
+        before="from parcels import with_hook\nclass Own(BaseOperator):\n"
+        "    @with_hook\n    def execute(self, context, hook=None): hook.connect()",
     ),
     "none_before_a_skip": silent(
         "if a is None: skip()\na.strip()", "def skip(): raise ValueError", parameters="a", arguments="None"

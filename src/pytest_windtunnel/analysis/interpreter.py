@@ -42,6 +42,7 @@ from pytest_windtunnel.analysis.values import (
     Places,
     Role,
     Scope,
+    UnsureValue,
     Vague,
     Value,
     either,
@@ -907,11 +908,9 @@ class Interpreter:
                 self.give_up(f"the source of {live.__name__}() cannot be read")
         inner = vars(live).get("__wrapped__")
         if self.is_users_function(inner):
-            # A library's decorator may add arguments.
-            result = self.call(inner, replace(arguments, is_open=True))
             if type(live) is _CACHED_FUNCTION:
-                return result
-            return self.through_decorator(result)
+                return self.call(inner, arguments)
+            return self.through_decorator(self.call(inner, _after_decorator(arguments)))
         return self.pass_out(live, arguments)
 
     def _call_object(self, callee: object, arguments: Arguments) -> Value:
@@ -1133,6 +1132,21 @@ def _is_fully_modelled(method: Method) -> bool:
     if type(method.owner) is str or method.name == "get":
         return True
     return type(method.owner) is KnownList and method.name in ("append", "add", "extend")
+
+
+def _after_decorator(given: Arguments) -> Arguments:
+    """What a function gets through a library's decorator, which may add arguments, or convert them."""
+    positional = [_as_converted(value) for value in given.positional]
+    named = given.named
+    if not named.role:
+        named = replace(named, items={name: _as_converted(value) for name, value in named.items.items()})
+    return Arguments(positional, named, is_open=True)
+
+
+def _as_converted(value: Value) -> Value:
+    if is_scalar(value[0]):
+        return marked(value, UnsureValue)
+    return value
 
 
 def _with_partial_arguments(partial: functools.partial[object], given: Arguments) -> Arguments:

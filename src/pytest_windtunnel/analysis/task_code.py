@@ -262,6 +262,9 @@ class TaskCode:
             site = site._replace(places=self._definition_of(method))
             body.events.append(Unbound(site, f"{problem} (Airflow calls {spelling})"))
             return
+        function = self._program.function(method)
+        # A decorator may add arguments, as `provide_session` does.
+        arguments.is_open = bool(function and getattr(function.node, "decorator_list", None))
         instance: object = task
         if operators.is_mapped(task):
             instance = Made(cls, Arguments(is_open=True))
