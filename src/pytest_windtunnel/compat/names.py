@@ -145,7 +145,7 @@ PLACES: dict[str, dict[str, str | None]] = {
     "KubernetesCommandTask": {
         "2.10": "airflow.providers.cncf.kubernetes.decorators.kubernetes_cmd:_KubernetesCmdDecoratedOperator"
     },
-    "SqlTask": {"2.10": "airflow.providers.common.sql.decorators.sql:_SQLDecoratedOperator"},
+    "SqlTask": {"2.11": "airflow.providers.common.sql.decorators.sql:_SQLDecoratedOperator"},
     "set_pods_name": {
         "2.10": "airflow.providers.cncf.kubernetes.operators.pod:KubernetesPodOperator._set_name"
     },
