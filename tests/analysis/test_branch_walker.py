@@ -36,6 +36,7 @@ FAILING = {
     "hasattr_of_data": work(
         "'lods'", "if hasattr(context['ti'].xcom_pull(), 'a'): json.lods('1')", "import json"
     ),
+    "name_that_was_swallowed_before": work("'rowz'", "try: print(rowz)\nexcept Exception: pass\nprint(rowz)"),
     "handler_that_exits": work("'rowz'", "try: print(rowz)\nexcept Exception: sys.exit(1)"),
     "handler_that_raises_in_a_helper": work(
         "'rowz'", "try: print(rowz)\nexcept Exception: stop()", "def stop(): raise ValueError"

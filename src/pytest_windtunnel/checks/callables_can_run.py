@@ -101,39 +101,43 @@ def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Findin
         yield from _names_from_outside(file, dag, task)
         yield from _environment_that_is_not_text(file, dag, task)
     _note_gaps(file, dag, task)
+    first_of_each: dict[object, tuple[Site, _CodeFault]] = {}
+    for event, fault in _faults_in_events(file, dag, task):
+        key = (event.site.function, _what_is_wrong(event, fault))
+        _, earlier = first_of_each.setdefault(key, (event.site, fault))
+        if earlier.warning and not fault.warning:
+            first_of_each[key] = (event.site, fault)
+    for site, fault in first_of_each.values():
+        yield _finding(file, dag, task, site, fault)
+
+
+def _what_is_wrong(event: Event, fault: _CodeFault) -> object:
+    """What makes two faults of one function the same one."""
+    # The task ends at the first use of a None, and the later ones are mostly of the same value.
+    if type(event) is Refusal and event.is_of_none:
+        return None
+    return fault.word or fault
+
+
+def _faults_in_events(
+    file: ParsedFile, dag: Dag, task: Operator | None
+) -> Iterator[tuple[Event, _CodeFault]]:
     events = _events_to_judge(file, dag, task)
     # Code that changes where imports look may find anything there.
-    if any(map(_reads_sys_path, events)):
-        events = [
-            event
-            for event in events
-            if not _depends_on_imports(event) or _refused_by_airflow(file, dag, event)
-        ]
-    told = set()
-    lines_told = set()
+    changes_import_path = any(map(_reads_sys_path, events))
+    places_with_faults = set()
     for event in events:
-        fault = _fault_of(file, dag, task, event)
         # A call that does not fit is refused too.
-        if not fault or (type(event) is Refusal and event.site.places in lines_told):
+        if type(event) is Refusal and event.site.places in places_with_faults:
             continue
-        identity = (event.site.function, fault.word or fault)
-        # The task ends at the first use of a None, and the others are mostly of the same one.
-        if type(event) is Refusal and event.is_of_none:
-            identity = (event.site.function, f"None {fault.warning}")
-        lines_told.add(event.site.places)
-        if identity not in told:
-            told.add(identity)
-            yield _finding(file, dag, task, event.site, fault)
-
-
-def _fault_of(file: ParsedFile, dag: Dag, task: Operator | None, event: Event) -> _CodeFault | None:
-    fault = _refused_by_airflow(file, dag, event) or _trap_of_airflow(event)
-    if fault:
-        return fault
-    fault = _refused_by_python(file, event)
-    if fault and _may_get_by(task, event):
-        return replace(fault, warning=True)
-    return fault
+        fault = _refused_by_airflow(file, dag, event) or _trap_of_airflow(event)
+        if not fault and not (changes_import_path and _depends_on_imports(event)):
+            fault = _refused_by_python(file, event)
+            if fault and _may_get_by(task, event):
+                fault = replace(fault, warning=True)
+        if fault:
+            places_with_faults.add(event.site.places)
+            yield event, fault
 
 
 def _faults_that_no_task_reaches(file: ParsedFile) -> Iterator[Finding]:
