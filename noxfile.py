@@ -58,6 +58,7 @@ SUBSET = [
     "tests/checks/test_dag_serialization_roundtrip.py",
     "tests/checks/test_templates_render.py",
     "tests/checks/test_callables_can_run.py",
+    "tests/plan/test_planner.py",
     "tests/running/test_driver.py",
     "tests/running/test_run_dag.py",
     "tests/running/test_stand_in_tasks.py",

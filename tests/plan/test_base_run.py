@@ -67,7 +67,9 @@ def test_an_editable_install_gives_the_base_its_own_code(run):
 
 
 def test_a_dag_whose_base_read_the_working_tree_is_not_compared(run):
-    assert "fixed/by_literal.py\n      Not compared: Dag 'literal'" in section(run.plan, "Not compared")
+    assert "tree's ../fixed/by_literal.py\n      Not compared: Dag 'literal'" in section(
+        run.plan, "Not compared"
+    )
 
 
 def test_the_base_has_its_own_policies_and_its_own_listing(run):

@@ -32,6 +32,7 @@ with DAG("noisy", schedule=timedelta(hours=1), start_date=datetime.now() - timed
     BashOperator(task_id="paths", bash_command=f"ls {HERE} {os.getcwd()} {os.environ['AIRFLOW_HOME']} LITERAL")
     BashOperator(task_id="listing", bash_command=f"cat {glob.glob(HERE + '/data/*')}")
     BashOperator(task_id="layout", bash_command="run  --day {{ds}}")
+    BashOperator(task_id="environment", bash_command="env", env={**os.environ, "A": "1"})
     Own(task_id="query", sql="select a, b from t where c = '{{ ds }}'")
     PythonOperator(task_id="work", python_callable=work, op_kwargs={"thing": object(), "when": datetime.now()})
 
@@ -67,4 +68,5 @@ def test_comments_layout_moves_the_clock_and_the_checkouts_path_change_nothing(n
         after = after.replace(old, new)
     git(project, "rm", "-q", "dags/noisy.py", "dags/common/text.py")
     project.write({"dags/moved.py": after, "dags/tools/words.py": SHOUT, "README.md": "Hello"})
-    assert run_plan(project).plan == "Plan: 0 added, 0 changed, 0 removed"
+    plan = run_plan(project).plan
+    assert plan == "Plan: 0 added, 0 changed, 0 removed", plan

@@ -66,9 +66,13 @@ MOVED_CLIENT = Client("OLD")
 HANDLERS = {"a": changed, "b": steady}
 """
 DAG_FILE = """
-import functools, os
+import functools, json, os
 import library
 from library import *
+
+HERE = os.path.dirname(__file__)
+QUERY = os.path.join(HERE, "query.sql")
+LIMITS = json.load(open(f"{HERE}/limits.json"))
 
 def shadows():
     changed = 1
@@ -99,6 +103,11 @@ with DAG("ways", schedule=None, user_defined_macros={"macro": changed}):
     add("yes_getattr", lambda name: getattr(library, name)())
     add("no_other_method", lambda: CLIENT.close())
     add("no_other_key", lambda: HANDLERS["b"]())
+    add("yes_file", lambda: open(QUERY))
+    add("yes_value_from_file", lambda: LIMITS["a"])
+    add("no_other_value_from_file", lambda: LIMITS["b"])
+    add("no_comment_in_file", lambda: open("tables.yaml"))
+    add("no_own_file", steady, op_args=[__file__])
     add("no_shadow", shadows)
     add("no_circle", lambda: circle(3))
     Inherits(task_id="yes_inherits")
@@ -125,6 +134,9 @@ SETTING = (
 @pytest.fixture(scope="module")
 def plan(new_project):
     files = {"dags/library.py": LIBRARY, "dags/ways.py": source(DAG_FILE), "dags/set.py": source(SETTING)}
+    files["dags/query.sql"] = "SELECT 'OLD'"
+    files["dags/limits.json"] = '{"a": "OLD", "b": 1}'
+    files["dags/tables.yaml"] = "a: 1  # OLD"
     project = commit(new_project(), files)
     project.write({name: text.replace("OLD", "NEW") for name, text in files.items()})
     return run_plan(project, "-v").plan

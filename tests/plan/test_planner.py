@@ -188,6 +188,7 @@ def run(new_project):
         "f\"upload --to {__import__('os').getenv('BUCKET')}",
     )
     edit(project, "dags/orders.py", 'get("writer")', 'get("admin")')
+    edit(project, "dags/orders.py", '"monthly",', '"monthly", env=dict(__import__("os").environ),')
     edit(project, "dags/orders.py", "--all", "--full")
     project.write(
         {
@@ -208,7 +209,12 @@ def run(new_project):
     parses = project.temp / "parses"
     summary = project.temp / "summary.md"
     env = {"AIRFLOW_VAR_PASSWORD": SECRET, "PARSES": str(parses), "PYTHONDONTWRITEBYTECODE": "1"}
-    env |= {"BUCKET": BUCKET, "GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(summary)}
+    env |= {
+        "A1_PIN": "x7q2z",
+        "BUCKET": BUCKET,
+        "GITHUB_ACTIONS": "true",
+        "GITHUB_STEP_SUMMARY": str(summary),
+    }
     run = run_plan(project, "--airflow-smoke-report=plan.md", "-oairflow_pools=warehouse=1", env=env)
     run.is_untouched = state_of(project) == before
     run.markdown = project.read("plan.md")
@@ -328,6 +334,7 @@ def test_a_file_that_the_change_cannot_reach_is_parsed_once(run):
 
 def test_a_value_that_moved_to_a_variable_or_to_the_environment_stays_out(run):
     assert "- upload --to <environment BUCKET> --as <Variable writer>\n" in run.plan
+    assert "A1_PIN: <environment A1_PIN>" in run.plan
     assert BUCKET not in run.output + run.markdown
     assert SECRET not in run.output + run.markdown
 

@@ -176,10 +176,13 @@ class FieldWriter:
                 text = re.sub(rf"(?<![\w.-]){re.escape(folder)}(?![\w.-])", label.replace("\\", r"\\"), text)
         # A library, a conftest or a program may have read a variable unseen.
         unseen = tuple(name for name, value in self._environ.items() if len(value) >= LONG and value in text)
-        text = self._masker(unseen).text(text)
+        masked = self._masker(unseen).text(text)
+        if masked != text and text in self._secrets:
+            # Its own label, though it may also be the beginning of a longer secret.
+            return self._secrets[text]
         if self._secrets:
-            text = _BASE64.sub(self._masked_if_encoded, text)
-        return text
+            masked = _BASE64.sub(self._masked_if_encoded, masked)
+        return masked
 
     def _masked_if_encoded(self, word: re.Match[str]) -> str:
         """For a secret in base64, as in a header for basic authentication."""

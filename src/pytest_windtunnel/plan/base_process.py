@@ -24,8 +24,8 @@ from pytest_windtunnel.parsing.records import FileRecord
 from pytest_windtunnel.plan.base_tree import BaseTree
 from pytest_windtunnel.plan.facts import Viewpoint
 
-# These would make it a worker, or a second measurement, of this run.
-_OF_THIS_RUN = ("PYTEST_ADDOPTS", "PYTEST_XDIST_", "PYTEST_CURRENT_TEST", "PYTEST_WINDTUNNEL_", "COV_CORE_")
+# These would make it repeat this run's work, share its directory, or measure coverage.
+_OF_THIS_RUN = ("PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST", "PYTEST_WINDTUNNEL_", "COV_CORE_")
 _NOT_THE_PROJECTS = ("HOME", "PATH", "TMPDIR")
 # The base need not have what these name, and has no use for them.
 _UNSET_KEYS = ("airflow_smoke_skip_files", "airflow_collect_dags_folder", "airflow_home_retention_policy")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pytest_windtunnel.parsing.records import FileRecord, Location
-from pytest_windtunnel.plan.facts import BEHAVIOUR
+from pytest_windtunnel.plan.facts import BEHAVIOUR, USAGE
 from pytest_windtunnel.plan.outline import Phrases, PlanItem
 from pytest_windtunnel.plan.sides import Pairing
 
@@ -74,7 +74,9 @@ def not_compared(
     others = [record for name, record in folder.items() if name not in pairing.head.records]
     failing = [record.path for record in others if record.failures]
     unused = [path for path in unseen.files if not path.endswith(_NOT_FOR_TASKS)]
+    crashed = [record.path for record in folder.values() if _has_crash_of_usage(record)]
     lists = {
+        "Files whose needs and ties are known only in part, by a fault of pytest-windtunnel": crashed,
         "Files that the change does not reach, and that do not import": failing,
         "Files that are not checked": [record.path for record in others if record.is_left_out],
         "Changed files that no Dag is seen to use": unused,
@@ -83,6 +85,10 @@ def not_compared(
     for heading, paths in lists.items():
         if paths:
             yield PlanItem(f"{heading}: {phrases.names([phrases.path(path) for path in paths])}")
+
+
+def _has_crash_of_usage(record: FileRecord) -> bool:
+    return any(finding.check == USAGE.name for finding in record.findings)
 
 
 def _dags_hidden_by(name: str, pairing: Pairing, phrases: Phrases) -> tuple[str, ...]:

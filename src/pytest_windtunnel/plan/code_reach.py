@@ -14,7 +14,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
@@ -23,9 +23,11 @@ from pytest_windtunnel.analysis.users_modules import live_program
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import Location
 from pytest_windtunnel.plan import source_forms
+from pytest_windtunnel.plan.code_layout import STRING
 from pytest_windtunnel.plan.facts import CodePart
 from pytest_windtunnel.plan.module_finder import ImportNode, ModuleFinder, UserModule, submodule
 from pytest_windtunnel.plan.plain_values import PlainValues
+from pytest_windtunnel.plan.sent_text import file_names_in
 from pytest_windtunnel.plan.source_forms import Chain
 
 # These bases call no method that a subclass adds.
@@ -171,9 +173,8 @@ class CodeReach:
         text = json.dumps(values.of(value), indent=2, ensure_ascii=False)
         if len(values.code) == 1 and callable(value):
             return self._of_live(values.code)
-        return [
-            _Node(CodePart(f"value {name}", _digest(name, text), text, location), self._of_live(values.code))
-        ]
+        part = CodePart(f"value {name}", _digest(name, text), text, location, file_names_in(text))
+        return [_Node(part, self._of_live(values.code))]
 
     def _live_class(self, cls: type) -> list[_Node]:
         nodes = []
@@ -206,7 +207,7 @@ class CodeReach:
         text = form.text(lambda chain: self._modules_in(chain, path, form.imports))
         # Without its own name, so that a function that was only renamed is known again.
         digest = _digest(text.replace(f"def {name.rpartition('.')[2]}(", "def (", 1))
-        node = _Node(CodePart(f"function {name}", digest, text, Location(path, definition.lineno)))
+        node = _Node(_part(f"function {name}", digest, text, Location(path, definition.lineno)))
         self._nodes[key] = node
         node.attributes = form.attributes
         for chain in form.chains:
@@ -254,13 +255,13 @@ class CodeReach:
                 return True
         return False
 
-    def _statements(self, key: object, name: str, body: list[ast.stmt], path: str, value: str = "") -> _Node:
-        """A part that is made by statements of a module. With a `value`, that tells too whether it changed."""
+    def _statements(self, key: object, name: str, body: list[ast.stmt], path: str) -> _Node:
+        """A part that is made by statements of a module."""
         form = source_forms.form_of(
             ast.Module(body, []), functools.partial(self._is_airflows_decorator, path)
         )
         text = form.text(lambda chain: self._modules_in(chain, path, {}))
-        node = _Node(CodePart(name, _digest(text, value), text, Location(path, body[0].lineno)))
+        node = _Node(_part(name, _digest(text), text, Location(path, body[0].lineno)))
         self._nodes[key] = node
         node.attributes = form.attributes
         for chain in (*form.chains, *form.chains_of_defaults):
@@ -310,15 +311,17 @@ class CodeReach:
         simple = [node for node in body if not hasattr(node, "body")] or [source_forms.nothing_at(body[0])]
         if live is _ABSENT:
             return self._statements(key, f"value {name}", simple, path)
-        values = PlainValues(self._user_code, self._masked)
+        # A client or a pool that a module holds has state that differs between processes.
+        values = PlainValues(self._user_code, self._masked, opens_libraries=False)
         value = json.dumps(values.of(live))
         if values.is_partial:
-            # What a library's object says of itself may differ between processes.
             node = self._statements(key, f"value {name}", simple, path)
+            node.part = replace(node.part, digest=_digest(node.part.digest, value))
         else:
             text = "\n".join(map(ast.unparse, simple))
+            location = Location(path, body[0].lineno)
             node = _Node(
-                CodePart(f"value {name}", _digest(name, value), text, Location(path, body[0].lineno))
+                CodePart(f"value {name}", _digest(name, value), text, location, file_names_in(value))
             )
             self._nodes[key] = node
         node.leads += self._of_live(values.code)
@@ -383,6 +386,10 @@ class CodeReach:
         if node:
             return self._target_of(node, path, chain).dotted.partition(".")[0] == "airflow"
         return chain[1:2] == ("task",)
+
+
+def _part(name: str, digest: str, source: str, location: Location) -> CodePart:
+    return CodePart(name, digest, source, location, file_names_in(" ".join(STRING.findall(source))))
 
 
 def _held_by(function: FunctionType) -> dict[str, object]:

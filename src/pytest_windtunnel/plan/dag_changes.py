@@ -116,7 +116,7 @@ class DagComparer:
         yield from self._as_written(old, new)
         new_code = pair.after.code_of(new)
         yield from self._in_code(pair.before.code_of(old), new_code)
-        yield from self._files.named_by(new, new_code)
+        yield from self._files.named_by(new, new_code, pair.after.behaviour.location.path)
 
     def _as_written(self, old: TaskBehaviour, new: TaskBehaviour) -> Iterator[Difference]:
         """The changes of templates that this run's rendering does not show, as in a branch for the first of a month."""
@@ -138,7 +138,9 @@ class DagComparer:
                 kind = next(iter(kinds.values()), "other")
             before = _only(old.written[argument])
             after = _only(new.written[argument])
-            if is_in_pod or essence_of_template(before, kind) == essence_of_template(after, kind):
+            if is_in_pod or before == after:
+                continue
+            if essence_of_template(before, kind) == essence_of_template(after, kind):
                 continue
             forms = [{"tasks": [], argument: self._masker.data(value)} for value in (before, after)]
             for change in dag_diff.diff(*forms).changes:
@@ -181,7 +183,7 @@ def _fields_of(task: TaskBehaviour) -> dict[str, RenderedField]:
 def _do_the_same(old: RenderedField | None, new: RenderedField | None) -> bool:
     if old is None or new is None:
         return False
-    return essence(old.text, old.kind) == essence(new.text, new.kind)
+    return old.text == new.text or essence(old.text, old.kind) == essence(new.text, new.kind)
 
 
 def _argument_of(field_name: str) -> str:

@@ -86,6 +86,8 @@ class CodePart:
     # What a reviewer is shown of it.
     text: str
     location: Location
+    # The files that its strings, or its value, may name.
+    file_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

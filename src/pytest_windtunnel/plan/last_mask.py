@@ -33,12 +33,19 @@ class LastMask(masking.Masker):
         )
         # The longest first.
         self._variables = sorted(os.environ.items(), key=lambda item: (-len(item[1]), item[0]))
+        self._known: dict[str, str] = {}
         self._placeholders = {}
         for record in (*head, *base):
             for lookup in record.placeholders:
                 self._placeholders[placeholder_values.name_of(lookup.key)] = label_of(lookup.kind, lookup.key)
 
     def text(self, text: str) -> str:
+        # Most texts are defaults that every task has.
+        if text not in self._known:
+            self._known[text] = self._masked(text)
+        return self._known[text]
+
+    def _masked(self, text: str) -> str:
         text = super().text(text)
         for name, value in self._variables:
             if len(value) < LONG:

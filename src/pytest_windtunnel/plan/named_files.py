@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+
+import yaml
 
 from pytest_windtunnel.checks.shared import text_diff
 from pytest_windtunnel.checks.shared.dag_diff import Difference
 from pytest_windtunnel.parsing.masking import Masker
 from pytest_windtunnel.parsing.user_code import read_source
 from pytest_windtunnel.plan.base_tree import BaseTree
-from pytest_windtunnel.plan.code_layout import STRING
 from pytest_windtunnel.plan.facts import CodePart, TaskBehaviour
 from pytest_windtunnel.plan.outline import Phrases
 from pytest_windtunnel.plan.repository import ChangedPaths
-from pytest_windtunnel.plan.sent_text import essence_of_template
+from pytest_windtunnel.plan.sent_text import essence_of_template, file_names_in
 
 # The files whose lines are shown, by their ending. Any other may be data, or hold secrets.
 _KINDS = {".sql": "sql", ".hql": "sql", ".sh": "command", ".bash": "command"}
-_PATH = re.compile(
-    r"(?:(?<![\w}»>.-])(?P<folder>[\w.-]+)/)?(?<![\w.-])(?P<name>[\w-]+(?:\.[\w-]+)+)(?![\w/-])"
-)
+_LARGEST_TEXT = 1_000_000
 
 
 class NamedFiles:
@@ -40,15 +39,19 @@ class NamedFiles:
             self._by_name.setdefault(os.path.basename(path), []).append(path)
         self._differences: dict[str, Difference | None] = {}
 
-    def named_by(self, task: TaskBehaviour, code: list[CodePart]) -> Iterator[Difference]:
+    def named_by(self, task: TaskBehaviour, code: list[CodePart], dag_file: str) -> Iterator[Difference]:
         texts = [json.dumps(task.arguments), *(field.text for field in task.rendered)]
+        mentions = set(file_names_in("\n".join(texts)))
         for part in code:
-            texts += STRING.findall(part.text)
+            mentions.update(part.file_names)
         paths = set()
-        for mention in _PATH.finditer("\n".join(texts)):
-            for path in self._by_name.get(mention["name"], ()):
-                if mention["folder"] in (None, ".", "..", Path(path).parent.name):
+        for mention in mentions:
+            folder, _, name = mention.rpartition("/")
+            for path in self._by_name.get(name, ()):
+                if folder in ("", ".", "..", Path(path).parent.name):
                     paths.add(path)
+        # What changed in it has been compared.
+        paths.discard(os.path.realpath(dag_file))
         for path in sorted(paths):
             self.named.add(path)
             if path not in self._differences:
@@ -74,11 +77,10 @@ class NamedFiles:
             return Difference(f"names the file {name}, which is removed")
         before = self._before(path)
         after = self._after(path)
-        kind = _KINDS.get(Path(path).suffix, "other")
-        if essence_of_template(before, kind) == essence_of_template(after, kind):
+        if _meaning_of(before, path) == _meaning_of(after, path):
             return None
         lines: tuple[str, ...] = ()
-        if kind != "other":
+        if Path(path).suffix in _KINDS and len(before) + len(after) <= _LARGEST_TEXT:
             lines = text_diff.changed_lines(self._masker.text(before), self._masker.text(after))
         if path in self._changed.added:
             return Difference(f"names the file {name}, which is new", lines)
@@ -89,6 +91,22 @@ class NamedFiles:
 
     def _after(self, path: str) -> str:
         return _text_of(path)
+
+
+def _meaning_of(text: str, path: str) -> object:
+    """The file's content without comments and layout, where its ending tells what those are."""
+    suffix = Path(path).suffix
+    if len(text) > _LARGEST_TEXT:
+        return text
+    if suffix in _KINDS:
+        return essence_of_template(text, _KINDS[suffix])
+    with suppress(ValueError, yaml.YAMLError, RecursionError):
+        if suffix == ".json":
+            return json.dumps(json.loads(text))
+        if suffix in (".yaml", ".yml"):
+            # Events, since loading would expand aliases without limit.
+            return list(map(repr, yaml.parse(text, Loader=yaml.SafeLoader)))
+    return text
 
 
 def _text_of(path: str) -> str:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from pytest_windtunnel.checks.shared import dag_diff
 from pytest_windtunnel.parsing.records import Location
@@ -59,15 +62,19 @@ class Plan:
 class Phrases:
     """Names places and lists as this run's options ask."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, top: Path) -> None:
+        """`top` is that of the checkout."""
         self.is_verbose = settings.verbose
-        self._root = f"{settings.root}/"
+        root = settings.root.resolve()
+        self._prefixes = {f"{settings.root}/": "", f"{root}/": ""}
+        if top in root.parents:
+            self._prefixes[f"{top}/"] = f"{os.path.relpath(top, root)}/"
 
     def path(self, text: str) -> str:
-        """The text with pytest's root taken off each path in it."""
-        if self._root == "//":
-            return text
-        return text.replace(self._root, "")
+        """The text, with each path of the project starting at pytest's root."""
+        for prefix, start in self._prefixes.items():
+            text = re.sub(rf"(?<![\w./-]){re.escape(prefix)}", start, text)
+        return text
 
     def place(self, location: Location) -> str:
         if location.line:

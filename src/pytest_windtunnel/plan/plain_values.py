@@ -11,7 +11,8 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime, timedelta, timezone
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
 from pathlib import PurePath
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ from pytest_windtunnel.compat import operators, pods
 from pytest_windtunnel.parsing.user_code import UserCode
 
 _DEEPEST = 20
+_SPELT_OUT = (PurePath, date, time, Decimal, bytes, range)
 # Python calls a decorated function through one of these attributes of its wrapper.
 _WRAPPED = ("__wrapped__", "function")
 
@@ -28,11 +30,15 @@ _WRAPPED = ("__wrapped__", "function")
 class PlainValues:
     """Converts values, and keeps the functions, classes and modules that it met in them."""
 
-    def __init__(self, user_code: UserCode, masked: Callable[[str], str]) -> None:
+    def __init__(
+        self, user_code: UserCode, masked: Callable[[str], str], *, opens_libraries: bool = True
+    ) -> None:
+        """Without `opens_libraries`, an object of a library's is known only by its class."""
+        self._opens_libraries = opens_libraries
         self._user_code = user_code
         self._masked = masked
         self.code: list[object] = []
-        # Whether it met an object of a library's whose state it could not tell in full.
+        # Whether it met an object that it knows only by its class.
         self.is_partial = False
         # The ids of the values that are being converted, each within the one before.
         self._around: list[int] = []
@@ -85,7 +91,7 @@ class PlainValues:
             return {"method": self.of(value.__func__), "of": self.of(value.__self__)}
         if issubclass(kind, functools.partial):
             return {"partial": self.of(value.func), "args": self.of(value.args), **self.of(value.keywords)}
-        if issubclass(kind, PurePath):
+        if issubclass(kind, _SPELT_OUT):
             return self.of(str(value))
         return self._object(value, kind)
 
@@ -111,7 +117,9 @@ class PlainValues:
         if self._is_the_users(kind):
             self.code.append(kind)
             return {"class": kind.__name__, **self.of(attributes)}
-        self.is_partial = True
+        if not self._opens_libraries:
+            self.is_partial = True
+            return f"<{kind.__name__}>"
         if pods.is_model(value):
             return self.of(pods.manifest(value))
         if operators.lineage(kind) or dataclasses.is_dataclass(kind):

@@ -32,7 +32,7 @@ class Planner:
 
     def __init__(self, config: pytest.Config, repository: Repository) -> None:
         self._provider = provider_of(config)
-        self._phrases = Phrases(self._provider.settings)
+        self._phrases = Phrases(self._provider.settings, repository.top)
         self._empty = Plan(repository.ref, repository.base)
         self._base = BaseCheckout(config, repository)
         self._provider.sandbox.on_close(self._base.close)

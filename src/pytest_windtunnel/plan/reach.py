@@ -12,7 +12,7 @@ from pytest_windtunnel.parsing.records import FileRecord
 from pytest_windtunnel.parsing.spies.fingerprints import HOME
 from pytest_windtunnel.parsing.user_code import parse_source, read_source
 from pytest_windtunnel.plan.base_tree import BaseTree
-from pytest_windtunnel.plan.facts import usage_of
+from pytest_windtunnel.plan.facts import USAGE, usage_of
 from pytest_windtunnel.plan.repository import ChangedPaths
 from pytest_windtunnel.sandbox.layout import Layout
 
@@ -59,6 +59,9 @@ class Reach:
         if not self._files:
             return False
         if self._layout.airflow_cfg and self._real(str(self._layout.airflow_cfg)) in self._files:
+            return True
+        # What a parse that crashed has read is not known.
+        if USAGE.name not in record.facts:
             return True
         if usage.starts_programs or not self._paths.isdisjoint(read) or not self._listings.isdisjoint(listed):
             return True

@@ -1,4 +1,4 @@
-"""A query, a command or a template without what cannot change its meaning: comments and layout."""
+"""Reads a query, a command or a template: what it is without comments and layout, and which files it names."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _SQL_TOKEN = re.compile(
 _QUOTED_OR_MARK = re.compile(
     rf"""--[^\n]*|'(?:[^'\\«]|\\.|«[^»]*»)*'|"[^"]*"|`[^`]*`|(?P<mark>«[^»]*»|{LABEL.pattern}|<environment \w+>)"""
 )
+_FILE_NAME = re.compile(r"(?:(?<![\w}»>.-])[\w.-]+/)?(?<![\w.-])[\w-]+(?:\.[\w-]+)+(?![\w/-])")
 _JINJA_COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
 _JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 _QUOTED_OR_SPACE = re.compile(r"""('[^']*'|"[^"]*")|\s+""")
@@ -49,6 +50,11 @@ def _essence_of_command(text: str) -> object:
             lines[-1].append(piece[0])
         end = piece.end()
     return [words for words in lines if words]
+
+
+def file_names_in(text: str) -> tuple[str, ...]:
+    """The words that look like a file's name, each with the folder before it if that is spelt out."""
+    return tuple(dict.fromkeys(_FILE_NAME.findall(text)))
 
 
 def as_plain_sql(text: str) -> str:
