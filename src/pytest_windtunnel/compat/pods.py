@@ -7,7 +7,8 @@ import functools
 import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from pytest_windtunnel.compat import names, operators
@@ -88,7 +89,7 @@ def build(task: Operator, rendered: Mapping[str, object]) -> Any:
     attributes["random_name_suffix"] = False
     # Newer providers judge the name only when the task starts.
     attributes["name"] = names.read(operator, "set_pods_name")(operator.name)
-    with replaced(sys.modules[builder.__module__], "pod_mutation_hook", lambda pod: None):
+    with replaced(sys.modules[builder.__module__], "pod_mutation_hook", lambda pod: None), _quick_models():
         pod = operator.build_pod_request_obj()
     # These describe the worker, and not the task.
     for label in ("airflow_kpo_in_cluster", "airflow_version"):
@@ -106,6 +107,21 @@ def build_in_run(operator: Any, context: Mapping[str, object]) -> Any:
     attributes[names.spelling("pods_own_namespace")] = None
     attributes[names.spelling("own_logger")] = _silent_log()
     return builder.build_pod_request_obj(context)
+
+
+@contextmanager
+def _quick_models() -> Iterator[None]:
+    """Each of the client's older models makes, or copies, a whole configuration, which resets every logger."""
+    configuration = sys.modules["kubernetes.client"].Configuration
+
+    def only_validating(self: Any) -> None:
+        self.client_side_validation = True
+
+    with (
+        replaced(configuration, "__init__", only_validating),
+        replaced(configuration, "__deepcopy__", lambda self, memo: self),
+    ):
+        yield
 
 
 def _copy_for_building(value: object) -> object:
