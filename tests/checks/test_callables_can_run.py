@@ -477,3 +477,8 @@ def test_a_task_that_a_limit_cut_short_is_named_with_the_reason(verdicts, name):
     _, _, lines = verdicts.run.output.partition(heading)
     assert f"of Dag {name!r}: {LIMITS[name].says}" in lines
     verdicts.assert_silent(name)
+
+
+@pytest.mark.skipif(not ON_3, reason="Airflow 2 lets a task use a session")
+def test_a_session_is_one_fault_and_its_methods_are_no_more(verdicts):
+    assert "does not have" not in verdicts.failed("session_from_settings")

@@ -333,6 +333,9 @@ class TaskWalker(VariableWalker):
         self.note(Call(self.site, callee, arguments, self._is_call_indirect))
         if callee is isinstance:
             return self._call_isinstance(arguments)
+        # The call is the fault, and not each use of what it gives.
+        if is_class(callee) and library.is_session(callee):
+            return UNKNOWN
         name = library.name_of(callee)
         if name == "get_current_context":
             return (self._context,)

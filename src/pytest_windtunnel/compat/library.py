@@ -77,10 +77,15 @@ def dag_function(thing: object) -> FunctionType | None:
     return vars(thing).get("__wrapped__")
 
 
+def is_session(thing: object) -> bool:
+    """Whether it is `settings.Session`, which Airflow 3 replaces with a class that has nothing."""
+    settings = vars(names.settings)
+    return "Session" in settings and thing is settings["Session"]
+
+
 def database_access(callee: Any, positional: int, named: Iterable[str]) -> str | None:
     """The name of the callee, if calling it with these arguments opens a session on the metadata database."""
-    settings = vars(names.settings)
-    if "Session" in settings and callee is settings["Session"]:
+    if is_session(callee):
         return "Session"
     if name_of(callee) in ("create_session", "create_session_async"):
         return callee.__name__
