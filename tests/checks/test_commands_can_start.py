@@ -91,6 +91,7 @@ SILENT = {
         "B=1; for c in $A $B; do echo $c $PWD $AIRFLOW_CTX_DAG_ID ${D:-x} '$E' \\$F $1; done # $G",
         "env={'A': 'b'}",
     ),
+    "program_of_awk": bash(None, "echo \"$(awk '{print $NF}' $A)\"", "env={'A': 'b'}"),
     "appended_environment": bash(None, "echo $HOME", "env={'A': 'b'}, append_env=True"),
     "sourced_variables": bash(None, "source /etc/job; echo $TOKEN", "env={'A': 'b'}"),
     "operator_that_completes_it": fine(

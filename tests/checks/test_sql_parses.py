@@ -127,6 +127,21 @@ WARNING = {
     ),
 }
 SILENT = {
+    "table_chosen_by_a_variable": query(
+        None,
+        "select 1 from {% if var.value.zone == 'a' %}a{% elif var.value.zone == 'b' %}b{% endif %} where c",
+    ),
+    "tuple_from_a_placeholder": task(
+        None,
+        "ids = tuple(Variable.get('ids', deserialize_json=True))\n"
+        "Sql(task_id='t', conn_id='local', sql=f'select 1 where a in {ids}')",
+    ),
+    "mapped_operator_with_a_constructor": task(
+        None,
+        "class Count(Sql):\n"
+        "    def __init__(self, sql, **kwargs): super().__init__(sql=f'select 1 from {sql}', **kwargs)\n"
+        "Count.partial(task_id='t', conn_id='local').expand(sql=['orders'])",
+    ),
     "unknown_values_anywhere": postgres(
         None,
         "{{ var.value.ctes }} select {{ var.value.columns }} b as c from t_{{ var.value.t }} {{ var.value.join }} "

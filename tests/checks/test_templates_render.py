@@ -347,6 +347,13 @@ WARNING = {
     "macro_of_an_absent_plugin": Spelling("macros.warehouse", bash("{{ macros.warehouse.latest() }}")),
 }
 SILENT = {
+    "slice_of_an_unknown_text": fine(bash("{{ macros.ds_add(var.value.day[:10], 1) }}")),
+    "mapped_over_a_dict": fine(
+        "PythonOperator.partial(task_id='t', python_callable=print).expand(op_args={'a': 1})"
+    ),
+    "text_that_the_operator_decodes": fine(
+        "TriggerDagRunOperator(task_id='t', trigger_dag_id='a', conf='{{ params | tojson }}')", applies=ON_3
+    ),
     "results_for_slack": fine(
         "ToSlack(task_id='t', sql='select 1', sql_conn_id='a', slack_webhook_conn_id='b', "
         "slack_message='{{ results_df | tabulate }}')",

@@ -77,7 +77,7 @@ def _needs_space(tail: str, head: str) -> bool:
     """Whether two pieces are two words. A path or a name may well be broken across lines."""
     if _LONG_FLAG.match(head):
         return True
-    if not _FLAG.match(tail) or tail.endswith(("/", "_")):
+    if not _FLAG.match(tail) or tail.endswith(("/", "_")) or re.match(r"[\d_]", head):
         return False
     # A flag of one letter takes its value with or without a space.
     return not _FLAG.fullmatch(tail) or head.startswith("-")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import enum
 import functools
 import inspect
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,7 +69,9 @@ class Mismatch:
 def mismatch_of(task: Operator, field: SentField) -> Mismatch | None:
     shape = _shape_of(task, field.value)
     cls = operators.class_of(task)
-    if shape is None or field.returned_at or own_methods.may_change(cls, field.argument):
+    if shape is None or field.returned_at or own_methods.may_change(task, field.argument):
+        return None
+    if _is_what_the_task_is_mapped_over(task, field.argument):
         return None
     required = _required_shapes(task, field.argument)
     if required and shape not in required:
@@ -78,9 +82,29 @@ def mismatch_of(task: Operator, field: SentField) -> Mismatch | None:
     if annotation is None or shape in annotation.shapes or _was_converted(task, field):
         return None
     mismatch = Mismatch(field.name, field.value, _in_words(annotation.shapes), is_sure=False)
-    if mismatch.is_stray_comma and annotation.is_airflows:
-        return replace(mismatch, is_sure=True)
-    return mismatch
+    if not _asks_for_type(cls, field.argument):
+        return replace(mismatch, is_sure=mismatch.is_stray_comma and annotation.is_airflows)
+    if mismatch.is_stray_comma:
+        return mismatch
+    return None
+
+
+def _is_what_the_task_is_mapped_over(task: Operator, argument: str) -> bool:
+    """Whether the field's value is a dict or the like, of which each instance gets only a member."""
+    if not operators.is_mapped(task):
+        return False
+    mapped_over = operators.expand_inputs(task)[-1]
+    return isinstance(mapped_over, dict) and type(mapped_over.get(argument, ())) not in (list, tuple)
+
+
+@functools.cache
+def _asks_for_type(cls: Any, argument: str) -> bool:
+    """Whether the operator's code tells the field's types apart, and so may take more than its annotation says."""
+    for base in cls.__mro__:
+        with contextlib.suppress(OSError, TypeError):
+            if re.search(rf"isinstance\(\s*self\.{argument}\b", inspect.getsource(base)):
+                return True
+    return False
 
 
 def _shape_of(task: Operator, value: object) -> Shape | None:

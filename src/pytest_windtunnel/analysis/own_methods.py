@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
+from pytest_windtunnel.compat import operators
+from pytest_windtunnel.compat.dag_protocols import Operator
+
 # The functions and methods that send, or show, their argument as it is.
 _PASSING_ON = {
     "debug",
@@ -24,8 +27,12 @@ _PASSING_ON = {
 }
 
 
-def may_change(cls: type, field: str) -> bool:
-    """Whether the operator may send something other than the field's rendered value."""
+def may_change(task: Operator, field: str) -> bool:
+    """Whether the task may send something other than the field's rendered value."""
+    cls = operators.class_of(task)
+    # The constructor of a mapped task has yet to run.
+    if operators.is_mapped(task) and any("__init__" in vars(base) for base in _own_bases(cls)):
+        return True
     for method in _methods_of(cls):
         if field in _names_in(method) and not _only_passes_on(method, field):
             return True
@@ -55,14 +62,16 @@ def classes_named_by(cls: type) -> Iterator[type]:
 def _methods_of(cls: Any) -> list[FunctionType]:
     """The methods and properties that a class, or a base of it, has from outside Airflow, less constructors."""
     methods = []
-    for base in cls.__mro__:
-        if base.__module__.startswith("airflow.") or base is object:
-            continue
+    for base in _own_bases(cls):
         for name, member in vars(base).items():
             function = _function_of(member)
             if function and name != "__init__":
                 methods.append(function)
     return methods
+
+
+def _own_bases(cls: type) -> list[type]:
+    return [base for base in cls.__mro__[:-1] if not base.__module__.startswith("airflow.")]
 
 
 def _function_of(member: object) -> FunctionType | None:

@@ -64,6 +64,7 @@ _NO_FILE = "<template>"
 # The filters that `compile` puts in. No template can spell their names.
 _COUNTED = "counted turns"
 _MEASURED = "measured size"
+_UNDECIDED = "undecided text"
 # Says, in a rendering that is made to find a line, where the text that follows it was written.
 _LINE_MARK = re.compile("\ue000([^\ue001]*):(\\d+)\ue001")
 
@@ -164,6 +165,7 @@ class SampleEnvironment(SandboxedEnvironment):
         self.filters = {name: _guarded(name, function) for name, function in own.filters.items()}
         self.filters[_COUNTED] = self._counted
         self.filters[_MEASURED] = _measured
+        self.filters[_UNDECIDED] = _undecided
         self.tests = {name: _guarded(name, function) for name, function in own.tests.items()}
         self._compiled = functools.cache(self.from_string)
 
@@ -237,6 +239,7 @@ class SampleEnvironment(SandboxedEnvironment):
             loop.iter = _filtered(loop.iter, _COUNTED)
         for concat in list(tree.find_all(nodes.Concat)):
             concat.nodes = [_filtered(part, _MEASURED) for part in concat.nodes]
+        _hide_unknown_texts(tree)
         if self._marks_lines:
             _mark_lines(tree, filename or "")
         return super().compile(tree.set_environment(self), name, filename)  # type: ignore[call-overload]
@@ -365,6 +368,23 @@ def _refuse_to_load(name: str) -> str:
 
 def _filtered(node: nodes.Node, name: str) -> nodes.Expr:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+def _hide_unknown_texts(tree: nodes.Template) -> None:
+    """Jinja compares, tests and slices with no hook, and so would take a mark for the text that it stands for."""
+    for node in list(tree.find_all(nodes.Node)):
+        if isinstance(node, nodes.Compare | nodes.Operand):
+            node.expr = _filtered(node.expr, _UNDECIDED)
+        elif isinstance(node, nodes.If | nodes.CondExpr):
+            node.test = _filtered(node.test, _UNDECIDED)
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+            node.node = _filtered(node.node, _UNDECIDED)
+
+
+def _undecided(value: object) -> object:
+    if _is_unknown_text(value):
+        return StandIn(expression_of(value))
+    return value
 
 
 def _measured(value: object) -> object:

@@ -22,9 +22,11 @@ _MOST_PARSES = 200
 _DEPENDS_ON_RUN = "it depends on a value that only a run knows"
 
 _QUOTED = r"""--[^\n]*|/\*.*?\*/|'[^']*'|"[^"]*"|`[^`]*`|(?P<dollars>\$\w*\$).*?(?P=dollars)"""
-_ALWAYS_A_HOLE = rf"{UNKNOWN_WORD.pattern}|%\(\w+\)s|%s\b"
-# These have other meanings too, as in `a[low:high]` and Postgres's `?` operator.
-_OTHER_PARAMETERS = r"(?<![\w:\])]):\w+|\?(?![|&])"
+# The first is a placeholder's list of one member, as Python writes a tuple.
+_UNKNOWN = rf"\('{UNKNOWN_WORD.pattern}',\)|{UNKNOWN_WORD.pattern}"
+_PARAMETER = r"""%\(\w+\)s|%s\b|(?<![\w:\])"]):[a-z_]\w*"""
+# These are parameters only if the task gives values. Postgres has an operator `?`.
+_POSSIBLE_PARAMETER = r"(?<![\w:\]\[)]):\d+|\?(?![|&])"
 _WORD = re.compile(r"""\w+|'[^']*'|"[^"]*"|\S""")
 _BEFORE_NAME_OR_VALUE = re.compile(r"([._]|([=<>]|\b(from|join|into|update|table|limit))\s*)$", re.IGNORECASE)
 _COMMENT = re.compile(r"--[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -58,13 +60,14 @@ def word_at(text: str, offset: int) -> str:
 
 
 def _holes_in(text: str, has_parameters: bool) -> list[_Hole]:
-    hole = _ALWAYS_A_HOLE
+    parameter = _PARAMETER
     if has_parameters:
-        hole += f"|{_OTHER_PARAMETERS}"
+        parameter += f"|{_POSSIBLE_PARAMETER}"
+    pattern = f"{_QUOTED}|(?P<unknown>{_UNKNOWN})|(?P<parameter>{parameter})"
     holes = []
-    for match in re.finditer(f"{_QUOTED}|(?P<hole>{hole})", text, re.DOTALL | re.IGNORECASE):
-        if match["hole"]:
-            holes.append(_Hole(match.start(), match.end(), bool(UNKNOWN_WORD.match(match[0]))))
+    for match in re.finditer(pattern, text, re.DOTALL | re.IGNORECASE):
+        if match["unknown"] or match["parameter"]:
+            holes.append(_Hole(match.start(), match.end(), is_unknown=bool(match["unknown"])))
     return holes
 
 

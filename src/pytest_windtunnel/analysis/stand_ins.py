@@ -106,6 +106,9 @@ def expression_of(value: object) -> str:
     """How a template might write the value."""
     if isinstance(value, StandIn | Opaque):
         return value.stands_for
+    if isinstance(value, slice):
+        bounds = [value.start, value.stop, value.step]
+        return ":".join(map(expression_of, bounds)).replace("None", "").removesuffix(":")
     if isinstance(value, date):
         return value.isoformat()
     if isinstance(value, str):

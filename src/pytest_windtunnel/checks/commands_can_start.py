@@ -142,7 +142,7 @@ class _TaskJudge:
         reason = field.not_rendered
         if isinstance(field.value, UnknownValue):
             reason = reason or "only a run knows it"
-        if own_methods.may_change(self._cls, field.argument):
+        if own_methods.may_change(self._task, field.argument):
             reason = f"{self._cls.__name__} may change it before it is sent"
         if reason:
             self._note_gap(_NOT_CHECKED, f"{field.name}: {reason}")
@@ -202,7 +202,7 @@ class _TaskJudge:
         if any(operators.values_of(self._task, "append_env")) or _MAY_SET_VARIABLES.search(script):
             return
         environments = [given.value for given in self._sent.field("env")]
-        if not environments or own_methods.may_change(self._cls, "env"):
+        if not environments or own_methods.may_change(self._task, "env"):
             return
         given: set[object] = set()
         for environment in environments:
@@ -394,7 +394,11 @@ def _variables_needed_by(script: str) -> list[str]:
     """The variables that the script reads with no default, and that neither it nor bash sets."""
     reads = []
     for piece in _QUOTING.finditer(script):
-        for read in _VARIABLE_READ.finditer(piece["double"] or piece["bare"] or ""):
+        expanded = piece["double"] or piece["bare"] or ""
+        # Single quotes count again within a command that is substituted.
+        if "$(" in expanded:
+            expanded = re.sub("'[^']*'", "", expanded)
+        for read in _VARIABLE_READ.finditer(expanded):
             reads.append(read["plain"] or read["braced"])
     needed = []
     for name in dict.fromkeys(filter(None, reads)):

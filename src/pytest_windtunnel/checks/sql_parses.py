@@ -148,7 +148,7 @@ def _text_to_parse(task: Operator, part: SentPart) -> SentText | None:
     if UNKNOWN_WORD.fullmatch(text.strip()):
         raise GivenUp("only a run knows it")
     cls = operators.class_of(task)
-    if own_methods.may_change(cls, part.field.argument) or sql_tasks.rewrites_query(task):
+    if own_methods.may_change(task, part.field.argument) or sql_tasks.rewrites_query(task):
         raise GivenUp(f"{cls.__name__} may change it before it is sent")
     if sql_tasks.is_legacy_bigquery(task, part.field.value):
         raise GivenUp("it is in BigQuery's legacy SQL")
