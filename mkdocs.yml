@@ -22,4 +22,4 @@ nav:
       - upgrading.md
       - moving.md
   - Reference: [options.md, fixtures.md, reports.md, baseline-format.md, sandbox.md, database.md, limits.md]
-  - Internals: [how-it-works.md, speed.md, development.md]
+  - Internals: [how-it-works.md, evidence.md, speed.md, development.md]

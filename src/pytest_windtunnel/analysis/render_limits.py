@@ -1,6 +1,6 @@
 """The limits of rendering, and the reasons why a value is not rendered.
 
-Work that would pass one is given up before it is done.
+Work that would exceed a limit is given up before it is done.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ MOST_STEPS = 100_000
 TOO_LARGE = f"it has more than {LARGEST_VALUE:,} characters"
 TOO_DEEP = "it is nested too deep"
 OWN_LOADER = "the Dag loads its template files in its own way"
-# The reasons for not rendering a template of which a finding tells.
+# These reasons for not rendering a template are also reported as findings.
 NO_FILE = "its template file was not found"
 NOT_JINJA = "it is not valid Jinja"
 HAS_ERROR = "its template has an error"
@@ -62,7 +62,7 @@ def check_operation(operator: str, left: object, right: object) -> None:
 
 
 def check_call(name: str, operands: list[object]) -> None:
-    """Raises if the result of a method or a filter could be too large. Its own object is the first operand."""
+    """Raises if the result of a method or a filter could be too large. The first operand is its receiver."""
     texts = [operand for operand in operands if isinstance(operand, str)]
     if name in _TAKING_A_SIZE:
         _check_numbers(operands[1:])

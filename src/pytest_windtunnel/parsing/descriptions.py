@@ -46,7 +46,7 @@ def _describe_task(task: Operator, location: Location) -> CorpusTask:
         owner=str(task.owner),
         pool=str(task.pool),
         is_mapped=bool(inputs),
-        mapped_over_runtime_data=any(map(_has_length_from_a_run, inputs)),
+        mapped_over_runtime_data=any(map(_is_length_unknown, inputs)),
         max_active_tis_per_dag=most_active,
         location=location,
         operator=_operator_path(task),
@@ -62,7 +62,7 @@ def _describe_task(task: Operator, location: Location) -> CorpusTask:
     )
 
 
-def _has_length_from_a_run(expand_input: object) -> bool:
+def _is_length_unknown(expand_input: object) -> bool:
     """Whether only a run knows how many instances the input makes. A literal list of XComs has a known length."""
     values = [expand_input]
     if isinstance(expand_input, dict):
@@ -84,7 +84,7 @@ def _operator_path(task: Operator) -> str:
 
 def _addresses(task: Operator) -> tuple[str, ...]:
     email = task.email or ()
-    # Nothing checks the type of a mapped task's argument.
+    # Airflow does not check the type of a mapped task's argument.
     if isinstance(email, str) or not isinstance(email, Iterable):
         return (str(email),)
     return tuple(map(str, email))
