@@ -107,10 +107,11 @@ REPOSITORIES = {
         variables="airflow_variables_dev.json",
         shared="stellar_etl_airflow/default.py",
     ),
+    # The peer cannot make its database on Airflow 2 with a newer cryptography than these two are given.
     # cityofaustin/atd-airflow at 16c7a08
     "austin": Repository(
         "3.11",
-        ("apache-airflow==2.10.5 apache-airflow-providers-docker<4 -r requirements.txt",),
+        ("apache-airflow==2.10.5 apache-airflow-providers-docker<4 cryptography<45 -r requirements.txt",),
         "dags",
         70,
         "atd_knack_signals.py",
@@ -121,7 +122,7 @@ REPOSITORIES = {
         (
             (
                 "apache-airflow==2.10.5 apache-airflow-providers-postgres<6 pandas<2.2 astronomer-cosmos==1.9.0 "
-                "imap-tools==1.10.0 zeep==4.3.1 chardet"
+                "imap-tools==1.10.0 zeep==4.3.1 chardet cryptography<45"
             ),
         ),
         "airflow_lappis/dags",
@@ -132,7 +133,8 @@ REPOSITORIES = {
     # gip-inclusion/pilotage-airflow at 4f69095
     "pilotage": Repository(
         "3.12",
-        ("--no-deps -r requirements/base.txt",),
+        # The peer refuses the 2.11.1 that is pinned there.
+        ("--no-deps -r requirements/base.txt", "--no-deps apache-airflow==2.11.2"),
         "dags",
         30,
         "dbt_daily.py",
