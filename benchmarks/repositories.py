@@ -67,7 +67,7 @@ REPOSITORIES = {
         "3.11",
         ("--no-deps -r requirements.txt", "--no-deps -r requirements-override.txt"),
         "dags",
-        60,
+        55,
         "copy_deduplicate.py",
         path=(".", "plugins"),
         options=(

@@ -107,6 +107,8 @@ class Batch:
         self._shared_helpers: list[str] = []
         # Heavy libraries that a file has loaded for itself although nobody expected it to.
         self._surprises: set[str] = set()
+        # Libraries that a file was given and did not ask for.
+        self._unwanted: set[str] = set()
 
     def run(self, paths: list[str], seconds: float | None) -> Iterator[FileRecord]:
         deadline = time.monotonic() + (seconds or float("inf"))
@@ -435,16 +437,31 @@ class Batch:
         heavy = [name for name in unexpected if self._is_heavy([name], server)]
         repeated = tuple(name for name in heavy if name in self._surprises)
         self._surprises.update(heavy)
-        if repeated and not self._scout:
-            self._correct_forecasts(repeated)
+        unwanted = set()
+        if not sighting.has_failed:
+            unwanted = set(server.libraries).difference(sighting.libraries)
+        is_unwanted_again = not self._unwanted.isdisjoint(unwanted)
+        self._unwanted |= unwanted
+        if self._scout:
+            return
+        if repeated:
+            self._expect_of_files_seen_in_part(repeated)
+        if repeated or is_unwanted_again:
+            self._scout_the_unseen()
 
-    def _correct_forecasts(self, surprises: tuple[str, ...]) -> None:
-        """Two files have loaded these libraries unexpectedly, so other files that were not seen whole may too."""
-        untried = [file for work in self._work.values() for file in work.queue if not file.next_try]
-        unseen = [file for file in untried if not file.sighting]
+    def _untried(self) -> list[_WaitingFile]:
+        return [file for work in self._work.values() for file in work.queue if not file.next_try]
+
+    def _scout_the_unseen(self) -> None:
+        """Two files have proved their forecasts wrong in the same way, so no guess is trusted any longer."""
+        unseen = [file for file in self._untried() if not file.sighting]
         if self._is_worth_a_scout(len(unseen)):
             self._withdraw(unseen)
             self._start_scout([file.path for file in unseen], may_guess=False)
+
+    def _expect_of_files_seen_in_part(self, surprises: tuple[str, ...]) -> None:
+        """Two files have loaded these libraries unexpectedly, so those that failed in the scout may too."""
+        untried = self._untried()
         seen_in_part = [file for file in untried if file.sighting and file.sighting.has_failed]
         self._withdraw(seen_in_part)
         for file in seen_in_part:

@@ -103,6 +103,9 @@ class Preloaded:
                 if has_acted():
                     return BranchRefused((name,), is_for_good=True)
                 library.seconds = stopwatch.seconds
+                if name not in self.graph.imports:
+                    # No import has loaded it: its package made it, as Airflow does for modules that have moved.
+                    self.graph.add(name, [])
                 packages = [module for module in self.graph.reach(name) if "." not in module]
                 library.packages = {package: sys.modules.get(package) for package in packages}
         for name, importers in self.graph.importers_of(self.libraries).items():
