@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -106,3 +107,19 @@ def test_the_readme_shows_real_output(project):
     shown = (ROOT / "README.md").read_text().partition("```text\n")[2].partition("```")[0].splitlines()
     assert len(shown) > 5
     assert [line for line in shown if re.sub(r" in [\d.]+ ?s\b.*", "", line).strip("_ ") not in output] == []
+
+
+@newest_only
+def test_the_readme_shows_a_real_plan(project):
+    shutil.copytree(ROOT / "examples", project.path, dirs_exist_ok=True)
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Start"]):
+        subprocess.run([*git, *arguments], cwd=project.path, env=project.environment(), check=True)
+    orders = project.read("dags/orders.py").replace("catchup=False", "catchup=True")
+    report = project.read("dags/report.py").replace("{{ ds }}", "{{ macros.ds_add(ds, -1) }}")
+    project.write({"dags/orders.py": orders, "dags/report.py": report})
+    output = project.run("-m", "smoke", "--airflow-plan=HEAD").expect(0).output
+    shown = re.search(r"(?s)```console\n(Consequences.*?)```", (ROOT / "README.md").read_text())[1]
+    # The dates and the number of runs follow the day.
+    changing = re.compile(r"[\d,]+ runs|(?<=eu )[\d-]+")
+    assert changing.sub("", shown) in changing.sub("", output)
