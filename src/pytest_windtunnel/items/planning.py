@@ -15,7 +15,7 @@ from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.items import scope
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.corpus import provider_of
-from pytest_windtunnel.plan.facts import USAGE
+from pytest_windtunnel.plan.notes import USAGE
 from pytest_windtunnel.plan.outline import Plan
 from pytest_windtunnel.plan.planner import Planner
 from pytest_windtunnel.plan.rendered_files import RenderOutcome, write_rendered

@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 
 from pytest_windtunnel.compat.dag_protocols import Dag
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.plan.facts import Backlog, DateRange, FileBacklogs
+from pytest_windtunnel.plan.notes import Backlog, DateRange, FileBacklogs
 from pytest_windtunnel.running.schedules import date_of, runs_from
 
 # The runs that are counted one by one for a file. The rest are taken to come at the same pace.

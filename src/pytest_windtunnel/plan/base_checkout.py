@@ -14,7 +14,7 @@ import pytest
 from pytest_windtunnel.parsing.corpus import provider_of
 from pytest_windtunnel.plan.base_process import BaseAnswer, BaseProcess, BaseRequest
 from pytest_windtunnel.plan.base_tree import BaseTree
-from pytest_windtunnel.plan.facts import Viewpoint
+from pytest_windtunnel.plan.notes import Viewpoint
 from pytest_windtunnel.plan.reach import only_reworded
 from pytest_windtunnel.plan.repository import ChangedPaths, Repository
 from pytest_windtunnel.sandbox import directory

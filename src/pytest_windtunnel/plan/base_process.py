@@ -22,7 +22,7 @@ from pytest_windtunnel.parsing.corpus import provider_of
 from pytest_windtunnel.parsing.jobs import PytestCall
 from pytest_windtunnel.parsing.records import FileRecord
 from pytest_windtunnel.plan.base_tree import BaseTree
-from pytest_windtunnel.plan.facts import Viewpoint
+from pytest_windtunnel.plan.notes import Viewpoint
 
 # These would make it repeat this run's work, share its directory, or measure coverage.
 _OF_THIS_RUN = ("PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST", "PYTEST_WINDTUNNEL_", "COV_CORE_")

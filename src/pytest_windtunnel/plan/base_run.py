@@ -21,7 +21,7 @@ from pytest_windtunnel.parsing.processes.conftest_replay import configure_users_
 from pytest_windtunnel.parsing.records import FileRecord
 from pytest_windtunnel.plan.base_process import BaseAnswer, BaseRequest, BaseStart
 from pytest_windtunnel.plan.base_tree import BaseTree
-from pytest_windtunnel.plan.facts import BEHAVIOUR, USAGE
+from pytest_windtunnel.plan.notes import BEHAVIOUR, USAGE
 from pytest_windtunnel.plan.parses import files_by_name, parse_for_plan
 
 

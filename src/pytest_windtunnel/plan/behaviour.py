@@ -28,7 +28,7 @@ from pytest_windtunnel.parsing.records import Location
 from pytest_windtunnel.parsing.spies import clock_spies
 from pytest_windtunnel.parsing.spies.order_spies import watch_order
 from pytest_windtunnel.plan.code_reach import CodeReach
-from pytest_windtunnel.plan.facts import DagBehaviour, DateRange, FileBehaviour, TaskBehaviour, Viewpoint
+from pytest_windtunnel.plan.notes import DagBehaviour, DateRange, FileBehaviour, TaskBehaviour, Viewpoint
 from pytest_windtunnel.plan.plain_values import PlainValues
 from pytest_windtunnel.running.schedules import ScheduledRun, runs_after
 from pytest_windtunnel.sandbox.linked_files import links_protected

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pytest_windtunnel.parsing.records import FileRecord, Location
-from pytest_windtunnel.plan.facts import BEHAVIOUR, USAGE
+from pytest_windtunnel.plan.notes import BEHAVIOUR, USAGE
 from pytest_windtunnel.plan.outline import Phrases, PlanItem
 from pytest_windtunnel.plan.sides import Pairing
 

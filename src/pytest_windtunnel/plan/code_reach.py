@@ -24,8 +24,8 @@ from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import Location
 from pytest_windtunnel.plan import source_forms
 from pytest_windtunnel.plan.code_layout import STRING
-from pytest_windtunnel.plan.facts import CodePart
 from pytest_windtunnel.plan.module_finder import ImportNode, ModuleFinder, UserModule, submodule
+from pytest_windtunnel.plan.notes import CodePart
 from pytest_windtunnel.plan.plain_values import PlainValues
 from pytest_windtunnel.plan.sent_text import file_names_in
 from pytest_windtunnel.plan.source_forms import Chain

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from pytest_windtunnel.checks.shared import wording
 from pytest_windtunnel.plan.dag_changes import DagChanges
-from pytest_windtunnel.plan.facts import AssetLink, Backlog, DateRange, TaskLink
+from pytest_windtunnel.plan.notes import AssetLink, Backlog, DateRange, TaskLink
 from pytest_windtunnel.plan.outline import Phrases, PlanItem
-from pytest_windtunnel.plan.sides import DagPair, DagVersion, Pairing, Side
+from pytest_windtunnel.plan.sides import DagPair, DescribedDag, Pairing, Side
 
 # With more changed Dags than this, those downstream of all of them are told together.
 _FEW_DAGS = 3
@@ -20,7 +20,7 @@ _FEW_DAGS = 3
 class GrownCatchup(NamedTuple):
     """A Dag that catches up over dates which the base did not."""
 
-    dag: DagVersion
+    dag: DescribedDag
     covered: DateRange | None
     # Such as "has catchup turned on".
     cause: str

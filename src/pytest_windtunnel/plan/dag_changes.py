@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pytest_windtunnel.checks.shared import dag_diff, dag_graph, text_diff
-from pytest_windtunnel.checks.shared.dag_diff import DagDiff, Difference, Lines
+from pytest_windtunnel.checks.shared.dag_diff import Change, DagDiff, Difference, Lines
 from pytest_windtunnel.parsing.masking import Masker
 from pytest_windtunnel.parsing.records import RenderedField
 from pytest_windtunnel.plan.code_layout import laid_out
-from pytest_windtunnel.plan.facts import CodePart, TaskBehaviour
 from pytest_windtunnel.plan.named_files import NamedFiles
+from pytest_windtunnel.plan.notes import CodePart, TaskBehaviour
 from pytest_windtunnel.plan.outline import Phrases
 from pytest_windtunnel.plan.sent_text import essence, essence_of_template
-from pytest_windtunnel.plan.sides import DagPair, DagVersion
+from pytest_windtunnel.plan.sides import DagPair, DescribedDag
 
 
 class OwnedDifference(NamedTuple):
@@ -62,19 +62,15 @@ class DagComparer:
         before = self._form_of(pair.before, {})
         after = self._form_of(pair.after, pair.before.tasks)
         diff = dag_diff.diff(before, after)
-        differences = []
-        for change in diff.changes:
-            if not change.is_of_edges:
-                differences.append(OwnedDifference(change.task_id, change.difference))
+        differences = list(_told(diff.changes))
         old_code = pair.before.code_of(pair.before.behaviour)
         new_code = pair.after.code_of(pair.after.behaviour)
         differences += [OwnedDifference("", found) for found in self._in_code(old_code, new_code)]
         renamed = _renamed_tasks(pair, diff)
         for old_id, new_id in renamed.items():
             old_task = {**_task_in(before, old_id), "task_id": new_id}
-            for change in dag_diff.diff({"tasks": [old_task]}, {"tasks": [_task_in(after, new_id)]}).changes:
-                if not change.is_of_edges:
-                    differences.append(OwnedDifference(new_id, change.difference))
+            new_task = _task_in(after, new_id)
+            differences += _told(dag_diff.diff({"tasks": [old_task]}, {"tasks": [new_task]}).changes)
         same = {task_id: task_id for task_id in pair.before.tasks if task_id in pair.after.tasks}
         for old_id, new_id in (same | renamed).items():
             found = self._beyond_the_form(pair, pair.before.tasks[old_id], pair.after.tasks[new_id])
@@ -88,7 +84,7 @@ class DagComparer:
             if field.kind != "other" and field.text:
                 yield Difference(field.name, text_diff.changed_lines("", self._text_of(field)))
 
-    def _form_of(self, dag: DagVersion, old_tasks: dict[str, TaskBehaviour]) -> dict[str, Any]:
+    def _form_of(self, dag: DescribedDag, old_tasks: dict[str, TaskBehaviour]) -> dict[str, Any]:
         """The Dag as `dag_diff` reads it. A text that does the same as in `old_tasks` stands as it did there."""
         tasks = []
         for task in dag.behaviour.tasks:
@@ -176,6 +172,15 @@ class DagComparer:
         return Difference(words, text_diff.changed_lines(before, after))
 
 
+def _told(changes: list[Change]) -> Iterator[OwnedDifference]:
+    """A new operator comes first, and explains the arguments that went with the old one."""
+    replaced = {change.task_id for change in changes if change.path == ("operator",)}
+    for change in sorted(changes, key=lambda change: (change.task_id, change.path != ("operator",))):
+        went_with_operator = change.task_id in replaced and change.after is None
+        if not change.is_of_edges and not went_with_operator:
+            yield OwnedDifference(change.task_id, change.difference)
+
+
 def _fields_of(task: TaskBehaviour) -> dict[str, RenderedField]:
     return {field.name: field for field in task.rendered}
 
@@ -229,7 +234,7 @@ def _renamed_tasks(pair: DagPair, diff: DagDiff) -> dict[str, str]:
 
 
 def _by_signature(
-    dag: DagVersion, task_ids: set[str], signature: Callable[[DagVersion, TaskBehaviour], object]
+    dag: DescribedDag, task_ids: set[str], signature: Callable[[DescribedDag, TaskBehaviour], object]
 ) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for task_id in sorted(task_ids):
@@ -238,10 +243,10 @@ def _by_signature(
     return groups
 
 
-def _last_name_of(dag: DagVersion, task: TaskBehaviour) -> object:
+def _last_name_of(dag: DescribedDag, task: TaskBehaviour) -> object:
     """A task keeps this when it moves into a group."""
     return task.task_id.rpartition(".")[2]
 
 
-def _work_of(dag: DagVersion, task: TaskBehaviour) -> object:
+def _work_of(dag: DescribedDag, task: TaskBehaviour) -> object:
     return task.written, sorted(part.digest for part in dag.code_of(task))

@@ -6,12 +6,13 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from graphlib import TopologicalSorter
 
 from pytest_windtunnel.checks.shared.dag_diff import Difference
 from pytest_windtunnel.checks.shared.wording import count
 from pytest_windtunnel.plan.dag_changes import DagChanges, DagComparer
 from pytest_windtunnel.plan.outline import Phrases, PlanItem, PlanSection
-from pytest_windtunnel.plan.sides import DagVersion
+from pytest_windtunnel.plan.sides import DescribedDag
 
 # From so many tasks on, they are counted, and the same edit in different texts is shown for the first only.
 _MANY_TASKS = 4
@@ -58,18 +59,18 @@ def changed_sections(
     return sections
 
 
-def added_section(dag: DagVersion, comparer: DagComparer, phrases: Phrases) -> PlanSection:
+def added_section(dag: DescribedDag, comparer: DagComparer, phrases: Phrases) -> PlanSection:
     behaviour = dag.behaviour
     items = [
         PlanItem(f"schedule: {behaviour.schedule}", tuple(f"runs {run}" for run in behaviour.next_runs[:1]))
     ]
-    upstream: dict[str, list[str]] = {}
+    upstream: dict[str, list[str]] = {task_id: [] for task_id in dag.tasks}
     for task_id, task in dag.tasks.items():
         for downstream in task.arguments["downstream_task_ids"]:
-            upstream.setdefault(downstream, []).append(task_id)
-    for task_id in dag.tasks:
+            upstream[downstream].append(task_id)
+    for task_id in TopologicalSorter(upstream).static_order():
         item = _added_task(dag, task_id, comparer)
-        if upstream.get(task_id):
+        if upstream[task_id]:
             item = replace(item, sentence=f"{item.sentence}, after {phrases.names(upstream[task_id])}")
         items.append(item)
     return PlanSection(f"Dag {dag.dag_id!r} added ({phrases.place(behaviour.location)})", tuple(items))
@@ -184,7 +185,7 @@ def _shape_items(dag: DagChanges, comparer: DagComparer) -> Iterator[PlanItem]:
             yield _added_task(dag.pair.after, task_id, comparer)
 
 
-def _added_task(dag: DagVersion, task_id: str, comparer: DagComparer) -> PlanItem:
+def _added_task(dag: DescribedDag, task_id: str, comparer: DagComparer) -> PlanItem:
     task = dag.tasks[task_id]
     lines = []
     for sent in comparer.sent_by(task):

@@ -15,7 +15,7 @@ from pytest_windtunnel.checks.shared.dag_diff import Difference
 from pytest_windtunnel.parsing.masking import Masker
 from pytest_windtunnel.parsing.user_code import read_source
 from pytest_windtunnel.plan.base_tree import BaseTree
-from pytest_windtunnel.plan.facts import CodePart, TaskBehaviour
+from pytest_windtunnel.plan.notes import CodePart, TaskBehaviour
 from pytest_windtunnel.plan.outline import Phrases
 from pytest_windtunnel.plan.repository import ChangedPaths
 from pytest_windtunnel.plan.sent_text import essence_of_template, file_names_in

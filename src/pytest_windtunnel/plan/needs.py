@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from pytest_windtunnel.checks.shared import wording
-from pytest_windtunnel.plan.facts import Need
+from pytest_windtunnel.plan.notes import Need
 from pytest_windtunnel.plan.outline import Phrases, PlanItem
 from pytest_windtunnel.plan.sides import Pairing
 

@@ -17,12 +17,12 @@ from pytest_windtunnel.plan.base_checkout import BaseCheckout
 from pytest_windtunnel.plan.base_process import BaseAnswer
 from pytest_windtunnel.plan.consequences import GrownCatchup
 from pytest_windtunnel.plan.dag_changes import DagChanges, DagComparer
-from pytest_windtunnel.plan.facts import BACKLOG, BEHAVIOUR, Backlog, DateRange, FileBacklogs, usage_of
 from pytest_windtunnel.plan.last_mask import LastMask
 from pytest_windtunnel.plan.named_files import NamedFiles
+from pytest_windtunnel.plan.notes import BACKLOG, BEHAVIOUR, Backlog, DateRange, FileBacklogs, usage_of
 from pytest_windtunnel.plan.outline import Phrases, Plan, PlanItem, PlanSection
 from pytest_windtunnel.plan.parses import files_by_name, parse_for_plan
-from pytest_windtunnel.plan.reach import Reach
+from pytest_windtunnel.plan.reach import ChangeReach
 from pytest_windtunnel.plan.repository import Repository
 from pytest_windtunnel.plan.sides import Pairing, Side
 
@@ -62,7 +62,7 @@ class Planner:
 
     def _whole_plan(self) -> Plan:
         folder = self._catalogs_records()
-        reach = Reach(self._base.changed, self._base.tree, self._provider.sandbox.layout)
+        reach = ChangeReach(self._base.changed, self._base.tree, self._provider.sandbox.layout)
         head, base = self._both_sides(folder, reach)
         mask = LastMask(self._provider.sandbox.seeds, list(head.records.values()), base.records.values())
         pairing = self._pair(folder, head, base, reach, mask)
@@ -116,7 +116,7 @@ class Planner:
         records = {record.path: record for record in self._provider.corpus().folder.files}
         return {name: records[path] for name, path in files_by_name(self._provider, records).items()}
 
-    def _both_sides(self, folder: Mapping[str, FileRecord], reach: Reach) -> tuple[Side, Side]:
+    def _both_sides(self, folder: Mapping[str, FileRecord], reach: ChangeReach) -> tuple[Side, Side]:
         """The working tree and the base."""
         checked = {name for name, record in folder.items() if not record.is_left_out}
         reached = frozenset(name for name, record in folder.items() if reach.reaches(record)) & checked
@@ -146,7 +146,7 @@ class Planner:
         return records
 
     def _pair(
-        self, folder: Mapping[str, FileRecord], head: Side, base: Side, reach: Reach, mask: LastMask
+        self, folder: Mapping[str, FileRecord], head: Side, base: Side, reach: ChangeReach, mask: LastMask
     ) -> Pairing:
         for side in (head, base):
             for name, record in side.records.items():
@@ -175,7 +175,7 @@ class Planner:
 
     # Changes that show in no Dag.
 
-    def _unused_files(self, reach: Reach, files: NamedFiles) -> list[str]:
+    def _unused_files(self, reach: ChangeReach, files: NamedFiles) -> list[str]:
         """The changed files in Airflow's folders that no Dag file reads and no task names."""
         layout = self._provider.sandbox.layout
         folders = [layout.dags, layout.plugins, layout.config, layout.include]
@@ -188,7 +188,11 @@ class Planner:
         return unused
 
     def _untaken_conditions(
-        self, folder: Mapping[str, FileRecord], reach: Reach, pairing: Pairing, changed: Sequence[DagChanges]
+        self,
+        folder: Mapping[str, FileRecord],
+        reach: ChangeReach,
+        pairing: Pairing,
+        changed: Sequence[DagChanges],
     ) -> list[Location]:
         """The changed conditions in files that only such Dag files read as show no difference."""
         explained = {dag.pair.after.file for dag in changed}

@@ -12,7 +12,7 @@ from pytest_windtunnel.parsing.records import FileRecord
 from pytest_windtunnel.parsing.spies.fingerprints import HOME
 from pytest_windtunnel.parsing.user_code import parse_source, read_source
 from pytest_windtunnel.plan.base_tree import BaseTree
-from pytest_windtunnel.plan.facts import USAGE, usage_of
+from pytest_windtunnel.plan.notes import USAGE, usage_of
 from pytest_windtunnel.plan.repository import ChangedPaths
 from pytest_windtunnel.sandbox.layout import Layout
 
@@ -33,7 +33,7 @@ def only_reworded(changed: ChangedPaths, tree: BaseTree) -> Iterator[str]:
                 yield path
 
 
-class Reach:
+class ChangeReach:
     """Judges each file by what its parse in the working tree read."""
 
     def __init__(self, changed: ChangedPaths, tree: BaseTree, layout: Layout) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pytest_windtunnel.parsing import codec, masking
 from pytest_windtunnel.parsing.records import FileRecord
-from pytest_windtunnel.plan.facts import (
+from pytest_windtunnel.plan.notes import (
     BEHAVIOUR,
     CodePart,
     DagBehaviour,
@@ -21,7 +21,7 @@ from pytest_windtunnel.plan.facts import (
 
 
 @dataclass(frozen=True, eq=False)
-class DagVersion:
+class DescribedDag:
     """One Dag as one side has it."""
 
     # The path of its file in the Dag folder.
@@ -44,8 +44,8 @@ class DagVersion:
 class DagPair(NamedTuple):
     """A Dag at the base and in the working tree."""
 
-    before: DagVersion
-    after: DagVersion
+    before: DescribedDag
+    after: DescribedDag
 
 
 @dataclass
@@ -60,13 +60,13 @@ class Side:
     doubts: dict[str, str] = field(default_factory=dict)
 
     @cached_property
-    def dags(self) -> dict[str, DagVersion]:
-        dags: dict[str, DagVersion] = {}
+    def dags(self) -> dict[str, DescribedDag]:
+        dags: dict[str, DescribedDag] = {}
         for name, record in sorted(self.records.items()):
             if BEHAVIOUR.name in record.facts:
                 described = codec.decode(FileBehaviour, record.facts[BEHAVIOUR.name])
                 for dag in described.dags:
-                    dags.setdefault(dag.dag_id, DagVersion(name, dag, described.parts))
+                    dags.setdefault(dag.dag_id, DescribedDag(name, dag, described.parts))
         return dags
 
     @cached_property
@@ -79,7 +79,7 @@ class Side:
                     consumers.setdefault(name, []).append(asset.dag_id)
         return consumers
 
-    def file_that_may_hide(self, dag: DagVersion, other: Side) -> str | None:
+    def file_that_may_hide(self, dag: DescribedDag, other: Side) -> str | None:
         """The file in doubt that may be why this side lacks a Dag of the other."""
         if dag.file in self.doubts:
             return dag.file
@@ -100,8 +100,8 @@ class Pairing:
         self.base = base
         self.head = head
         self.pairs: list[DagPair] = []
-        self.added: list[DagVersion] = []
-        self.removed: list[DagVersion] = []
+        self.added: list[DescribedDag] = []
+        self.removed: list[DescribedDag] = []
         # The ids of the Dags that cannot be compared, by the file that is the cause.
         self.hidden: dict[str, list[str]] = {}
         # The reason, by the id of a Dag that could not be described.
@@ -112,7 +112,7 @@ class Pairing:
         # Each is among the added and the removed too.
         self.renamed = self._renamed()
 
-    def _sort(self, dag_id: str, before: DagVersion | None, after: DagVersion | None) -> None:
+    def _sort(self, dag_id: str, before: DescribedDag | None, after: DescribedDag | None) -> None:
         cause = self._cause_of_doubt(before, after)
         if cause:
             self.hidden.setdefault(cause, []).append(dag_id)
@@ -127,7 +127,7 @@ class Pairing:
         elif before:
             self.removed.append(before)
 
-    def _cause_of_doubt(self, before: DagVersion | None, after: DagVersion | None) -> str | None:
+    def _cause_of_doubt(self, before: DescribedDag | None, after: DescribedDag | None) -> str | None:
         if before and before.file in self.strays:
             return before.file
         if before and not after:
@@ -143,7 +143,7 @@ class Pairing:
         return [match for match in matches if times[match.before] == times[match.after] == 1]
 
 
-def _are_alike(old: DagVersion, new: DagVersion) -> bool:
+def _are_alike(old: DescribedDag, new: DescribedDag) -> bool:
     if old.file == new.file:
         return bool(old.tasks.keys() & new.tasks.keys())
     return (
@@ -153,5 +153,5 @@ def _are_alike(old: DagVersion, new: DagVersion) -> bool:
     )
 
 
-def _work_of(dag: DagVersion) -> object:
+def _work_of(dag: DescribedDag) -> object:
     return [(task.task_id, task.arguments, task.written) for task in dag.behaviour.tasks]

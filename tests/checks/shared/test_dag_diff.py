@@ -35,3 +35,11 @@ def test_long_values_are_shown_where_they_differ():
         "    - WHERE a",
         "    + WHERE b",
     ]
+
+
+def test_a_new_param_is_one_change():
+    after = dag(params=[["debug", {"default": False, "schema": {"type": "boolean"}}]])
+    assert dag_diff.diff(dag(params=[]), after).in_words() == [
+        "Dag: params.debug added",
+        '    + {"default": false, "schema": {"type": "boolean"}}',
+    ]

@@ -59,6 +59,10 @@ class Change(NamedTuple):
     @property
     def difference(self) -> Difference:
         field = ".".join(self.path)
+        if self.before is None and isinstance(self.after, dict):
+            return Difference(f"{field} added", (f"+ {_shown(self.after)}",))
+        if self.after is None and isinstance(self.before, dict):
+            return Difference(f"{field} removed", (f"- {_shown(self.before)}",))
         if not _needs_lines(self.before) and not _needs_lines(self.after):
             before, after = text_diff.around_difference(
                 _shown(self.before), _shown(self.after), _LONGEST_VALUE
@@ -165,7 +169,9 @@ def _changes(task_id: str, path: tuple[str, ...], before: object, after: object)
     if path:
         before = _decoded(path[-1], before)
         after = _decoded(path[-1], after)
-    if isinstance(before, dict | None) and isinstance(after, dict | None):
+    # Such as a param, which is one change with all its keys.
+    has_come_or_gone = len(path) > 1 and (before is None or after is None) and bool(before or after)
+    if isinstance(before, dict | None) and isinstance(after, dict | None) and not has_come_or_gone:
         old = before or {}
         new = after or {}
         for key in sorted(old.keys() | new.keys()):

@@ -25,8 +25,8 @@ from pytest_windtunnel.parsing.records import Location
 from pytest_windtunnel.parsing.spies.file_spies import watch_files
 from pytest_windtunnel.parsing.spies.fingerprints import Input
 from pytest_windtunnel.parsing.spies.input_log import InputLog
-from pytest_windtunnel.plan.facts import AssetLink, FileUsage, Need, TaskLink
 from pytest_windtunnel.plan.module_finder import ModuleFinder
+from pytest_windtunnel.plan.notes import AssetLink, FileUsage, Need, TaskLink
 
 _PROGRAM_EVENTS = ("subprocess.Popen", "os.system", "os.posix_spawn")
 

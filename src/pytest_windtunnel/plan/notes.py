@@ -10,7 +10,7 @@ from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.jobs import FileCheck
 from pytest_windtunnel.parsing.records import FileRecord, Location, RenderedField
 
-USAGE = FileCheck("plan_usage", "pytest_windtunnel.plan.usage")
+USAGE = FileCheck("plan_usage", "pytest_windtunnel.plan.file_usage")
 BEHAVIOUR = FileCheck("plan_behaviour", "pytest_windtunnel.plan.behaviour")
 BACKLOG = FileCheck("plan_backlog", "pytest_windtunnel.plan.backlog")
 
