@@ -116,6 +116,11 @@ FAILING = {
     "field_without_an_argument": work("KeyError: 'b'", f"'{{a}} {{b}}'.format(a={DATA})"),
     "too_few_for_percent": work("not enough arguments", f"'%s %s' % ({DATA},)"),
     "key_of_a_constant": work("Did you mean 'orders'?", "TABLES['odrers']", "TABLES = {'orders': 1}"),
+    "index_past_the_end": work("IndexError", "table.split('.')[1]", parameters="table", arguments="'orders'"),
+    "too_few_to_unpack": work(
+        "expected 2 values", "a, b = table.split('.')", parameters="table", arguments="'orders'"
+    ),
+    "unpacking_of_none": work("cannot unpack", "def pair(): print(1)\na, b = pair()"),
     "method_of_a_list": work("'list' object has no attribute 'add'", "rows = []\nrows.add(1)"),
     "variable_as_a_dict": work("string indices", "Variable.get('any')['a']"),
 }
@@ -127,6 +132,7 @@ WARNING = {
     "file_by_open": work(
         "sql/lat.sql, which is not there", "open(os.path.join(HERE, 'sql', 'lat.sql'))", PATH
     ),
+    "file_by_a_parent": work("late.sql, which is not there", "(HERE.parents[0] / 'late.sql').open()", PATH),
     "file_by_its_path": work("late.sql, which is not there", "(HERE / 'late.sql').read_text()", PATH),
     "key_of_an_export": work(
         "Did you mean 'region'?", "Variable.get('shop', deserialize_json=True)['regoin']"
@@ -197,6 +203,7 @@ SILENT = {
         before="from parcels import with_hook\nclass Own(BaseOperator):\n"
         "    @with_hook\n    def execute(self, context, hook=None): hook.connect()",
     ),
+    "index_behind_its_length": silent("parts = 'a'.split('.')\nif len(parts) > 1: parts[1]"),
     "none_before_a_skip": silent(
         "if a is None: skip()\na.strip()", "def skip(): raise ValueError", parameters="a", arguments="None"
     ),

@@ -14,7 +14,7 @@ import operator
 import os
 import pathlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -240,6 +240,8 @@ class ValueWalker(BranchWalker):
                 return TEXT
         elif class_of(owner) in (str, list, tuple) and class_of(only(key)) is str:
             self.attempt(operator.getitem, Arguments([owners, key]))
+        elif type(only(key)) is int and class_of(owner) in (list, tuple):
+            self._check_index(owner, only(key))
         elif type(owner) is dict or type(owner) is KnownDict:
             self.check_key(owner, only(key))
         elif _is_object(owner) and not is_class(owner):
@@ -250,6 +252,37 @@ class ValueWalker(BranchWalker):
         if id(owner) in self._changed or (type(owner) is KnownDict and owner.is_open):
             return marked(value, UnsureValue)
         return value
+
+    def _length_of(self, thing: Any) -> int | None:
+        """The length of a list or a tuple, if it is sure to be the same in a run."""
+        if self.may_have_changed(thing):
+            return None
+        if type(thing) is KnownList and thing.is_exact and thing.kind in (list, tuple):
+            return len(thing.items)
+        # Code that was not followed may have added to a module's list.
+        if type(thing) is tuple or (type(thing) is list and self.is_complete):
+            return len(thing)
+        return None
+
+    def _check_index(self, owner: object, index: Any) -> None:
+        length = self._length_of(owner)
+        # A branch may have asked for the length first.
+        if length is not None and not -length <= index < length and not self.doubt.branched:
+            self.refuse(IndexError("index out of range"), (owner,))
+
+    def bind(self, target: ast.expr, value: Value) -> None:
+        if isinstance(target, ast.Tuple | ast.List):
+            self._check_unpacking(target, value)
+        super().bind(target, value)
+
+    def _check_unpacking(self, target: ast.Tuple | ast.List, value: Value) -> None:
+        self._require_of(target, value, "cannot unpack non-iterable {} object", "__iter__", "__getitem__")
+        length = self._length_of(only(value))
+        has_star = any(type(part) is ast.Starred for part in target.elts)
+        if length in (None, len(target.elts)) or has_star or not is_sure(value) or self.doubt.branched:
+            return
+        with self._at(target):
+            self.refuse(ValueError(f"expected {len(target.elts)} values to unpack, got {length}"), value)
 
     def check_key(self, owner: dict[object, object] | KnownDict, key: object) -> None:
         if not is_scalar(key) or id(owner) in self._changed:
@@ -287,9 +320,16 @@ class ValueWalker(BranchWalker):
 
     def _require_of(self, node: ast.expr, value: Value, problem: str, *methods: str) -> None:
         """`_require`, for the part of a statement that is no expression of its own."""
+        if class_of(only(value)):
+            with self._at(node):
+                self._require(value, problem, *methods)
+
+    @contextlib.contextmanager
+    def _at(self, node: ast.expr) -> Iterator[None]:
+        """Makes the node the expression at hand."""
         outer = self.node, self.mark
         self.node, self.mark = node, tuple
-        self._require(value, problem, *methods)
+        yield
         self.node, self.mark = outer
 
     def spread_into(self, target: KnownDict, value: Value) -> None:
@@ -351,6 +391,8 @@ class ValueWalker(BranchWalker):
             return UNKNOWN
         if real_values.is_pure_method(cls, name) or name in _OPENING_METHODS:
             return (Method(owner, name),)
+        if name == "parents" and isinstance(example, pathlib.PurePath):
+            return (tuple(example.parents),)
         if name in real_values.PURE_ATTRIBUTES and has_example(owner):
             return self.attempt(getattr, Arguments([(owner,), (name,)]))
         self._use_path(owner)
@@ -471,12 +513,12 @@ class ValueWalker(BranchWalker):
             self._check_format(owner, arguments)
             return TEXT
         whole = arguments.after((owner,))
-        tried = self.attempt(function, whole)
-        if tried is not UNKNOWN:
-            return tried
         if type(function) is FunctionType:
             self.note(Call(self.site, function, whole))
-        return result
+        tried = self.attempt(function, whole)
+        if tried is UNKNOWN:
+            return result
+        return tried
 
     def _check_format(self, text: object, arguments: Arguments) -> None:
         if type(text) is str and arguments.is_exact and not arguments.named.role:
