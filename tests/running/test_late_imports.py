@@ -2,10 +2,10 @@
 
 import pytest
 
-from support import source
+from support import AIRFLOW, source
 
 DAGS = """
-    import importlib
+    import importlib, sys
     import ledger
     from include import counters
     from shop import db
@@ -27,6 +27,13 @@ DAGS = """
         shop.tables.SEEN.append(1)
         db.REGISTRY["from the task"] = db.REGISTRY.get("from the task", 0) + 1
         return [sorted(db.Base.metadata.tables), len(shop.tables.SEEN), dict(db.REGISTRY)]
+
+    def in_another_python():
+        from shop import rules
+        return rules.LIMIT
+
+    with DAG("apart", schedule=None):
+        task.external_python(python=sys.executable, task_id="limit", expect_airflow=False)(in_another_python)()
 
     counting = pair("counting", count)
     with_tables = pair("with_tables", tables)
@@ -67,6 +74,11 @@ TESTS = """
         airflow_variables({"region": value})
         assert run_dag("from_variable")["second"].xcom == value
 
+    @pytest.mark.allow_programs
+    @pytest.mark.requires_airflow3
+    def test_another_python(run_dag):
+        assert run_dag("apart")["limit"].xcom == 5
+
     def test_mock(run_dag):
         with mock.patch("colorsys.rgb_to_yiq", return_value=[7]):
             assert run_dag("from_library")["second"].xcom == 7
@@ -80,6 +92,7 @@ def run(new_project):
         "dags/pairs.py": source(DAGS),
         "dags/shop/__init__.py": "",
         "dags/shop/db.py": "from sqlalchemy.orm import declarative_base\nBase = declarative_base()\nREGISTRY = {}",
+        "dags/shop/rules.py": "LIMIT = 5",
         "dags/shop/tables.py": TABLES,
         "dags/shop/from_environment.py": "import os\nVALUE = os.getenv('REGION')",
         "dags/shop/from_variable.py": source("VALUE = Variable.get('region')"),
@@ -104,3 +117,8 @@ def test_a_late_module_runs_once_and_only_its_import_lasts(run):
 @pytest.mark.parametrize("name", ["test_environment[b]", "test_variable[b]", "test_mock"])
 def test_it_runs_again_if_its_import_would_give_something_else(run, name):
     assert run.outcomes[name] == "passed", run
+
+
+@pytest.mark.skipif(AIRFLOW < (3, 3), reason="older standard providers do not pass the bundle's folder on")
+def test_another_python_can_import_from_the_dag_folder(run):
+    assert run.outcomes["test_another_python"] == "passed", run.failures

@@ -135,17 +135,11 @@ def _ready_for_workers(ti: TaskInstance, dag: Dag, sandbox: Sandbox) -> Iterator
         start_method = multiprocessing.get_start_method(allow_none=True)
         multiprocessing.set_start_method("fork", force=True)
         stack.callback(multiprocessing.set_start_method, start_method, force=True)
-        if not _is_from_the_folder(dag):
+        if user_modules.folder_holding(dag) is None:
             stack.enter_context(_handed_over(dag))
         if AIRFLOW >= (3, 0):
             stack.enter_context(_supervisor_without_server(UUID(str(ti.id))))
         yield
-
-
-def _is_from_the_folder(dag: Dag) -> bool:
-    """Whether a worker can import the Dag's file for itself."""
-    folder = user_modules.dag_folder()
-    return folder is not None and user_modules.real_path(str(dag.fileloc)).startswith(folder)
 
 
 @contextmanager

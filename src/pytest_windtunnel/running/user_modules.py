@@ -7,6 +7,7 @@ import os
 import sys
 from types import ModuleType
 
+from pytest_windtunnel.compat.dag_protocols import Dag
 from pytest_windtunnel.parsing.user_code import UserCode
 from pytest_windtunnel.sandbox import lifecycle
 from pytest_windtunnel.sandbox.home import Sandbox
@@ -28,6 +29,14 @@ def _open_sandbox() -> Sandbox | None:
 def dag_folder() -> str | None:
     """The Dag folder's path, without links and with a separator at its end. None if the sandbox is not open."""
     return next(iter(airflow_folders()), None)
+
+
+def folder_holding(dag: Dag) -> str | None:
+    """The Dag folder if the Dag's file lies in it, so that a worker could import the file for itself."""
+    folder = dag_folder()
+    if folder is not None and real_path(str(dag.fileloc)).startswith(folder):
+        return folder
+    return None
 
 
 def airflow_folders() -> tuple[str, ...]:

@@ -26,6 +26,7 @@ from pytest_windtunnel.compat.coordinates import coordinates_of
 from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.compat.names import comms, sdk_models, set_supervisor_comms, task_runner
 from pytest_windtunnel.compat.patching import replaced, wrapped
+from pytest_windtunnel.compat.processor import BUNDLE
 from pytest_windtunnel.compat.run_protocols import (
     AirflowObject,
     Arguments,
@@ -35,7 +36,7 @@ from pytest_windtunnel.compat.run_protocols import (
 )
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.errors import TaskExitError
-from pytest_windtunnel.running import alerts, logs, runs, scheduler, wire
+from pytest_windtunnel.running import alerts, logs, runs, scheduler, user_modules, wire
 from pytest_windtunnel.running.clock import aware
 from pytest_windtunnel.running.guard.exits import call_task_code
 from pytest_windtunnel.running.memory_comms import MemoryComms
@@ -68,6 +69,10 @@ class _RunnerReport(NamedTuple):
 def _runtime_instance(task: Operator, from_server: AirflowObject, columns: Arguments) -> RunningInstance:
     started = getattr(from_server, "start_date", None) or datetime.now(timezone.utc)
     fields = {"start_date": started} | columns
+    folder = user_modules.folder_holding(task.dag)
+    if folder is not None:
+        # A task that starts another Python puts the bundle's folder on that one's path.
+        fields["bundle_instance"] = names.LocalDagBundle(name=BUNDLE, path=folder)
     ti = task_runner.RuntimeTaskInstance.model_construct(
         **fields,
         task=task,
