@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pytest_windtunnel.parsing.records import DagCorpus, Finding, Location, dags_under
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["DagCorpus", "Finding", "Location", "__version__", "dags_under"]
 
 # pytest would rewrite the asserts of every module here, which tell users nothing. Where it cannot save the

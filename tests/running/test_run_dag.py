@@ -175,3 +175,13 @@ def test_asset_events_are_those_that_this_run_sent(run_dag):
     ]
     assert len(result.rerun("send").asset_events) == 1
     assert result.rerun("broken").asset_events == []
+
+
+def test_a_dag_with_tags_and_assets_can_be_stored_again_and_again(run_dag):
+    with new_dag(
+        tags=["shop"], schedule=[Asset("s3://bucket/orders")], owner_links={"me": "https://example.com"}
+    ) as dag:
+        step("count", outlets=[Asset("s3://bucket/stock")], inlets=[Asset("s3://bucket/orders")])
+
+    for day in (1, 2, 3):
+        assert run_dag(dag, logical_date=march(day))

@@ -83,7 +83,7 @@ def parses_versions(dotted: str) -> bool:
     return dotted.partition(".")[0] in _PARSING_VERSIONS
 
 
-class _Frame(NamedTuple):
+class _OriginFrame(NamedTuple):
     """A module, or a function or class within it."""
 
     module: Scope
@@ -91,21 +91,21 @@ class _Frame(NamedTuple):
     definitions: tuple[Definition, ...] = ()
 
     @property
-    def outer(self) -> _Frame:
-        return _Frame(self.module, self.definitions[:-1])
+    def outer(self) -> _OriginFrame:
+        return _OriginFrame(self.module, self.definitions[:-1])
 
-    def inner(self, definition: Definition) -> _Frame:
-        return _Frame(self.module, (*self.definitions, definition))
+    def inner(self, definition: Definition) -> _OriginFrame:
+        return _OriginFrame(self.module, (*self.definitions, definition))
 
 
 # What goes into a name: an expression, a definition, an import, or a mark that is known without reading on.
 _Source = ast.expr | Definition | Named | Mark
 
 
-class _Store(NamedTuple):
+class _Assignment(NamedTuple):
     """A statement that gives an attribute its value."""
 
-    frame: _Frame
+    frame: _OriginFrame
     # The name that the target starts with, such as `self`.
     owner: str
     value: ast.expr | None
@@ -119,7 +119,7 @@ class Origins:
         self._program = program
         self._modules = {module.path: module for module in modules}
         self._marks: dict[Hashable, Mark] = {}
-        self._sources: dict[_Frame, dict[str, list[_Source]]] = {}
+        self._sources: dict[_OriginFrame, dict[str, list[_Source]]] = {}
 
     def of_name(self, scope: Scope, name: str, line: int = 0) -> Mark:
         """Of a global of the scope's module, or of a variable as the function at `line` sees it."""
@@ -166,23 +166,23 @@ class Origins:
                 self._marks[key] = UnsureValue
         return self._marks[key]
 
-    def _frame_at(self, scope: Scope, line: int) -> _Frame:
+    def _frame_at(self, scope: Scope, line: int) -> _OriginFrame:
         module = self._modules.setdefault(scope.path, scope)
         if not line:
-            return _Frame(module)
-        return _Frame(module, tuple(definitions_around(self._program.tree(scope.path).body, line)))
+            return _OriginFrame(module)
+        return _OriginFrame(module, tuple(definitions_around(self._program.tree(scope.path).body, line)))
 
     # Names.
 
-    def _of_name(self, frame: _Frame, name: str) -> Mark:
+    def _of_name(self, frame: _OriginFrame, name: str) -> Mark:
         binder = self._binder(frame, name)
         if binder:
             return self._once((binder, name), lambda: self._of_bound_name(binder, name))
-        stars = self._sources_in(_Frame(frame.module)).get("*", [])
+        stars = self._sources_in(_OriginFrame(frame.module)).get("*", [])
         modules = [star.name.removesuffix(".*") for star in stars if type(star) is Named]
         return _strongest(self.of_import(f"{module}.{name}") for module in modules)
 
-    def _binder(self, frame: _Frame, name: str) -> _Frame | None:
+    def _binder(self, frame: _OriginFrame, name: str) -> _OriginFrame | None:
         """The innermost of the frame and those around it that binds the name."""
         while name not in self._sources_in(frame):
             if not frame.definitions:
@@ -190,13 +190,13 @@ class Origins:
             frame = frame.outer
         return frame
 
-    def _of_bound_name(self, frame: _Frame, name: str) -> Mark:
+    def _of_bound_name(self, frame: _OriginFrame, name: str) -> Mark:
         marks = [self._of_source(frame, source) for source in self._sources_in(frame)[name]]
         if frame.definitions and name in _parameters_of(frame.definitions[-1]):
             marks.append(self._of_parameter(frame, name))
         return _strongest(marks)
 
-    def _of_source(self, frame: _Frame, source: _Source) -> Mark:
+    def _of_source(self, frame: _OriginFrame, source: _Source) -> Mark:
         if isinstance(source, type):
             return source
         if isinstance(source, Named):
@@ -222,7 +222,7 @@ class Origins:
             return tuple
         return UnsureValue
 
-    def _of_definition(self, frame: _Frame) -> Mark:
+    def _of_definition(self, frame: _OriginFrame) -> Mark:
         """Of what a function returns, or of what a class and its instances hold."""
         definition = frame.definitions[-1]
         marks = [self._of_source(frame, source) for source in self._sources_in(frame).get("return", ())]
@@ -231,7 +231,7 @@ class Origins:
             marks += [self._of_expression(frame.outer, base) for base in definition.bases]
         return _strongest(marks)
 
-    def _of_parameter(self, frame: _Frame, name: str) -> Mark:
+    def _of_parameter(self, frame: _OriginFrame, name: str) -> Mark:
         """Of the arguments that the calls of a function give for one of its parameters."""
         function = frame.definitions[-1]
         assert not isinstance(function, ast.ClassDef)
@@ -282,7 +282,7 @@ class Origins:
 
     # Expressions.
 
-    def _of_expression(self, frame: _Frame, node: ast.AST) -> Mark:
+    def _of_expression(self, frame: _OriginFrame, node: ast.AST) -> Mark:
         if type(node) is ast.Constant or type(node) is ast.Lambda:
             return tuple
         parts = dotted_parts(node)
@@ -295,17 +295,17 @@ class Origins:
             return _no_version(mark)
         return mark
 
-    def _of_dotted_parts(self, frame: _Frame, parts: list[str]) -> Mark:
+    def _of_dotted_parts(self, frame: _OriginFrame, parts: list[str]) -> Mark:
         imported = self._imported_as(frame, parts)
         if imported:
             return self.of_import(imported)
         return self._of_name(frame, parts[0])
 
-    def _imported_as(self, frame: _Frame, parts: list[str]) -> str:
+    def _imported_as(self, frame: _OriginFrame, parts: list[str]) -> str:
         """The full dotted name of `a.b`, if `a` is imported or built in. Otherwise it is empty."""
         binder = self._binder(frame, parts[0])
         if binder is None:
-            if "*" in self._sources_in(_Frame(frame.module)):
+            if "*" in self._sources_in(_OriginFrame(frame.module)):
                 return ""
             return ".".join(["builtins", *parts])
         match self._sources_in(binder)[parts[0]]:
@@ -313,7 +313,7 @@ class Origins:
                 return ".".join([imported.name, *parts[1:]])
         return ""
 
-    def _of_call(self, frame: _Frame, call: ast.Call) -> Mark:
+    def _of_call(self, frame: _OriginFrame, call: ast.Call) -> Mark:
         parts = dotted_parts(call.func)
         callee = ""
         if parts:
@@ -335,12 +335,12 @@ class Origins:
 
     # What the source holds.
 
-    def _node_of(self, frame: _Frame) -> ast.Module | Definition:
+    def _node_of(self, frame: _OriginFrame) -> ast.Module | Definition:
         if frame.definitions:
             return frame.definitions[-1]
         return self._program.tree(frame.module.path)
 
-    def _sources_in(self, frame: _Frame) -> dict[str, list[_Source]]:
+    def _sources_in(self, frame: _OriginFrame) -> dict[str, list[_Source]]:
         """What goes into each name of the frame. What a function returns stands under "return"."""
         if frame not in self._sources:
             reader = _SourceReader(frame.module)
@@ -352,9 +352,9 @@ class Origins:
         return self._sources[frame]
 
     @cached_property
-    def _frames(self) -> list[_Frame]:
+    def _frames(self) -> list[_OriginFrame]:
         """Every module, class and function."""
-        frames = [_Frame(module) for module in self._modules.values()]
+        frames = [_OriginFrame(module) for module in self._modules.values()]
         for frame in frames:
             for node in statements(self._node_of(frame).body, into_definitions=False):
                 if isinstance(node, DEFINITIONS):
@@ -362,16 +362,16 @@ class Origins:
         return frames
 
     @cached_property
-    def _calls_by_name(self) -> dict[str, list[tuple[_Frame, ast.Call]]]:
-        calls: dict[str, list[tuple[_Frame, ast.Call]]] = {}
+    def _calls_by_name(self) -> dict[str, list[tuple[_OriginFrame, ast.Call]]]:
+        calls: dict[str, list[tuple[_OriginFrame, ast.Call]]] = {}
         for frame in self._frames:
             for call in calls_in(self._node_of(frame)):
                 calls.setdefault(last_name(call.func), []).append((frame, call))
         return calls
 
     @cached_property
-    def _methods(self) -> dict[str, list[_Frame]]:
-        methods: dict[str, list[_Frame]] = {}
+    def _methods(self) -> dict[str, list[_OriginFrame]]:
+        methods: dict[str, list[_OriginFrame]] = {}
         for frame in self._frames:
             if len(frame.definitions) > 1 and isinstance(frame.definitions[-2], ast.ClassDef):
                 methods.setdefault(frame.definitions[-1].name, []).append(frame)
@@ -385,15 +385,15 @@ class Origins:
         return names
 
     @cached_property
-    def _stores(self) -> dict[str, list[_Store]]:
+    def _stores(self) -> dict[str, list[_Assignment]]:
         """The assignments to attributes, and those in the bodies of classes, by the attribute's name."""
-        stores: dict[str, list[_Store]] = {}
+        stores: dict[str, list[_Assignment]] = {}
         for frame in self._frames:
             is_class = bool(frame.definitions) and isinstance(frame.definitions[-1], ast.ClassDef)
             for node in statements(self._node_of(frame).body, into_definitions=False):
                 for target in assigned_by(node):
                     if type(target) is ast.Attribute or (is_class and type(target) is ast.Name):
-                        store = _Store(frame, root_name(target), getattr(node, "value", None))
+                        store = _Assignment(frame, root_name(target), getattr(node, "value", None))
                         stores.setdefault(last_name(target), []).append(store)
         return stores
 

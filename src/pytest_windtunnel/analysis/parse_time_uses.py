@@ -20,7 +20,7 @@ _OTHER_ARGUMENTS = {"python_callable", "default_args", "dag"}
 _READERS = {"Variable", "Connection", "get_connection"}
 
 
-class _Use(NamedTuple):
+class _ParseTimeUse(NamedTuple):
     """An expression whose value Airflow needs as it parses."""
 
     # What it decides, in words.
@@ -83,7 +83,7 @@ def _makes_task(node: ast.AST) -> bool:
     return any(keyword.arg in ("task_id", "dag_id") for keyword in getattr(node, "keywords", ()))
 
 
-def _uses_by_file(file: ParsedFile) -> dict[str, list[_Use]]:
+def _uses_by_file(file: ParsedFile) -> dict[str, list[_ParseTimeUse]]:
     fixed = _untemplated_arguments(file)
     return {path: list(_uses_in(tree, fixed)) for path, tree in file.trees.items()}
 
@@ -101,7 +101,7 @@ def _untemplated_arguments(file: ParsedFile) -> set[str]:
     return arguments - _OTHER_ARGUMENTS
 
 
-def _uses_in(node: ast.AST, fixed: set[str]) -> Iterator[_Use]:
+def _uses_in(node: ast.AST, fixed: set[str]) -> Iterator[_ParseTimeUse]:
     if isinstance(node, ast.keyword) and node.arg in fixed:
         yield _use(f"`{node.arg}`", node.value)
     elif isinstance(node, ast.Dict):
@@ -119,7 +119,7 @@ def _uses_in(node: ast.AST, fixed: set[str]) -> Iterator[_Use]:
             yield from _uses_in(child, fixed)
 
 
-def _uses_in_defaults(node: ast.Dict) -> Iterator[_Use]:
+def _uses_in_defaults(node: ast.Dict) -> Iterator[_ParseTimeUse]:
     """The entries of a dict that may be `default_args`."""
     of_every_task = operators.constructor_parameters(names.BaseOperator)
     for key, value in zip(node.keys, node.values, strict=True):
@@ -127,5 +127,5 @@ def _uses_in_defaults(node: ast.Dict) -> Iterator[_Use]:
             yield _use(f"`{key.value!s}`", value)
 
 
-def _use(decides: str, node: ast.expr) -> _Use:
-    return _Use(decides, words_in(node), lines_of(node))
+def _use(decides: str, node: ast.expr) -> _ParseTimeUse:
+    return _ParseTimeUse(decides, words_in(node), lines_of(node))

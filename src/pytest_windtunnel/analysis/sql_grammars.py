@@ -35,7 +35,7 @@ _SQLITES_REFUSALS = re.compile(
 
 
 @dataclass(frozen=True)
-class Refusal:
+class SqlRefusal:
     """Where a parser stopped."""
 
     offset: int
@@ -52,7 +52,7 @@ class Grammar:
     # Whether it is the database's own. Such a one stops at the first word that cannot follow what came before.
     is_exact: bool
     # It raises `GivenUp` for a text that it cannot judge.
-    refusal: Callable[[str], Refusal | None]
+    refusal: Callable[[str], SqlRefusal | None]
 
 
 @functools.cache
@@ -66,7 +66,7 @@ def grammar_of(dialect: str) -> Grammar:
     return Grammar(f"sqlglot's {dialect} parser", False, functools.partial(_refusal_of_sqlglot, dialect))
 
 
-def _refusal_of_postgres(text: str) -> Refusal | None:
+def _refusal_of_postgres(text: str) -> SqlRefusal | None:
     # The cache would take native code for a library of the Dag file's.
     with untraced():
         import pgparse
@@ -77,11 +77,11 @@ def _refusal_of_postgres(text: str) -> Refusal | None:
         if error.message.startswith("memory exhausted"):
             raise GivenUp(TOO_DEEP) from None
         problem = re.split(r' at or near | at end of input| "', error.message)[0]
-        return Refusal(max(error.position - 1, 0), problem)
+        return SqlRefusal(max(error.position - 1, 0), problem)
     return None
 
 
-def _refusal_of_sqlite(text: str) -> Refusal | None:
+def _refusal_of_sqlite(text: str) -> SqlRefusal | None:
     import sqlite3
 
     text = text.encode(errors="replace").decode().replace("\0", " ")
@@ -92,7 +92,7 @@ def _refusal_of_sqlite(text: str) -> Refusal | None:
         for end in _ends_of_sqlite_statements(text):
             offset = _offset_refused_by(database, text[start:end])
             if offset is not None:
-                return Refusal(start + offset)
+                return SqlRefusal(start + offset)
             start = end
     return None
 
@@ -134,7 +134,7 @@ def _message_of(database: sqlite3.Connection, statement: str) -> str:
     return ""
 
 
-def _refusal_of_sqlglot(dialect_name: str, text: str) -> Refusal | None:
+def _refusal_of_sqlglot(dialect_name: str, text: str) -> SqlRefusal | None:
     if len(text) > LONGEST_FOR_SQLGLOT:
         raise GivenUp(f"it has more than {LONGEST_FOR_SQLGLOT:,} characters")
     dialect = _dialect_named(dialect_name)
@@ -144,7 +144,7 @@ def _refusal_of_sqlglot(dialect_name: str, text: str) -> Refusal | None:
     try:
         tokens = tokenizer.tokenize(text)
     except TokenError:
-        return Refusal(_end_of_last(tokenizer.tokens, text), "a quote or a comment is not closed")
+        return SqlRefusal(_end_of_last(tokenizer.tokens, text), "a quote or a comment is not closed")
     refusal = _unpaired_bracket(tokens)
     if refusal or dialect_name in _ONLY_TOKENIZED:
         return refusal
@@ -175,17 +175,17 @@ def _end_of_last(tokens: list[Token], text: str) -> int:
     return len(text) - len(text[end:].lstrip())
 
 
-def _unpaired_bracket(tokens: list[Token]) -> Refusal | None:
+def _unpaired_bracket(tokens: list[Token]) -> SqlRefusal | None:
     opened = []
     for token in tokens:
         if token.token_type.name == "L_PAREN":
             opened.append(token)
         elif token.token_type.name == "R_PAREN":
             if not opened:
-                return Refusal(token.start, "a bracket was not opened")
+                return SqlRefusal(token.start, "a bracket was not opened")
             opened.pop()
     if opened:
-        return Refusal(opened[-1].start, "a bracket is not closed")
+        return SqlRefusal(opened[-1].start, "a bracket is not closed")
     return None
 
 
@@ -212,7 +212,7 @@ def _is_known_to_sqlglot(statement: list[Token]) -> bool:
     return bool(difflib.get_close_matches(statement[0].text.upper(), _QUERY_WORDS, cutoff=0.8))
 
 
-def _refusal_of_statement(dialect: Dialect, statement: list[Token], text: str) -> Refusal | None:
+def _refusal_of_statement(dialect: Dialect, statement: list[Token], text: str) -> SqlRefusal | None:
     from sqlglot.errors import ParseError
 
     try:
@@ -222,8 +222,8 @@ def _refusal_of_statement(dialect: Dialect, statement: list[Token], text: str) -
             raise GivenUp(TOO_DEEP) from None
         for token in statement:
             if any((token.line, token.col) == (found["line"], found["col"]) for found in error.errors):
-                return Refusal(token.start)
-        return Refusal(statement[0].start)
+                return SqlRefusal(token.start)
+        return SqlRefusal(statement[0].start)
     except RecursionError:
         raise GivenUp(TOO_DEEP) from None
     except Exception:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from pytest_windtunnel.analysis.render_limits import GivenUp
-from pytest_windtunnel.analysis.sql_grammars import Grammar, Refusal
+from pytest_windtunnel.analysis.sql_grammars import Grammar, SqlRefusal
 from pytest_windtunnel.analysis.stand_ins import UNKNOWN_WORD
 
 _FILLINGS = ("x", "1", "'x'", "(select 1)", "", "select 1", "select 1;", "x as (select 1)")
@@ -43,7 +43,7 @@ class _Hole:
     filling: str = _FILLINGS[0]
 
 
-def refusal_of(text: str, grammar: Grammar, *, has_parameters: bool) -> Refusal | None:
+def refusal_of(text: str, grammar: Grammar, *, has_parameters: bool) -> SqlRefusal | None:
     """Where the grammar refuses the query, whatever its holes become. It raises `GivenUp` if that cannot be told."""
     if has_parameters:
         # The driver makes one of these. The length stays, and so do the offsets.
@@ -80,7 +80,7 @@ class _Filler:
         self._holes = holes
         self._parses = 0
 
-    def refusal(self) -> Refusal | None:
+    def refusal(self) -> SqlRefusal | None:
         refusal = self._parse()
         while refusal:
             near = [hole for hole in self._around(refusal) if self._may_have_caused(hole, refusal)]
@@ -92,12 +92,12 @@ class _Filler:
                 return refusal
         return None
 
-    def _around(self, refusal: Refusal) -> list[_Hole]:
+    def _around(self, refusal: SqlRefusal) -> list[_Hole]:
         """The few holes on each side of it."""
         index = bisect.bisect(self._holes, refusal.offset, key=lambda hole: hole.start)
         return self._holes[max(0, index - _REACH_OF_HOLE - 1) : index + _REACH_OF_HOLE + 1]
 
-    def _get_past(self, near: list[_Hole], refusal: Refusal) -> Refusal | None:
+    def _get_past(self, near: list[_Hole], refusal: SqlRefusal) -> SqlRefusal | None:
         """Gives one of the holes the filling that gets the parser furthest, and returns where that stops."""
         best = None
         furthest = refusal
@@ -117,7 +117,7 @@ class _Filler:
         hole, hole.filling = best
         return furthest
 
-    def _may_have_caused(self, hole: _Hole, refusal: Refusal) -> bool:
+    def _may_have_caused(self, hole: _Hole, refusal: SqlRefusal) -> bool:
         if refusal.offset >= hole.start:
             reach = 1
             if hole.is_unknown:
@@ -129,7 +129,7 @@ class _Filler:
             return re.fullmatch(r"[\w.]*", between) is not None
         return _has_fewer_words(between, _REACH_OF_HOLE + 1)
 
-    def _may_be_mended_from_afar(self, refusal: Refusal) -> bool:
+    def _may_be_mended_from_afar(self, refusal: SqlRefusal) -> bool:
         free = [hole for hole in self._holes if hole.is_unknown and not self._is_a_name_or_value(hole)]
         # It may open or close a bracket.
         if word_at(self._text, refusal.offset) in ("", "(", ")"):
@@ -148,7 +148,7 @@ class _Filler:
         before = self._text[max(0, hole.start - 100) : hole.start]
         return self._text.startswith(".", hole.end) or _BEFORE_NAME_OR_VALUE.search(before) is not None
 
-    def _parse(self) -> Refusal | None:
+    def _parse(self) -> SqlRefusal | None:
         """What the grammar says of the query as it is filled now, with an offset in the query itself."""
         self._parses += 1
         if self._parses > _MOST_PARSES:

@@ -1,10 +1,10 @@
 """A Dag serializes the same in every parse.
 
-The first parse notes why its file could vary: it read the clock, drew a random value, or may walk a set. Most such
-files are harmless, so the same child first imports the file again under other conditions. If its Dags stay the same,
-that is the end. Otherwise the file gets trials, each in a child of its own: a control that holds the clock, chance and
-the order of sets still, and others that move them. Where several places could be the cause of a difference, each is
-then moved alone.
+The first parse notes why its file could vary: it read the clock, drew a random value, or may iterate over a set. Most
+such files are harmless, so the same child first imports the file again under other conditions. If its Dags stay the
+same, that is the end. Otherwise the file gets trials, each in a child of its own. The control holds the clock, chance
+and the order of sets still. The others "move" them, which means that they give them other values. Where several places
+could be the cause of a difference, each is then moved alone.
 """
 
 from __future__ import annotations
@@ -77,11 +77,11 @@ class VaryingSource:
 
 
 @dataclass(frozen=True)
-class Trial:
+class VersionTrial:
     """The conditions of a further import."""
 
     clock_start: int
-    # Rigging sets means compiling the user's modules again.
+    # Whether to control the order of sets, which means compiling the user's modules again.
     rigs_order: bool
     moved: tuple[VaryingSource, ...] = ()
     # Which of the shifts moves the clock. It is also the seed of `random`.
@@ -97,7 +97,7 @@ class Suspicion:
     # Its readings of the clock and its random values.
     draws: tuple[VaryingSource, ...] = ()
     # Whether a set, a hash or an address may show. The control then tells where.
-    may_follow_process: bool = False
+    may_differ_by_process: bool = False
     # A process id is the same for all imports in one child.
     needs_other_processes: bool = False
 
@@ -139,12 +139,12 @@ class _Variation(NamedTuple):
 def watch(file: ParsedFile) -> Iterator[None]:
     trial = file.job.argument
     with ExitStack() as rigging:
-        if isinstance(trial, Trial):
+        if isinstance(trial, VersionTrial):
             _rig(file, trial, rigging)
         yield
 
 
-def _rig(file: ParsedFile, trial: Trial, rigging: ExitStack) -> None:
+def _rig(file: ParsedFile, trial: VersionTrial, rigging: ExitStack) -> None:
     moved_draws = {source.location for source in trial.moved if source.kind in ("clock", "chance")}
 
     def shift_at(place: Location) -> float:
@@ -160,7 +160,7 @@ def _rig(file: ParsedFile, trial: Trial, rigging: ExitStack) -> None:
     if Location(file.path) in moved_draws:
         random.seed(trial.step)
     file.clock_shift = shift_at
-    # A conftest's copy of a helper was made before the trial began.
+    # A helper that a conftest imported has not met the trial's conditions, so it is imported again.
     reset_process.prefer_fresh_helpers()
     rigging.enter_context(clock_spies.rigged(trial.clock_start))
     if trial.rigs_order:
@@ -177,11 +177,11 @@ def _is_order_moved(file: ParsedFile, kind: str, place: Location) -> bool:
     source = VaryingSource(kind, place)
     file.shared(_orders_met)[source] = None
     trial = file.job.argument
-    return isinstance(trial, Trial) and (trial.moves_all_orders or source in trial.moved)
+    return isinstance(trial, VersionTrial) and (trial.moves_all_orders or source in trial.moved)
 
 
 def describe_file(file: ParsedFile) -> Suspicion | TrialOutcome:
-    if not isinstance(file.job.argument, Trial):
+    if not isinstance(file.job.argument, VersionTrial):
         return _suspicion(file)
     versions = [DagVersion(dag_id, _identity(text), text) for dag_id, text in _texts(file).items()]
     return TrialOutcome(tuple(versions), tuple(file.shared(_orders_met)))
@@ -195,18 +195,18 @@ def _suspicion(file: ParsedFile) -> Suspicion:
     draws = _draws(file)
     walker = file.shared(walk_import)
     walker.follow_loose_ends(_task_functions(file))
-    may_follow_process = walker.may_follow_process
+    may_differ_by_process = walker.may_follow_process
     reads_pid = "getpid" in walker.used_imports
     for dag in file.dags:
         text = _fields_as_text(dag)
         if _ADDRESS.search(text) and _ADDRESS.search(_OWN_OBJECT.sub("", file.round_trip(dag).text or "")):
-            may_follow_process = True
+            may_differ_by_process = True
         # Files often log their process id, so only one that reaches the Dag counts.
         if reads_pid and str(os.getpid()) in text:
             draws.append(VaryingSource("chance", Location(file.path)))
-    if not draws and not may_follow_process:
+    if not draws and not may_differ_by_process:
         return Suspicion()
-    return Suspicion(tuple(dict.fromkeys(draws)), may_follow_process, reads_pid)
+    return Suspicion(tuple(dict.fromkeys(draws)), may_differ_by_process, reads_pid)
 
 
 def _draws(file: ParsedFile) -> list[VaryingSource]:
@@ -238,10 +238,11 @@ def _fields_as_text(dag: Dag) -> str:
     return str(values)
 
 
-def dismiss(file: ParsedFile, fact: object, import_again: Callable[[Trial], ParsedFile]) -> bool:
+def dismiss(file: ParsedFile, fact: object, import_again: Callable[[VersionTrial], ParsedFile]) -> bool:
     """Whether the file's Dags stay the same when this process imports it again with every source moved.
 
-    The first import may have left its mark on the process, so a difference here is no finding. It only earns trials.
+    The first import may have left its mark on the process, so a difference here is no finding.
+    It only leads to trials in new processes.
     """
     if not isinstance(fact, Suspicion) or fact == Suspicion() or fact.needs_other_processes:
         return False
@@ -252,7 +253,7 @@ def dismiss(file: ParsedFile, fact: object, import_again: Callable[[Trial], Pars
             first[dag.dag_id] = _with_fixed_addresses(text, file)
     for trial in _quick_trials(fact):
         again = import_again(trial)
-        # A reading that is not made again was remembered by something, and so has not been moved.
+        # A reading that is not made again was cached somewhere, so this import did not vary it.
         if again.failures or not set(fact.draws) <= set(_draws(again)):
             return False
         if not _are_the_same(first, _texts(again)):
@@ -260,9 +261,9 @@ def dismiss(file: ParsedFile, fact: object, import_again: Callable[[Trial], Pars
     return True
 
 
-def _quick_trials(suspicion: Suspicion) -> list[Trial]:
+def _quick_trials(suspicion: Suspicion) -> list[VersionTrial]:
     """Between them and the first import, they meet every condition that the trials would."""
-    control = Trial(int(time.time()), suspicion.may_follow_process)
+    control = VersionTrial(int(time.time()), suspicion.may_differ_by_process)
     quick = [
         replace(control, moved=suspicion.draws, step=2, moves_all_orders=True),
         replace(control, moved=suspicion.draws, step=1),
@@ -304,7 +305,7 @@ def _with_fixed_addresses(text: str, file: ParsedFile) -> str:
     """The text with one constant in place of each memory address, or another constant if addresses are moved."""
 
     def fixed(match: re.Match[str]) -> str:
-        if not _is_mapped(int(match[1], 16)):
+        if not _is_live_address(int(match[1], 16)):
             return match[0]
         if _is_order_moved(file, "address", Location(file.path)):
             return " at 0x7f0000020000"
@@ -313,7 +314,7 @@ def _with_fixed_addresses(text: str, file: ParsedFile) -> str:
     return _ADDRESS.sub(fixed, _OWN_OBJECT.sub(r"\1>", text))
 
 
-def _is_mapped(address: int) -> bool:
+def _is_live_address(address: int) -> bool:
     """Whether the address is one of this process, and not just text that quotes an address."""
     page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
     return ctypes.CDLL(None).msync(page, ctypes.c_size_t(1), 1) == 0
@@ -322,13 +323,13 @@ def _is_mapped(address: int) -> bool:
 # In pytest
 
 
-def trials(record: FileRecord, mask: Mask) -> Generator[Trial, FileRecord, list[Finding]]:
+def trials(record: FileRecord, mask: Mask) -> Generator[VersionTrial, FileRecord, list[Finding]]:
     if _NAME not in record.facts:
         return []
     suspicion = codec.decode(Suspicion, record.facts[_NAME])
     if suspicion == Suspicion():
         return []
-    still = Trial(int(time.time()), suspicion.may_follow_process)
+    still = VersionTrial(int(time.time()), suspicion.may_differ_by_process)
     control = _outcome((yield still))
     if not control:
         return []
@@ -347,7 +348,9 @@ def trials(record: FileRecord, mask: Mask) -> Generator[Trial, FileRecord, list[
     return list(findings.values())
 
 
-def _series(still: Trial, sources: tuple[VaryingSource, ...], steps: tuple[int, ...]) -> list[Trial]:
+def _series(
+    still: VersionTrial, sources: tuple[VaryingSource, ...], steps: tuple[int, ...]
+) -> list[VersionTrial]:
     """The trials that move these sources together. The first that shows a difference is the last to be made."""
     if not sources:
         return []
@@ -377,8 +380,8 @@ def _variations(control: TrialOutcome, moved: TrialOutcome | None) -> list[_Vari
 
 
 def _blame(
-    control: TrialOutcome, trial: Trial, variations: list[_Variation]
-) -> Generator[Trial, FileRecord, dict[_DagField, list[VaryingSource]]]:
+    control: TrialOutcome, trial: VersionTrial, variations: list[_Variation]
+) -> Generator[VersionTrial, FileRecord, dict[_DagField, list[VaryingSource]]]:
     """For each field that varies, the sources that change it when they alone are moved."""
     if len(trial.moved) == 1:
         return {variation.field: list(trial.moved) for variation in variations}

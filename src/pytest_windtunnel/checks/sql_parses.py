@@ -13,7 +13,7 @@ from pytest_windtunnel.analysis import own_methods, sql_dialects, sql_text
 from pytest_windtunnel.analysis.render_limits import GivenUp
 from pytest_windtunnel.analysis.sent_values import Kind, SentPart, SentText, SentValues, UnknownValue
 from pytest_windtunnel.analysis.sql_dialects import Target
-from pytest_windtunnel.analysis.sql_grammars import Grammar, Refusal, grammar_of
+from pytest_windtunnel.analysis.sql_grammars import Grammar, SqlRefusal, grammar_of
 from pytest_windtunnel.analysis.stand_ins import UNKNOWN_WORD
 from pytest_windtunnel.checks.shared import empty_values, wording
 from pytest_windtunnel.checks.shared.sent_places import location_of
@@ -121,7 +121,7 @@ def _check_query(file: ParsedFile, task: Operator, part: SentPart, target: Targe
     if text is None:
         return
     grammar = grammar_of(target.dialect)
-    parser = file.shared(_Parser)
+    parser = file.shared(_SqlReader)
     has_parameters = sql_tasks.has_parameters(task)
     refusal = parser.refusal(text, grammar, has_parameters)
     if refusal is None:
@@ -155,13 +155,13 @@ def _text_to_parse(task: Operator, part: SentPart) -> SentText | None:
     return text
 
 
-class _Parser:
+class _SqlReader:
     """Parses each text once, since many tasks share one. Use it through `file.shared`."""
 
     def __init__(self, file: ParsedFile) -> None:
-        self._results: dict[tuple[str, Grammar, bool], Refusal | GivenUp | None] = {}
+        self._results: dict[tuple[str, Grammar, bool], SqlRefusal | GivenUp | None] = {}
 
-    def refusal(self, text: str, grammar: Grammar, has_parameters: bool) -> Refusal | None:
+    def refusal(self, text: str, grammar: Grammar, has_parameters: bool) -> SqlRefusal | None:
         key = (text, grammar, has_parameters)
         if key not in self._results:
             try:
@@ -175,7 +175,7 @@ class _Parser:
 
 
 def _refused(
-    file: ParsedFile, task: Operator, part: SentPart, text: SentText, grammar: Grammar, refusal: Refusal
+    file: ParsedFile, task: Operator, part: SentPart, text: SentText, grammar: Grammar, refusal: SqlRefusal
 ) -> Finding:
     location = location_of(file, task, part.field, text, refusal.offset)
     word = _quoted_word(text, refusal.offset)

@@ -33,7 +33,7 @@ _PROJECT_PARTS = ("plugins", "config", "include")
 _MOST_FOLLOW_UPS = 3
 
 
-class _Change(NamedTuple):
+class _Save(NamedTuple):
     """The inputs that have changed, and the project as it is afterwards."""
 
     inputs: set[str]
@@ -212,7 +212,7 @@ class WatchPlugin:
         finish(session=session, exitstatus=session.exitstatus)
         self._flush()
 
-    def _wait(self) -> _Change:
+    def _wait(self) -> _Save:
         read = list(self._provider.inputs())
         names = set(self._start).union(*read)
         project = self._project_folders()
@@ -236,7 +236,7 @@ class WatchPlugin:
                 if paths:
                     now = self._provider.snapshot()
                     changed = now.changed(seen) | self._as_inputs(paths, project)
-        return _Change(changed, now)
+        return _Save(changed, now)
 
     def _project_folders(self) -> set[str]:
         """Any file in these may matter to a parse whose inputs are unknown, or to a check of the whole folder."""

@@ -27,14 +27,14 @@ from pytest_windtunnel.parsing.records import Failure, Frame, Location
 _MOST_FRAMES = 12
 
 
-class Place(NamedTuple):
+class CodeLine(NamedTuple):
     """A line of a file."""
 
     path: str
     line: int
 
     @classmethod
-    def of(cls, frame: FrameType) -> Place:
+    def of(cls, frame: FrameType) -> CodeLine:
         return cls(frame.f_code.co_filename, frame.f_lineno)
 
 
@@ -164,7 +164,7 @@ class Locator:
 
     def here(self, *, outermost: bool = False) -> Location:
         """The line that is running now."""
-        return self.locate([Place.of(frame) for frame in self.stack()], outermost=outermost)
+        return self.locate([CodeLine.of(frame) for frame in self.stack()], outermost=outermost)
 
     def maker_of(self, made: object) -> Location:
         """The line that is making `made`, outside its own constructors."""
@@ -173,7 +173,7 @@ class Locator:
             path = frame.f_code.co_filename
             if path not in self.user_code or _is_constructing(frame, made):
                 continue
-            places.append(Place.of(frame))
+            places.append(CodeLine.of(frame))
             if self.in_file(path):
                 return self.locate(places)
         return Location(self.path)
@@ -193,7 +193,7 @@ class Locator:
         `outermost` looks past the functions of the Dag file itself, to the line that called them.
         """
         in_file = self._line_in_file(stack, outermost)
-        innermost = next((Place(path, line) for path, line in stack if path in self.user_code), None)
+        innermost = next((CodeLine(path, line) for path, line in stack if path in self.user_code), None)
         via = None
         if innermost and innermost != in_file:
             via = Location(innermost.path, innermost.line)
@@ -201,11 +201,11 @@ class Locator:
             return Location(self.path, None, via)
         return Location(in_file.path, in_file.line, via)
 
-    def _line_in_file(self, stack: Sequence[tuple[str, int]], outermost: bool) -> Place | None:
+    def _line_in_file(self, stack: Sequence[tuple[str, int]], outermost: bool) -> CodeLine | None:
         found = None
         for path, line in stack:
             if self.in_file(path):
-                found = Place(path, line)
+                found = CodeLine(path, line)
                 if not outermost:
                     break
             elif found:
@@ -217,7 +217,7 @@ class Locator:
         chain = error_text.chain_of(error)
         cause = chain[-1]
         frames = self._first_frames(chain)
-        location = self.locate([Place(frame.path, frame.line) for frame in reversed(frames)])
+        location = self.locate([CodeLine(frame.path, frame.line) for frame in reversed(frames)])
         if at and location.line is None:
             location = Location(at.path, at.line, location.via or at.via)
         missing = error_text.missing_module(error, cause, is_cause_the_users=bool(self._frames(cause)))

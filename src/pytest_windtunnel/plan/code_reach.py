@@ -44,10 +44,10 @@ class _Node:
     # The names of the attributes that it uses, on any object. None if it computes one.
     attributes: set[str] | None = field(default_factory=set)
     # None for anything but a class.
-    methods: list[_Method] | None = None
+    methods: list[_ReachedMethod] | None = None
 
 
-class _Method(NamedTuple):
+class _ReachedMethod(NamedTuple):
     """A method of a class, which is read only if it is reached."""
 
     name: str
@@ -90,7 +90,7 @@ class CodeReach:
         reached: dict[_Node, None] = {}
         attributes: set[str] = set()
         may_name_any = False
-        methods: list[_Method] = []
+        methods: list[_ReachedMethod] = []
         waiting = self._of_live(things)
         while waiting:
             node = waiting.pop()
@@ -230,7 +230,7 @@ class CodeReach:
             if isinstance(method, ast.FunctionDef | ast.AsyncFunctionDef):
                 read = functools.partial(self._function, method, path, f"{definition.name}.{method.name}")
                 methods.append(
-                    _Method(method.name, self._is_called_unnamed(method.name, definition, live), read)
+                    _ReachedMethod(method.name, self._is_called_unnamed(method.name, definition, live), read)
                 )
         replaced = {method.name for method in methods} - source_forms.handed_to_bases(definition)
         for chain in source_forms.bases_of(definition):

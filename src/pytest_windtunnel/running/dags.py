@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import cast
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import delete, inspect, select, update
 from sqlalchemy.orm import Session
 
 from pytest_windtunnel.compat import names, operators, registries
@@ -80,6 +80,7 @@ def ensure_bundle(name: str, session: Session) -> None:
 
 def _store(dag: Dag, bundle: str, version: str | None, session: Session, activate_assets: bool) -> None:
     """Write what the Dag processor writes, and commit."""
+    _forget_references(dag, session)
     try:
         with _missing_source_tolerated(dag):
             if AIRFLOW >= (3, 0):
@@ -91,6 +92,13 @@ def _store(dag: Dag, bundle: str, version: str | None, session: Session, activat
     except BaseException:
         session.rollback()
         raise
+
+
+def _forget_references(dag: Dag, session: Session) -> None:
+    """Have the Dag's row read its relations anew. Airflow adds some unseen by the session, and would do so twice."""
+    for held in session:
+        if isinstance(held, names.DagModel) and inspect(held).identity == (dag.dag_id,):
+            session.expire(held, inspect(names.DagModel).relationships.keys())
 
 
 def _missing_source_tolerated(dag: Dag) -> AbstractContextManager[None]:

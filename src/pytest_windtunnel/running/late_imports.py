@@ -64,7 +64,7 @@ def bind_to_packages() -> None:
 @contextmanager
 def watched(is_dag_code: Callable[[str], bool], keeping: _Keeping) -> Iterator[None]:
     """Note each import of the Dag's code within the block, and run it within `keeping`."""
-    importer = _Importer(is_dag_code, keeping)
+    importer = _LateImporter(is_dag_code, keeping)
     watch = FileImportWatch(is_dag_code, importer.around)
     try:
         yield
@@ -72,7 +72,7 @@ def watched(is_dag_code: Callable[[str], bool], keeping: _Keeping) -> Iterator[N
         watch.cancel()
 
 
-class _Importer:
+class _LateImporter:
     """Takes an import statement of the task as one step, with all the imports that it leads to."""
 
     def __init__(self, is_dag_code: Callable[[str], bool], keeping: _Keeping) -> None:

@@ -24,7 +24,7 @@ from pytest_windtunnel.parsing.lookups.placeholder_values import Placeholder
 from pytest_windtunnel.parsing.lookups.placeholders import PlaceholderPolicy
 from pytest_windtunnel.parsing.records import SecretsLookup
 from pytest_windtunnel.parsing.secret_parts import Secrets, environment_secrets, parts_of
-from pytest_windtunnel.parsing.user_code import Locator, Place
+from pytest_windtunnel.parsing.user_code import CodeLine, Locator
 from pytest_windtunnel.sandbox.secret_lookups import type_as_written
 from pytest_windtunnel.sandbox.seeds import PREFIXES, Seeds, variable_for
 
@@ -219,7 +219,7 @@ class Lookups:
         if not frames:
             # With no frame of the file on the stack, Airflow or a policy is asking, not the file.
             return
-        places = [Place.of(frame) for frame in frames]
+        places = [CodeLine.of(frame) for frame in frames]
         location = self._locator.locate(places, outermost=True)
         by_library = is_a_librarys_own(lookup.key, frames, self._locator.user_code)
         lookup = replace(lookup, location=location, by_library=by_library)

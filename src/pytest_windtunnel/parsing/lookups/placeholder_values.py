@@ -182,7 +182,7 @@ class Text(str):
         return str, (self._name,)
 
 
-class _Members:
+class _AnyMembers:
     """Gives a placeholder a member for any key."""
 
     _maker: ClassVar[Placeholder]
@@ -201,7 +201,7 @@ class _Members:
         return default
 
 
-class Anything(_Members, Text):
+class Anything(_AnyMembers, Text):
     """JSON of unknown shape: text, a number, a list of one, or a mapping that has every key."""
 
     __index__ = Text.__int__
@@ -253,7 +253,7 @@ class Anything(_Members, Text):
         return [(self._member(0), self._member("value"))]
 
 
-class AnyMapping(_Members, dict[Any, Any]):
+class AnyMapping(_AnyMembers, dict[Any, Any]):
     """A mapping that has every key, for code that takes only a real dict."""
 
     def __missing__(self, key: object) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-from pytest_windtunnel.parsing.user_code import Place, UserCode
+from pytest_windtunnel.parsing.user_code import CodeLine, UserCode
 
 # The modules of ours that stand between a caller and the function that it called.
 _SPIES = (
@@ -56,12 +56,12 @@ class Callers:
     def __init__(self, user_code: UserCode) -> None:
         self._user_code = user_code
 
-    def users_line(self) -> Place | None:
+    def users_line(self) -> CodeLine | None:
         """The file and line of the user's on whose behalf this runs."""
         frame: FrameType | None = sys._getframe(1)
         while frame and not module_of(frame).startswith(("_pytest", "pluggy")):
             if frame.f_code.co_filename in self._user_code:
-                return Place.of(frame)
+                return CodeLine.of(frame)
             frame = frame.f_back
         return None
 

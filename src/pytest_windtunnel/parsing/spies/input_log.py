@@ -12,7 +12,7 @@ from pytest_windtunnel.compat.audit_events import Listener
 from pytest_windtunnel.parsing.records import Location, Miss
 from pytest_windtunnel.parsing.spies.callers import Callers, outer_caller
 from pytest_windtunnel.parsing.spies.fingerprints import DATA, HOME, Fingerprints, Unknowable
-from pytest_windtunnel.parsing.user_code import Place, UserCode
+from pytest_windtunnel.parsing.user_code import CodeLine, UserCode
 
 # What the kernel makes up on each read, and what stands for a stream that is already open.
 KERNEL_FOLDERS = ("/proc/", "/sys/")
@@ -84,7 +84,7 @@ class InputLog:
             self.read_at[name] = line
         elif name.startswith("env"):
             # A library that is imported ahead has no line of the user's above it.
-            self.read_at[name] = Place.of(outer_caller().frame)
+            self.read_at[name] = CodeLine.of(outer_caller().frame)
 
     def _fingerprint(self, name: str) -> str:
         if name == DATA:
