@@ -3,6 +3,8 @@ import importlib.util
 import pytest
 from checks.spellings import ON_3, Spelling, Verdicts, each, fine
 
+from support import AIRFLOW
+
 ITEM = "test_templates_render"
 BY_ASSET = "schedule=[Asset('orders')]"
 WITH_PARAMS = "schedule='@daily', params={'table': 'orders'}"
@@ -185,7 +187,11 @@ FAILING = {
         "reads 'try_number'", bash("ls", "on_retry_callback=Page('{{ try_number }}')"), before=OURS
     ),
     "path_in_a_store": Spelling(
-        "'dss'", "Upload(task_id='t', source=ObjectStoragePath('file:///{{ dss }}'))", before=STORE
+        "'dss'",
+        "Upload(task_id='t', source=ObjectStoragePath('file:///{{ dss }}'))",
+        before=STORE,
+        # It cannot make such a path with the newest universal-pathlib.
+        applies=AIRFLOW != (3, 0),
     ),
     "macro_imported_without_context": Spelling(
         "(through dags/sql/dated.j2:2)", bash("{% import 'sql/dated.j2' as d %}{{ d.today() }}")
