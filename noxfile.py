@@ -52,9 +52,6 @@ WITH_PROVIDERS = [
 SUBSET = [
     "tests/compat",
     "tests/promises/test_parity.py",
-    "tests/promises/test_as_production_reads_the_folder.py",
-    "tests/parsing/test_corpus.py",
-    "tests/checks/test_catalog.py",
     "tests/checks/test_dag_serialization_roundtrip.py",
     "tests/checks/test_templates_render.py",
     "tests/checks/test_callables_can_run.py",
@@ -66,7 +63,6 @@ SUBSET = [
     "tests/running/test_components.py",
     "tests/running/test_dag_maker.py",
     "tests/running/test_run_task.py",
-    "tests/sandbox/test_postgres.py",
 ]
 
 

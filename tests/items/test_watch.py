@@ -136,6 +136,15 @@ def change(shared):
     assert "Findings: 0 breaks, 0 habits" in shared.save({names[0]: FILES.get(names[0])}).answer()
 
 
+@pytest.fixture
+def loaded(shared):
+    """The shared watch with the library loaded. An earlier test may have made it drop that until the next save."""
+    for name in ("dags/first.py", "dags/second.py"):
+        shared.save({name: FILES[name] + "# Saved.\n"}).answer()
+        shared.save({name: FILES[name]}).answer()
+
+
+@pytest.mark.usefixtures("loaded")
 def test_a_saved_file_is_parsed_alone_on_the_loaded_library(shared, change):
     output = change(
         "dags/first.py", FILES["dags/first.py"].replace("None", "None, default_args={'pool': 'absent'}")
@@ -150,6 +159,7 @@ def test_a_saved_helper_is_imported_anew_by_its_users(shared, change):
     assert shared.imports().keys() <= {"first.py", "heavy.py"}
 
 
+@pytest.mark.usefixtures("loaded")
 def test_a_saved_data_file_leaves_native_libraries_loaded(shared, change):
     change("dags/load.sh", "load {{ params.area }}")
     # Native code may have read the file, so those that have any are parsed again.
@@ -164,6 +174,7 @@ def test_a_new_module_takes_the_place_of_a_loaded_library(change):
     assert "ZeroDivisionError" in change("src/heavy.py", "1 / 0")
 
 
+@pytest.mark.usefixtures("loaded")
 def test_a_mended_file_finds_its_library_still_loaded(shared):
     assert "SyntaxError" in shared.save({"dags/first.py": "airflow dag ("}).answer()
     assert "Findings: 0 breaks" in shared.save({"dags/first.py": FILES["dags/first.py"]}).answer()

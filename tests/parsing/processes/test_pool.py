@@ -99,12 +99,15 @@ def test_the_checks_share_one_serialization_and_without_them_there_is_none(proje
     project.write(
         {"plugins/counted.py": plugin, "dags/a.py": healthy("a", "from counted import Counted", arguments)}
     )
-    project.ini(airflow_smoke_disable=["test_dag_serialization_roundtrip", "test_schedule_sanity"])
+    serializing = ["test_dag_serialization_roundtrip", "test_schedule_sanity", "test_plugins_work"]
+    project.ini(airflow_smoke_disable=serializing)
     project.smoke().expect(0)
     assert not (project.path / "count").exists()
     project.ini().smoke("-k", "roundtrip").expect(0)
     once = project.read("count")
-    project.ini(airflow_dag_snapshot_dir="snapshots").smoke("--airflow-smoke-update").expect(0)
+    project.ini(airflow_dag_snapshot_dir="snapshots").smoke(
+        "--airflow-smoke-update", "-k", "not plugins_work"
+    ).expect(0)
     assert project.read("count") == once * 2
 
 
