@@ -38,8 +38,7 @@ def process_restored() -> Iterator[None]:
         undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
         undo.callback(locale.setlocale, locale.LC_ALL, locale.setlocale(locale.LC_ALL))
         undo.callback(_restore_warning_filters, list(warnings.filters))
-        undo.callback(logging.disable, logging.root.manager.disable)
-        undo.callback(_restore_loggers, _logger_settings())
+        undo.enter_context(_logging_restored())
         undo.enter_context(decimal.localcontext())
         undo.enter_context(_own_event_loop())
         yield
@@ -89,24 +88,42 @@ class _LoggerSettings(NamedTuple):
     disabled: bool = False
 
 
-def _logger_settings() -> dict[logging.Logger, _LoggerSettings]:
+@contextmanager
+def _logging_restored() -> Iterator[None]:
+    manager = logging.root.manager
+    disabled_level = manager.disable
+    known_names = set(manager.loggerDict)
+    before = _configured_loggers()
+    try:
+        yield
+    finally:
+        # Setting it empties the cache of every logger.
+        if manager.disable != disabled_level:
+            logging.disable(disabled_level)
+        after = _configured_loggers()
+        for logger in before.keys() | after.keys():
+            is_new = logger not in before and logger.name not in known_names
+            if before.get(logger) != after.get(logger) and not (is_new and _is_set_up_by_its_module(logger)):
+                _configure(logger, before.get(logger, _LoggerSettings()))
+
+
+def _configured_loggers() -> dict[logging.Logger, _LoggerSettings]:
+    """The settings of each logger that has any. Airflow brings hundreds that have none."""
     settings = {}
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
-        if isinstance(logger, logging.Logger):
+        if not isinstance(logger, logging.Logger):
+            continue
+        if logger.level or logger.handlers or logger.disabled or not logger.propagate:
             handlers = tuple(logger.handlers)
             settings[logger] = _LoggerSettings(logger.level, handlers, logger.propagate, logger.disabled)
     return settings
 
 
-def _restore_loggers(before: dict[logging.Logger, _LoggerSettings]) -> None:
-    for logger, present in _logger_settings().items():
-        wanted = before.get(logger, _LoggerSettings())
-        if present == wanted or (logger not in before and _is_set_up_by_its_module(logger)):
-            continue
-        logger.setLevel(wanted.level)
-        logger.handlers[:] = wanted.handlers
-        logger.propagate = wanted.propagate
-        logger.disabled = wanted.disabled
+def _configure(logger: logging.Logger, settings: _LoggerSettings) -> None:
+    logger.setLevel(settings.level)
+    logger.handlers[:] = settings.handlers
+    logger.propagate = settings.propagate
+    logger.disabled = settings.disabled
 
 
 def _is_set_up_by_its_module(logger: logging.Logger) -> bool:
