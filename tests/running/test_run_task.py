@@ -162,6 +162,12 @@ def test_rendering_gives_a_copy_and_runs_nothing(render_task):
     assert operator.bash_command == command
 
 
+def test_a_task_has_started_by_the_time_that_it_is_rendered(render_task):
+    stamp = BashOperator(task_id="stamp", bash_command="{{ ti.start_date.year >= 2025 }}")
+
+    assert render_task(stamp).bash_command == "True"
+
+
 def test_rendering_unmaps_a_mapped_task(render_task, task_context):
     with new_dag():
         mapped = BashOperator.partial(task_id="b").expand(bash_command=["a", "b {{ ds }}"])

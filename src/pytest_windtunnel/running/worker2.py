@@ -235,6 +235,7 @@ def _store_instance(task: Operator, inputs: TaskInputs, session: Session) -> Air
     ti = names.TaskInstance(task, run_id=inputs.run_id, map_index=inputs.map_index)
     ti.dag_id = inputs.dag_id
     ti.try_number = inputs.try_number
+    ti.start_date = inputs.start_date
     if inputs.max_tries is not None:
         ti.max_tries = inputs.max_tries
     session.add(ti)
