@@ -151,6 +151,18 @@ WARNING = {
     ),
 }
 SILENT = {
+    "setting_that_a_subclass_passes_on": silent(
+        "return JOB.url.split('@')[1]",
+        before="import os\nclass Job:\n    def __init__(self, url):\n        self.url = url\n"
+        "class Ftp(Job):\n    def __init__(self):\n        super().__init__(os.getenv('FTP_URL', ''))\n"
+        "OTHER = Job('me@host')\nJOB = Ftp()",
+    ),
+    "setting_in_a_field_of_a_dataclass": silent(
+        "return JOB.source.address.split('@')[1]",
+        before="import dataclasses, os\n@dataclasses.dataclass\nclass Source:\n    address: str = ''\n"
+        "class Holder:\n    def __init__(self):\n        self.source = Source(address=os.getenv('FTP_URL', ''))\n"
+        "JOB = Holder()",
+    ),
     "attributes_that_a_class_sets": silent(
         "hook = Hook()\nhook.session, hook.parcel_conn_id", "from parcels import Hook"
     ),

@@ -250,6 +250,10 @@ class Origins:
             marks.append(_strongest(self._of_expression(caller, argument) for argument in given))
         if not marks:
             return UnsureValue
+        if function.name in _CONSTRUCTORS:
+            # A subclass passes its arguments on with `super().__init__(...)`.
+            for caller, call in self._calls_by_name.get("__init__", ()):
+                marks += [self._of_expression(caller, argument) for argument in (*call.args, *call.keywords)]
         defaults = filter(None, [*function.args.defaults, *function.args.kw_defaults])
         marks += [self._of_expression(frame.outer, default) for default in defaults]
         return _no_version(_strongest(marks))
@@ -278,7 +282,21 @@ class Origins:
                 return UnsureValue
             if store.value:
                 marks.append(self._of_expression(store.frame, store.value))
+            if is_in_class:
+                marks.append(self._of_field(definitions[-1].name, name))
         return _strongest(marks)
+
+    def _of_field(self, class_name: str, name: str) -> Mark:
+        """Of what calls give for a class's attribute. A dataclass or a model has an `__init__` that no source shows."""
+        marks = []
+        for callee, calls in self._calls_by_name.items():
+            for caller, call in calls:
+                given: list[ast.AST] = [keyword for keyword in call.keywords if keyword.arg == name]
+                if callee == class_name:
+                    given += call.args
+                    given += [keyword for keyword in call.keywords if keyword.arg is None]
+                marks += [self._of_expression(caller, argument) for argument in given]
+        return _no_version(_strongest(marks))
 
     # Expressions.
 
