@@ -80,12 +80,8 @@ def build(task: Operator, rendered: Mapping[str, object]) -> Any:
     builder: Any = operators.definer(type(task), _BUILD)
     # An instance of the provider's own class, so that no method of a subclass runs.
     operator = object.__new__(builder)
+    _fill_for_building(operator, {**vars(task.prepare_for_execution()), **rendered})
     attributes = vars(operator)
-    for name, value in {**vars(task.prepare_for_execution()), **rendered}.items():
-        attributes[name] = _copy_for_building(value)
-    attributes["hook"] = _NoCluster()
-    attributes[names.spelling("pods_own_namespace")] = None
-    attributes[names.spelling("own_logger")] = _silent_log()
     attributes["random_name_suffix"] = False
     # Newer providers judge the name only when the task starts.
     attributes["name"] = names.read(operator, "set_pods_name")(operator.name)
@@ -100,13 +96,18 @@ def build(task: Operator, rendered: Mapping[str, object]) -> Any:
 def build_in_run(operator: Any, context: Mapping[str, object]) -> Any:
     """The pod of a rendered operator in a test's run. Its own methods and the `pod_mutation_hook` have their say."""
     builder = copy.copy(operator)
-    attributes = vars(builder)
-    for name, value in vars(operator).items():
+    _fill_for_building(builder, vars(operator))
+    return builder.build_pod_request_obj(context)
+
+
+def _fill_for_building(operator: object, values: Mapping[str, object]) -> None:
+    """Give a throwaway operator copies of these attributes, and cut it off from any cluster and from the log."""
+    attributes = vars(operator)
+    for name, value in values.items():
         attributes[name] = _copy_for_building(value)
     attributes["hook"] = _NoCluster()
     attributes[names.spelling("pods_own_namespace")] = None
     attributes[names.spelling("own_logger")] = _silent_log()
-    return builder.build_pod_request_obj(context)
 
 
 @contextmanager
