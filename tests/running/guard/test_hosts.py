@@ -71,10 +71,11 @@ def test_a_connection_is_stopped_and_fails_the_test_although_the_task_swallows_i
 
 def test_a_name_is_not_looked_up(run_task, monkeypatch):
     looked_up = []
-    monkeypatch.setattr(_socket, "getaddrinfo", lambda *args: looked_up.append(args) or [])
+    monkeypatch.setattr(_socket, "getaddrinfo", lambda host, *args: looked_up.append(host) or [])
     with pytest.raises(Refused, match=r"hooks\.invalid:443"):
         run_task(task(task_id="post")(lambda: socket.create_connection(("hooks.invalid", 443)))())
-    assert looked_up == []
+    # Airflow looks up this machine's own name, once in a process.
+    assert set(looked_up) <= {socket.gethostname()}
 
 
 def test_the_line_is_the_one_that_connects_or_else_the_one_that_names_the_task(run_dag, address):
