@@ -15,6 +15,7 @@ from pytest_windtunnel.analysis.libraries import Libraries, MissingName
 from pytest_windtunnel.analysis.syntax import (
     attributes_set_in,
     calls_in,
+    definitions_in,
     is_name,
     last_name,
     names_set_in,
@@ -38,7 +39,6 @@ class Members:
     def __init__(self, file: ParsedFile) -> None:
         self._modules = file.shared(UsersModules)
         self._libraries = file.shared(Libraries)
-        self._set_in_module: dict[str, set[str]] = {}
         self._answers: dict[tuple[object, str, bool], MissingName | None] = {}
 
     def missing(self, owner: object, name: str) -> MissingName | None:
@@ -131,7 +131,8 @@ class Members:
             return None
         if _may_set_any(node, None, is_built=False):
             return None
-        return names | self._attributes_set_in(cls.scope.path) | _texts_in(node) | set(dir(object))
+        module = self._modules.program.tree(cls.scope.path)
+        return names | attributes_set_in(module) | _texts_in(node) | set(dir(object))
 
     def _names_of_live(self, cls: type, wanted: str, *, is_built: bool) -> set[str] | None:
         """The attributes that a live class and its bases give an instance, or None if they may be any."""
@@ -169,13 +170,11 @@ class Members:
             return None
         tree = self._modules.program.tree(path)
         nodes = [
-            node
-            for node in statements(tree.body)
-            if type(node) is ast.ClassDef and node.name == base.__name__
+            node for node in definitions_in(tree) if type(node) is ast.ClassDef and node.name == base.__name__
         ]
         if not nodes:
             return None
-        names = set(self._attributes_set_in(path))
+        names = set(attributes_set_in(tree))
         for node in nodes:
             names |= names_set_in(node.body)
             if _is_airflows_base(base):
@@ -184,11 +183,6 @@ class Members:
                 return None
             names |= _texts_in(node)
         return names
-
-    def _attributes_set_in(self, path: str) -> set[str]:
-        if path not in self._set_in_module:
-            self._set_in_module[path] = attributes_set_in(self._modules.program.tree(path).body)
-        return self._set_in_module[path]
 
 
 def _ancestry(maker: object) -> Iterator[object]:

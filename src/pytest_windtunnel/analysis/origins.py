@@ -399,7 +399,7 @@ class Origins:
     def _assigned_attributes(self) -> set[str]:
         names: set[str] = set()
         for path in self._modules:
-            names |= attributes_set_in(self._program.tree(path).body)
+            names |= attributes_set_in(self._program.tree(path))
         return names
 
     @cached_property

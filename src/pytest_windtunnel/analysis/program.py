@@ -16,6 +16,7 @@ from pytest_windtunnel.analysis.module_names import ModuleNames, module_names
 from pytest_windtunnel.analysis.syntax import (
     DEFINITIONS,
     definitions_around,
+    definitions_in,
     first_line,
     statements,
     targets_of,
@@ -231,7 +232,7 @@ def _closure_of(function: FunctionType) -> dict[str, object]:
 
 def _functions_in(tree: ast.Module) -> dict[tuple[int, str], FunctionNode]:
     functions: dict[tuple[int, str], FunctionNode] = {}
-    for node in statements(tree.body):
+    for node in definitions_in(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             functions[first_line(node), node.name] = node
     return functions

@@ -55,6 +55,19 @@ def lines_of(node: ast.stmt | ast.expr) -> range:
     return range(node.lineno, last + 1)
 
 
+@functools.cache
+def definitions_in(module: ast.Module) -> list[Definition]:
+    """The module's functions and classes, at any depth."""
+    return [node for node in statements(module.body) if isinstance(node, DEFINITIONS)]
+
+
+@functools.cache
+def import_statements(module: ast.Module) -> list[ast.Import | ast.ImportFrom]:
+    """Those that an import of the module, or a call of one of its functions, may run."""
+    everything = statements(imported_body(module))
+    return [node for node in everything if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
 def definitions_around(body: Iterable[ast.AST], line: int) -> list[Definition]:
     """The functions and classes that a line stands in, the outermost first."""
     for node in statements(body, into_definitions=False):
@@ -145,10 +158,11 @@ def names_set_in(block: Iterable[ast.AST], *, updates: bool = True) -> set[str]:
     return names
 
 
-def attributes_set_in(block: Iterable[ast.AST]) -> set[str]:
-    """The attributes that a block, with its functions and classes, assigns to on any object."""
+@functools.cache
+def attributes_set_in(module: ast.Module) -> set[str]:
+    """The attributes that a module, with its functions and classes, assigns to on any object."""
     names = set()
-    for statement in statements(block):
+    for statement in statements(module.body):
         for target in assigned_by(statement):
             if type(target) is ast.Attribute:
                 names.add(target.attr)

@@ -8,18 +8,30 @@ import sys
 from collections.abc import Iterator
 from functools import cached_property
 
+from pytest_windtunnel.analysis.module_names import module_names
 from pytest_windtunnel.analysis.origins import Origins
 from pytest_windtunnel.analysis.program import Program, imported_module
-from pytest_windtunnel.analysis.syntax import imported_body, statements
+from pytest_windtunnel.analysis.syntax import attributes_set_in, calls_in, definitions_in, import_statements
 from pytest_windtunnel.analysis.values import Named, Scope
 from pytest_windtunnel.compat import library
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.user_code import read_source
+from pytest_windtunnel.parsing.user_code import read_source, shared_tree
 
 
 def live_program(file: ParsedFile) -> Program:
     """The user's code as a task finds it, with its real globals and libraries. Use it through `file.shared`."""
     return Program(file.user_code, sys.path, load=library.load)
+
+
+def read_ahead(source: bytes) -> None:
+    """Works out what follows from a module's source alone, which is then cached."""
+    tree = shared_tree(source)
+    module_names(source)
+    attributes_set_in(tree)
+    import_statements(tree)
+    calls_in(tree)
+    for definition in definitions_in(tree):
+        calls_in(definition)
 
 
 class UsersModules:
@@ -55,11 +67,11 @@ class UsersModules:
 
     def _imports_of(self, module: Scope) -> Iterator[str]:
         """The dotted names that may be modules, in any import statement of the module."""
-        for node in statements(imported_body(self.program.tree(module.path))):
+        for node in import_statements(self.program.tree(module.path)):
             if isinstance(node, ast.Import):
                 for alias in node.names:
                     yield from _with_parents(alias.name)
-            elif isinstance(node, ast.ImportFrom):
+            else:
                 parent = imported_module(node, module)
                 yield from _with_parents(parent)
                 # Most are a library's, whose members need not be looked for on disk.

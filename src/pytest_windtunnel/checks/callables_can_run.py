@@ -48,7 +48,7 @@ from pytest_windtunnel.analysis.task_events import (
     UndefinedName,
     UnsetLocal,
 )
-from pytest_windtunnel.analysis.users_modules import live_program
+from pytest_windtunnel.analysis.users_modules import live_program, read_ahead
 from pytest_windtunnel.analysis.values import Function, Made, Named, is_class
 from pytest_windtunnel.checks.shared import upgrade_advice, wording
 from pytest_windtunnel.compat import context, library, names, operators
@@ -75,6 +75,10 @@ class _CodeFault:
     absent: str = ""
     # Otherwise the wrong word. A function gets one finding for it, however often it stands there.
     word: str = ""
+
+
+def read_helper(source: bytes) -> None:
+    read_ahead(source)
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:

@@ -2,6 +2,10 @@
 
 The item `test_x` has its code in the module `x` of this package, which defines one or more of these hooks.
 
+In the fork server:
+
+- `read_helper(source)` is given each module that several files import, to fill caches that their children inherit.
+
 In the child that parses one file:
 
 - `watch(file)` is a context manager around the import.

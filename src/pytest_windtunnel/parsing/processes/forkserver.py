@@ -25,7 +25,7 @@ from pytest_windtunnel.compat import names, patching, processor
 from pytest_windtunnel.compat.listing import list_files
 from pytest_windtunnel.errors import MissingNameError, WindtunnelError
 from pytest_windtunnel.parsing import codec
-from pytest_windtunnel.parsing.jobs import Job, StartState
+from pytest_windtunnel.parsing.jobs import FileCheck, Job, StartState
 from pytest_windtunnel.parsing.processes import conftest_replay, messages, new_interpreter, reset_process
 from pytest_windtunnel.parsing.processes.huge_pages import gather_pages
 from pytest_windtunnel.parsing.processes.messages import Channel, Word
@@ -77,6 +77,7 @@ class _ForkServer:
         self._exit_statuses: dict[int, int] = {}
         # For each kind of work, the state of the abstract base classes when it was rehearsed.
         self._rehearsed: dict[object, object] = {}
+        self._checks: tuple[FileCheck, ...] = ()
 
     def start(self) -> ServerStart:
         from pytest_windtunnel.parsing.spies.clock_spies import watch_clock
@@ -116,7 +117,7 @@ class _ForkServer:
             case messages.ForgetFolders():
                 self._forget_folders()
             case messages.CompileHelpers():
-                _compile_helpers(request.paths)
+                _compile_helpers(request.paths, self._checks)
             case messages.Rehearse():
                 self._prepare(request.job, request.files)
             case messages.ForkChildren():
@@ -158,6 +159,7 @@ class _ForkServer:
                 del sys.path_importer_cache[folder]
 
     def _prepare(self, job: Job, files: int) -> None:
+        self._checks = job.checks
         work = (job.checks, job.serialize)
         # Registering with any ABC empties the caches of all, and each child would walk every class to refill them.
         has_lost_caches = self._rehearsed.get(work) != abc.get_cache_token()
@@ -238,12 +240,16 @@ class _ForkServer:
             yield trace
 
 
-def _compile_helpers(paths: tuple[str, ...]) -> None:
+def _compile_helpers(paths: tuple[str, ...], checks: tuple[FileCheck, ...]) -> None:
     for path in paths:
         source = read_source(path)
         with contextlib.suppress(SyntaxError, ValueError, RecursionError):
             reset_process.compiled(source, path)
             names_read(source)
+            for check in checks:
+                read_helper = check.hook("read_helper")
+                if read_helper:
+                    read_helper(source)
 
 
 def _parse_unforked(state: StartState, fd: int) -> None:
