@@ -5,7 +5,7 @@
 - What a file does when it is imported: `at_import`, `callees` and `dag_files`.
 - What a task's code will do: `task_code` starts a walk, which notes the events of `task_events`. The walker has four
   layers: `branch_walker`, `value_walker`, `variable_walker` and `task_walker`. `origins` tells whether a live value is
-  the same in production, and `real_values` tries an operation on it.
+  the same in production, and `real_values` tries an operation on it. `deep_calls` gives a walk room on the stack.
 - Whether a name exists and a call fits: `libraries`, `members`, `signatures` and `isolated_code`.
 - What is wrong on any path: `loose_code` in the modules of `users_modules`, and `late_binding`.
 - What Airflow will render: `template_fields`, `task_templates`, `search_path`, `jinja` and `sample_run`.

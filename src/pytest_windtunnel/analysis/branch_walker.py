@@ -44,7 +44,11 @@ from pytest_windtunnel.analysis.values import (
 )
 
 _ELSEWHERE = Doubt(conditional=True, branched=True, elsewhere=True)
-_EXITS = (sys.exit, os._exit, os.abort, vars(builtins).get("exit"), vars(builtins).get("quit"))
+# By id. They are kept so that no other object gets one of these.
+_EXITS = {id(function): function for function in (sys.exit, os._exit, os.abort)}
+_EXITS |= {
+    id(vars(builtins)[name]): vars(builtins)[name] for name in ("exit", "quit") if name in vars(builtins)
+}
 # A version that goes into one of these makes no version of it.
 _NO_VERSIONS = (ast.Dict, ast.JoinedStr, ast.BoolOp, ast.IfExp)
 _CODE = (FunctionType, BuiltinFunctionType, Function, Class, Scope, Bound)
@@ -131,17 +135,14 @@ class BranchWalker(Interpreter):
         # By far the commonest case.
         if self.scope.names.get(name) is UNKNOWN and self.scope.parent:
             return UNKNOWN
-        if self.function_scope and name in self._locals and not self._is_set(name):
-            return UNKNOWN
+        if name in self._locals:
+            if self.function_scope and not self._is_set(name):
+                return UNKNOWN
+            return super().lookup(name)
         value = super().lookup(name)
         module = _module_of(self.scope)
         # A module that was never imported has no live values to trace.
-        if (
-            name in module.names
-            and name not in self._locals
-            and not _is_code(value[0])
-            and type(value[0]) is not Named
-        ):
+        if name in module.names and not _is_code(value[0]) and type(value[0]) is not Named:
             return marked(value, self.modules.origins.of_name(module, name))
         return value
 
@@ -264,12 +265,11 @@ class BranchWalker(Interpreter):
 
     def _run_undecided(self, node: ast.If) -> bool:
         doubt = self.doubt_behind_test()
-        before = set(self.scope.names)
+        set_in_one_arm = _names_set_in_one_arm(node).difference(self.scope.names)
         exits = self._exits
         goes_on = self.run_arms([node.body, node.orelse], doubt)
         if self._exits == exits and not doubt.muted:
-            in_one_arm = names_set_in(node.body) ^ names_set_in(node.orelse)
-            self._set_in_part(in_one_arm - before)
+            self._set_in_part(set_in_one_arm)
         return goes_on
 
     def _run_with_other_arm(self, taken: list[ast.stmt], other: list[ast.stmt]) -> bool:
@@ -432,6 +432,11 @@ def _words_of(test: ast.expr) -> set[str]:
     return words_in(test) - {""}
 
 
+@functools.cache
+def _names_set_in_one_arm(node: ast.If) -> set[str]:
+    return names_set_in(node.body) ^ names_set_in(node.orelse)
+
+
 def _module_of(scope: Scope) -> Scope:
     while scope.parent:
         scope = scope.parent
@@ -444,7 +449,7 @@ def _is_code(thing: object) -> bool:
 
 
 def _exits(callee: object) -> bool:
-    return callee is not None and any(callee is function for function in _EXITS)
+    return id(callee) in _EXITS
 
 
 def _is_unloaded_constant(thing: object) -> bool:

@@ -144,13 +144,13 @@ def built_by(callee: object, *, has_positional: bool) -> Built | None:
     kind = kind_of(callee)
     if kind is FunctionKind.DAG or any(map(_BUILDS_DAG.fullmatch, names)):
         return Built.DAG
-    if kind is FunctionKind.TASK or any(map(_BUILDS_TASK.fullmatch, names)) or _is_live_task_function(callee):
+    if kind is FunctionKind.TASK or any(map(_BUILDS_TASK.fullmatch, names)) or is_live_task_function(callee):
         return Built.TASK
     if type(callee) is Named and _SOUNDS_LIKE_DAG.fullmatch(callee.name):
         return Built.MAYBE_DAG
     return None
 
 
-def _is_live_task_function(thing: object) -> bool:
+def is_live_task_function(thing: object) -> bool:
     # Only an object of Airflow's is asked about, so that a walk of source alone never imports Airflow.
     return bool(operators.lineage(type(thing))) and library.is_task_function(thing)

@@ -16,7 +16,7 @@ from typing import Any
 from pytest_windtunnel.analysis import operations
 from pytest_windtunnel.analysis.attributes import class_member, live_attribute
 from pytest_windtunnel.analysis.program import Program, imported_names, module_name
-from pytest_windtunnel.analysis.syntax import names_bound_by, names_set_by, statements, targets_of, words_in
+from pytest_windtunnel.analysis.syntax import names_bound_by, names_set_in, statements, targets_of, words_in
 from pytest_windtunnel.analysis.values import (
     CONDITIONAL,
     IN_BRANCH,
@@ -251,6 +251,9 @@ class Interpreter:
 
     def resolved(self, value: Value) -> Value:
         """The value with each imported name looked up."""
+        # By far the commonest case.
+        if type(value) is tuple and len(value) == 1 and type(value[0]) not in (Named, Deferred, Vague):
+            return value
         found = []
         for choice in value:
             if type(choice) is Named:
@@ -517,11 +520,11 @@ class Interpreter:
     def eval_Call(self, node: ast.Call) -> Value:
         callees = self.value(node.func)
         arguments = self.arguments_of(node, callees)
-        doubt = NO_DOUBT
-        if len(callees) > 1:
-            doubt = CONDITIONAL
+        if len(callees) == 1:
+            self.line = node.lineno
+            return either([self.call(callees[0], arguments)])
         results = []
-        with self.doubting(doubt):
+        with self.doubting(CONDITIONAL):
             for callee in callees:
                 self.line = node.lineno
                 results.append(self.call(callee, arguments))
@@ -762,14 +765,13 @@ class Interpreter:
 
     def merged(self, ends: list[dict[str, Value]], *, is_whole: bool) -> dict[str, Value]:
         """The names after a branch, from those at the end of each arm. `is_whole` says that every arm goes on."""
-        merged = {}
-        for name in set().union(*ends):
-            values = [names[name] for names in ends if name in names]
-            # Most names are as they were before the branch.
-            if len(values) < 3 and values[0] is values[-1]:
-                merged[name] = values[0]
-            else:
-                merged[name] = either(values)
+        merged, *others = ends
+        for names in others:
+            for name, value in names.items():
+                earlier = merged.setdefault(name, value)
+                # Most names are as they were before the branch.
+                if earlier is not value:
+                    merged[name] = either([earlier, value])
         return merged
 
     def run_For(self, node: ast.For | ast.AsyncFor | ast.While) -> bool:
@@ -779,18 +781,17 @@ class Interpreter:
         else:
             self.bind(node.target, self.iterated(node.iter))
         self.run_arms([node.body, []], CONDITIONAL)
-        self.run_arms([node.orelse, []], NO_DOUBT)
+        if node.orelse:
+            self.run_arms([node.orelse, []], NO_DOUBT)
         return True
 
     run_AsyncFor = run_While = run_For
 
     def _forget_names_set_in(self, loop_body: list[ast.stmt]) -> None:
         """A loop's body is walked once, but what one turn sets, the next may read."""
-        for statement in statements(loop_body, into_definitions=False):
-            for name in names_set_by(statement):
-                if name in self.scope.names:
-                    self.escape(self.scope.names[name])
-                    self.scope.names[name] = UNKNOWN
+        for name in sorted(names_set_in(loop_body).intersection(self.scope.names)):
+            self.escape(self.scope.names[name])
+            self.scope.names[name] = UNKNOWN
 
     def run_With(self, node: ast.With | ast.AsyncWith) -> bool:
         suppressed: tuple[type, ...] = ()
@@ -1096,7 +1097,12 @@ def _variables_in(test: ast.expr) -> list[str]:
 
 
 def _may_leave_early(block: list[ast.stmt]) -> bool:
-    return any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in statements(block))
+    return any(map(_holds_jump, block))
+
+
+@functools.cache
+def _holds_jump(statement: ast.stmt) -> bool:
+    return any(type(node) in (ast.Return, ast.Continue, ast.Break) for node in statements([statement]))
 
 
 def _suppressed_by(manager: object) -> tuple[type, ...]:

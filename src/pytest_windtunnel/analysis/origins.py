@@ -13,7 +13,7 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from pytest_windtunnel.analysis.program import Program, imported_names
@@ -73,6 +73,7 @@ _REPEATABLE = tuple(
 _CONSTRUCTORS = ("__init__", "__post_init__")
 
 
+@cache
 def tells_version(dotted: str) -> bool:
     """Whether a library's object of that name tells what is installed."""
     return f"{dotted}.".startswith(_TELLING_VERSIONS) or not _VERSION_ATTRIBUTES.isdisjoint(dotted.split("."))

@@ -6,14 +6,22 @@ Values are followed by name alone. That is enough to choose advice, and decides 
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_windtunnel.analysis.syntax import last_name, lines_of, statements, targets_of, words_in
+from pytest_windtunnel.analysis.syntax import (
+    definitions_around,
+    last_name,
+    lines_of,
+    statements,
+    targets_of,
+    words_in,
+)
+from pytest_windtunnel.analysis.users_modules import live_program
 from pytest_windtunnel.compat import names, operators
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import Location
-from pytest_windtunnel.parsing.user_code import read_source, shared_tree
 
 # Their values are functions, or hold arguments that are judged one by one.
 _OTHER_ARGUMENTS = {"python_callable", "default_args", "dag"}
@@ -29,6 +37,15 @@ class _ParseTimeUse(NamedTuple):
     lines: range
 
 
+class _Step(NamedTuple):
+    """An assignment, or a `return`, whose target is the name of its function."""
+
+    lines: range
+    targets: set[str]
+    # The names that an assignment passes on. One that makes a task passes on none.
+    sources: set[str]
+
+
 def parse_time_use(file: ParsedFile, place: Location) -> str | None:
     """What the value that is read at this place decides during the parse, such as "`pool`". None if nothing shows."""
     tree = file.trees.get(place.path)
@@ -39,7 +56,7 @@ def parse_time_use(file: ParsedFile, place: Location) -> str | None:
         return None
     holders = _names_given_at(tree, place.line)
     if place.via:
-        helper = shared_tree(read_source(place.via.path))
+        helper = file.shared(live_program).tree(place.via.path)
         holders |= _with_derived(helper, _names_given_at(helper, place.via.line))
     holders = _with_derived(tree, holders)
     for use in uses:
@@ -51,32 +68,35 @@ def parse_time_use(file: ParsedFile, place: Location) -> str | None:
 
 def _names_given_at(tree: ast.Module, line: int | None) -> set[str]:
     """The names that the statement on that line assigns, or that of the function whose result it is."""
-    function = ""
-    for statement in statements(tree.body):
-        if not isinstance(statement, ast.stmt) or line not in lines_of(statement):
-            continue
-        if isinstance(statement, ast.FunctionDef):
-            function = statement.name
-        elif isinstance(statement, ast.Return):
-            return {function}
-        elif isinstance(statement, ast.Assign | ast.AnnAssign):
-            return _assigned_names(statement)
+    for step in _steps_in(tree):
+        if line in step.lines:
+            return set(step.targets)
     return set()
-
-
-def _assigned_names(statement: ast.stmt) -> set[str]:
-    return {last_name(target) for target in targets_of(statement)} - {""}
 
 
 def _with_derived(tree: ast.Module, holders: set[str]) -> set[str]:
     """These names, and those that are assigned from them further down."""
     holders = set(holders)
-    for statement in statements(tree.body):
-        if not holders or not isinstance(statement, ast.Assign | ast.AnnAssign) or not statement.value:
-            continue
-        if not _makes_task(statement.value) and not holders.isdisjoint(words_in(statement.value)):
-            holders |= _assigned_names(statement)
+    for step in _steps_in(tree):
+        if not holders.isdisjoint(step.sources):
+            holders |= step.targets
     return holders
+
+
+@functools.cache
+def _steps_in(tree: ast.Module) -> list[_Step]:
+    steps = []
+    for statement in statements(tree.body):
+        if isinstance(statement, ast.Return):
+            around = [definition.name for definition in definitions_around(tree.body, statement.lineno)]
+            steps.append(_Step(lines_of(statement), set(around[-1:]), set()))
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            targets = {last_name(target) for target in targets_of(statement)} - {""}
+            sources = set()
+            if statement.value and not _makes_task(statement.value):
+                sources = words_in(statement.value)
+            steps.append(_Step(lines_of(statement), targets, sources))
+    return steps
 
 
 def _makes_task(node: ast.AST) -> bool:
@@ -111,6 +131,8 @@ def _uses_in(node: ast.AST, fixed: set[str]) -> Iterator[_ParseTimeUse]:
     elif isinstance(node, ast.If) and any(map(_makes_task, ast.walk(node))):
         yield _use("which tasks there are", node.test)
     for child in ast.iter_child_nodes(node):
+        if type(child) in (ast.Name, ast.Constant, ast.alias):
+            continue
         # Any other argument of a task is rendered, with all that is in it.
         is_rendered = (
             isinstance(child, ast.keyword) and child.arg not in fixed and child.arg not in _OTHER_ARGUMENTS

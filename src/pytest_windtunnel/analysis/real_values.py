@@ -128,9 +128,11 @@ def is_pure_method(cls: type, name: str) -> bool:
 def is_data(thing: object) -> bool:
     """Whether it is a scalar, a date, a path or a container, and so no object with a life of its own."""
     kind = type(thing)
+    if kind is Vague:
+        return thing is Vague.TEXT
     if kind is KnownDict:
         return not thing.role  # type: ignore[attr-defined]
-    if kind is KnownList or thing is Vague.TEXT or is_scalar(thing) or issubclass(kind, (Sample, str)):
+    if kind is KnownList or is_scalar(thing) or issubclass(kind, (Sample, str)):
         return True
     return kind in CONTAINERS or is_pure_class(kind)
 

@@ -25,6 +25,7 @@ from pytest_windtunnel.analysis.values import (
 )
 from pytest_windtunnel.compat import operators, patching
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
+from pytest_windtunnel.parsing.user_code import parse_source
 
 
 @dataclass(frozen=True)
@@ -206,11 +207,17 @@ _live_signature = functools.cache(inspect.signature)
 
 @functools.cache
 def _builtin_signature(function: BuiltinFunctionType) -> Signature | None:
-    """The signature of a built-in. Each takes a millisecond, so the fork server's sample Dag calls the commonest."""
-    try:
-        return inspect.signature(function)
-    except ValueError:
-        return None
+    """`inspect.signature` would copy `sys.modules` to evaluate the defaults, which is slow after a fork."""
+    text = getattr(function, "__text_signature__", None) or ""
+    # A first parameter such as `$module` is bound already.
+    is_bound = text.startswith("($") and function.__self__ is not None
+    match parse_source(f"def function{text.replace('($', '(')}: pass").body:
+        case [ast.FunctionDef() as definition]:
+            parameters = list(_signature_in_source(definition).parameters.values())
+            if is_bound:
+                del parameters[0]
+            return Signature(parameters)
+    return None
 
 
 def _signature_in_source(node: FunctionNode) -> Signature:

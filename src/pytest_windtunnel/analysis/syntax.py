@@ -152,7 +152,15 @@ def names_set_by(statement: ast.AST) -> list[str]:
 def names_set_in(block: Iterable[ast.AST], *, updates: bool = True) -> set[str]:
     """The names that the statements of a block bind. Without `updates`, `name += 1` binds none."""
     names: set[str] = set()
-    for statement in statements(block, into_definitions=False):
+    for statement in block:
+        names |= _names_set_within(statement, updates)
+    return names
+
+
+@functools.cache
+def _names_set_within(outer: ast.AST, updates: bool) -> set[str]:
+    names: set[str] = set()
+    for statement in statements([outer], into_definitions=False):
         if updates or type(statement) is not ast.AugAssign:
             names.update(names_set_by(statement))
     return names

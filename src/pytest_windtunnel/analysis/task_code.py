@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import pendulum
 
+from pytest_windtunnel.analysis.deep_calls import with_room
 from pytest_windtunnel.analysis.real_values import MOMENT, is_data
 from pytest_windtunnel.analysis.signatures import bind_error, takes_any_keyword
 from pytest_windtunnel.analysis.task_events import (
@@ -115,8 +116,11 @@ class TaskCode:
         # The names of the functions that have been walked.
         self._walked: set[str] = set()
         self._repeated_steps = 0
+        with_room(self._read_all)
+
+    def _read_all(self) -> None:
         # In a fixed order, so that a shared callback is reported for the same task whichever check asks first.
-        for dag in file.dags:
+        for dag in self._file.dags:
             for task in (None, *sorted(dag.tasks, key=lambda task: task.task_id)):
                 try:
                     self._bodies[id(task or dag)] = self._read(dag, task)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 import sys
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 
 from pytest_windtunnel.analysis.branch_walker import full_name
+from pytest_windtunnel.analysis.callees import is_live_task_function
 from pytest_windtunnel.analysis.program import imported_module
 from pytest_windtunnel.analysis.real_values import is_pure_class
 from pytest_windtunnel.analysis.task_events import (
@@ -232,8 +234,14 @@ class TaskWalker(VariableWalker):
     # Attributes.
 
     def attribute(self, owner: object, name: str) -> Value:
-        if name.islower() and _RENDERS.fullmatch(name):
-            self.body.renders = True
+        self._note_attribute_name(name)
+        if owner is Vague.ANYTHING:
+            # The walk may have lost track of which operator, or which task instance, this is.
+            if name in ("execute", "poke"):
+                self._may_run_any_operator = True
+            if name == "xcom_push":
+                self.body.pushes.is_open = True
+            return UNKNOWN
         if type(owner) is _NoneForKey:
             self.use((owner,), needed=True)
             return UNKNOWN
@@ -246,6 +254,13 @@ class TaskWalker(VariableWalker):
         if type(owner) is Runtime:
             return self._runtime_attribute(owner, name)
         return self._setup_method(owner, name) or self._other_attribute(owner, name)
+
+    def _note_attribute_name(self, name: str) -> None:
+        if not self.body.renders and name.islower() and _sounds_like_rendering(name):
+            self.body.renders = True
+        # Code that reaches for the task's arguments may change them.
+        if name in ("op_args", "op_kwargs"):
+            self._context.is_open = True
 
     def _has_known_attributes(self, owner: object) -> bool:
         kind = type(owner)
@@ -269,7 +284,7 @@ class TaskWalker(VariableWalker):
             return None
         if self._is_idle(owner):
             return (Method(owner, RETURNS_OWNER),)
-        if library.is_task_function(owner):
+        if is_live_task_function(owner):
             # Expanding a function under `@task` is as good as calling it.
             if name in _EXPANDING:
                 return (owner,)
@@ -281,12 +296,6 @@ class TaskWalker(VariableWalker):
     def _other_attribute(self, owner: object, name: str) -> Value:
         if self._is_idle(owner) and name != "task_id":
             del self._idle[owner]
-        # The walk may have lost track of which operator this is.
-        if type(owner) is Vague and name in ("execute", "poke"):
-            self._may_run_any_operator = True
-        # Code that reaches for the task's arguments may change them.
-        if name in ("op_args", "op_kwargs"):
-            self._context.is_open = True
         value = super().attribute(owner, name)
         task = self._task
         if task and owner is task and name in task.template_fields and not self.has_set(task, name):
@@ -312,10 +321,12 @@ class TaskWalker(VariableWalker):
 
     def _may_be_chosen_to_fit(self, call: ast.Call) -> bool:
         """Whether the call spreads its arguments, or its callee is in a variable or in a closure."""
-        if any(type(argument) is ast.Starred for argument in call.args):
-            return True
-        if any(keyword.arg is None for keyword in call.keywords):
-            return True
+        for argument in call.args:
+            if type(argument) is ast.Starred:
+                return True
+        for keyword in call.keywords:
+            if keyword.arg is None:
+                return True
         if type(call.func) is not ast.Name:
             return False
         name = call.func.id
@@ -426,7 +437,8 @@ class TaskWalker(VariableWalker):
         if self._may_render(callee, arguments):
             self.body.renders = True
         for value in (*arguments.positional, *arguments.named.items.values()):
-            self.use(value, needed=False)
+            if value is not UNKNOWN:
+                self.use(value, needed=False)
         if _may_fetch_context(callee):
             self.is_complete = False
         # Printing or logging a thing neither changes nor runs it.
@@ -435,11 +447,12 @@ class TaskWalker(VariableWalker):
         return super().pass_out(callee, arguments)
 
     def _may_render(self, callee: object, arguments: Arguments) -> bool:
-        # Whatever gets the context can render, as a notifier does.
-        if callee is not print and any(value[0] is self._context for value in arguments.positional):
-            return True
+        for value in arguments.positional:
+            # Whatever gets the context can render, as a notifier does.
+            if value[0] is self._context and callee is not print:
+                return True
         if type(callee) is FunctionType or is_class(callee):
-            return bool(_RENDERS.fullmatch(callee.__name__))
+            return _sounds_like_rendering(callee.__name__)
         return False
 
     # The parameters of the user's functions.
@@ -522,6 +535,8 @@ class TaskWalker(VariableWalker):
     def escape(self, value: Value) -> None:
         super().escape(value)
         for thing in value:
+            if type(thing) is Vague or is_scalar(thing):
+                continue
             if thing is Runtime.TI or self._is_task(thing):
                 self.body.pushes.is_open = True
             elif type(thing) is Made:
@@ -537,7 +552,7 @@ class TaskWalker(VariableWalker):
                 self.escape((thing.owner,))
             elif type(thing) is FunctionType and thing.__code__.co_filename in self.program.user_code:
                 self.is_complete = False
-            elif self.is_complete and type(thing) is not Vague and not is_scalar(thing):
+            elif self.is_complete:
                 self.is_complete = not self._is_users_code(thing)
 
     def _escape_function(self, function: Function) -> None:
@@ -583,6 +598,11 @@ def rendered(value: object, task: Operator, depth: int = 0) -> Value:
     return UNKNOWN
 
 
+@functools.cache
+def _sounds_like_rendering(name: str) -> bool:
+    return bool(_RENDERS.fullmatch(name))
+
+
 def _is_of_standard_library(manager: object) -> bool:
     """Whether a context manager is known to be Python's own. An open file is."""
     if type(manager) is Made:
@@ -602,6 +622,8 @@ def _lacks(known: KnownDict, key: str) -> bool:
 
 
 def _with_plain_none(value: Value) -> Value:
+    if value is UNKNOWN:
+        return value
     choices = []
     for choice in value:
         if type(choice) is _NoneForKey:
@@ -629,7 +651,7 @@ def _operator_name(thing: object) -> str | None:
 
 def _task_function_name(thing: object) -> str | None:
     """The name of a function under `@task`. None for anything else."""
-    if library.is_task_function(thing):
+    if is_live_task_function(thing):
         return getattr(thing.function, "__name__", "task")  # type: ignore[attr-defined]
     if type(thing) is Function:
         for decorator in thing.decorators:

@@ -119,6 +119,8 @@ class ValueWalker(BranchWalker):
 
     def attempt(self, function: Callable[..., object], arguments: Arguments) -> Value:
         """The result of a pure function. If Python refuses the call, that is noted."""
+        if any(value[0] is Vague.ANYTHING for value in arguments.positional):
+            return UNKNOWN
         operands = arguments.everything()
         if not arguments.is_exact or any(map(self.may_have_changed, operands)):
             return UNKNOWN
@@ -133,9 +135,15 @@ class ValueWalker(BranchWalker):
 
     def _require(self, value: Value, problem: str, *methods: str) -> None:
         """Notes a refusal if the value's class has none of these special methods."""
+        if value is UNKNOWN or not is_sure(value):
+            return
         cls = class_of(only(value))
-        if cls and is_sure(value) and all(member_of_class(cls, method) is None for method in methods):
-            self.refuse(TypeError(problem.format(repr(cls.__name__))), value)
+        if cls is None:
+            return
+        for method in methods:
+            if member_of_class(cls, method) is not None:
+                return
+        self.refuse(TypeError(problem.format(repr(cls.__name__))), value)
 
     # Conditions.
 
@@ -232,6 +240,8 @@ class ValueWalker(BranchWalker):
     # Items.
 
     def subscript(self, owners: Value, key: Value, node: ast.Subscript) -> Value:
+        if owners is UNKNOWN:
+            return UNKNOWN
         owner = only(owners)
         if not is_class(owner):
             self._require(owners, "{} object is not subscriptable", "__getitem__")
@@ -643,9 +653,11 @@ class ValueWalker(BranchWalker):
                 self._changed[id(thing)] = thing
 
     def escape(self, value: Value) -> None:
-        self._change(value)
         for thing in value:
-            self._use_path(thing)
+            if type(thing) is str or type(thing) is pathlib.PosixPath:
+                self._use_path(thing)
+            elif type(thing) is not Vague:
+                self._change((thing,))
 
     def pass_out(self, callee: object, arguments: Arguments) -> Value:
         given = arguments.everything()
@@ -653,7 +665,8 @@ class ValueWalker(BranchWalker):
         if _is_method_of(callee, arguments.first[0]):
             given = given[1:]
         for thing in given:
-            self._handed_out[id(thing)] = thing
+            if type(thing) is not Vague and type(thing) is not str:
+                self._handed_out[id(thing)] = thing
         if type(callee) is FunctionType and _gives_generator(callee):
             self.escape(arguments.everything())
             return (Made(GeneratorType, arguments),)
@@ -663,8 +676,10 @@ class ValueWalker(BranchWalker):
 def class_of(thing: Any) -> type | None:
     """The class of what a choice stands for, if that is known."""
     kind = type(thing)
-    if thing is Vague.TEXT or kind is PickedText:
+    if kind is str or kind is PickedText or thing is Vague.TEXT:
         return str
+    if kind is Vague:
+        return None
     if kind is KnownList:
         return thing.kind
     if kind is KnownDict:
@@ -726,8 +741,10 @@ def _is_pure_class_method(cls: type, name: str) -> bool:
 
 
 def _is_method_of(callee: object, owner: object) -> bool:
+    if type(callee) is not FunctionType:
+        return False
     cls = class_of(owner)
-    if cls is None or type(callee) is not FunctionType:
+    if cls is None:
         return False
     return any(vars(base).get(callee.__name__) is callee for base in cls.__mro__)
 

@@ -13,7 +13,7 @@ from itertools import chain, islice, product
 from pytest_windtunnel.analysis.pulls import Moment, pulls_of
 from pytest_windtunnel.analysis.syntax import statements
 from pytest_windtunnel.analysis.task_code import TaskCode
-from pytest_windtunnel.analysis.task_events import Pull, Pushes
+from pytest_windtunnel.analysis.task_events import Body, Pull, Pushes
 from pytest_windtunnel.analysis.task_templates import TaskTemplates
 from pytest_windtunnel.analysis.task_walker import rendered
 from pytest_windtunnel.analysis.values import (
@@ -227,7 +227,12 @@ def _pulls_unpushed_key(file: ParsedFile, use: _PullUse, source: str) -> Finding
     key = use.pull.key
     if key is None:
         return None
-    keys = _keys_pushed_by(file, use.graph.dag.task_dict[source])
+    task = use.graph.dag.task_dict[source]
+    code = file.shared(TaskCode)
+    keys = _keys_pushed_by(file, task, code.of(task))
+    # The second walk can only add keys.
+    if keys is not None and key not in keys:
+        keys = _keys_pushed_by(file, task, code.on_every_side(task))
     # A key that a placeholder spelt may be the very one, and the order of the tasks is then still to be judged.
     if keys is None or key in keys or file.is_placeholder(keys):
         return None
@@ -280,21 +285,20 @@ def _pull_finding(use: _PullUse, problem: str, fix: str, *, warning: bool = Fals
     )
 
 
-def _keys_pushed_by(file: ParsedFile, task: Operator) -> list[str] | None:
-    """Every key that the task can push, or None if they are not known."""
+def _keys_pushed_by(file: ParsedFile, task: Operator, walked: Body) -> list[str] | None:
+    """Every key that the task can push, as that walk of its code and its callbacks show. None if they may be any."""
     cls = operators.class_of(task)
     # These push only what their function or their templates push, and what they return.
     plain = ("PythonOperator", names.spelling("PythonTask"), "BashOperator", "EmptyOperator")
     if cls.__name__ not in plain or not cls.__module__.startswith("airflow."):
         return None
     body = file.shared(TaskCode).of(task)
-    on_every_side = file.shared(TaskCode).on_every_side(task)
     pushes = Pushes()
-    for part in (body.pushes, body.late_pushes, on_every_side.pushes):
+    for part in (body.pushes, body.late_pushes, walked.pushes):
         pushes.add(part)
     if pushes.is_open or _pushes_in_template(file, task):
         return None
-    results = [choice for choice in on_every_side.returns if choice is not None]
+    results = [choice for choice in walked.returns if choice is not None]
     if not results or cls.__name__ == "EmptyOperator" or operators.values_of(task, "do_xcom_push") == [False]:
         return sorted(pushes.keys)
     if not _has_multiple_outputs(task):
