@@ -68,11 +68,19 @@ class Mismatch:
 
 def mismatch_of(task: Operator, field: SentField) -> Mismatch | None:
     shape = _shape_of(task, field.value)
-    cls = operators.class_of(task)
-    if shape is None or field.returned_at or own_methods.may_change(task, field.argument):
+    if shape is None or field.returned_at:
+        return None
+    mismatch = _mismatch_of_shape(task, field, shape)
+    # This reads source, and so comes last.
+    if mismatch is None or own_methods.may_change(task, field.argument):
         return None
     if _is_what_the_task_is_mapped_over(task, field.argument):
         return None
+    return mismatch
+
+
+def _mismatch_of_shape(task: Operator, field: SentField, shape: Shape) -> Mismatch | None:
+    cls = operators.class_of(task)
     required = _required_shapes(task, field.argument)
     if required and shape not in required:
         return Mismatch(field.name, field.value, _in_words(required), is_sure=True)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import inspect
 from collections.abc import Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from pytest_windtunnel.compat import operators
@@ -33,20 +34,30 @@ def may_change(task: Operator, field: str) -> bool:
     # The constructor of a mapped task has yet to run.
     if operators.is_mapped(task) and any("__init__" in vars(base) for base in _own_bases(cls)):
         return True
+    return _has_other_use(cls, field)
+
+
+@functools.cache
+def _has_other_use(cls: Any, field: str) -> bool:
+    """Whether a method does more with the field than to send it or show it."""
     for method in _methods_of(cls):
         if field in _names_in(method) and not _only_passes_on(method, field):
             return True
     return False
 
 
-def may_set(cls: type, field: str) -> bool:
+@functools.cache
+def may_set(cls: Any, field: str) -> bool:
     """Whether the operator may give the field another value after it is rendered."""
     for method in _methods_of(cls):
-        if field in _names_in(method):
-            tree = _tree_of(method)
-            if tree is None or any(isinstance(use.ctx, ast.Store) for use in _uses(tree, field)):
+        for code in _code_in(method):
+            if field in code.co_names and field in _attributes_set_by(code):
                 return True
     return False
+
+
+def _attributes_set_by(code: CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
 
 
 def classes_named_by(cls: type) -> Iterator[type]:
@@ -86,15 +97,18 @@ def _function_of(member: object) -> FunctionType | None:
     return None
 
 
-def _names_in(method: FunctionType) -> set[str]:
-    """The globals and attributes in its code, with those of the functions and comprehensions within it."""
-    found: set[str] = set()
+def _code_in(method: FunctionType) -> Iterator[CodeType]:
+    """Its code, and that of the functions and comprehensions within it."""
     waiting = [method.__code__]
     while waiting:
         code = waiting.pop()
-        found.update(code.co_names)
+        yield code
         waiting += filter(inspect.iscode, code.co_consts)
-    return found
+
+
+def _names_in(method: FunctionType) -> set[str]:
+    """The globals and attributes that it uses."""
+    return {name for code in _code_in(method) for name in code.co_names}
 
 
 @functools.cache

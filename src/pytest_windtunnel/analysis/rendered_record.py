@@ -61,7 +61,7 @@ def _fields_of(file: ParsedFile, task: Operator, writer: FieldWriter) -> Iterato
     elif built:
         reason = built.not_built or "the provider refuses to build it"
         yield RenderedField("pod", Kind.POD.value, "", not_rendered=reason)
-    for field in sent.fields():
+    for field in sent.fields:
         if built and built.pod and field.argument in pods.FIELDS:
             continue
         rest = _without(field.value, [part.value for part in parts if part.field is field])

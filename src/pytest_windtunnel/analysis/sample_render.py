@@ -9,6 +9,7 @@ import functools
 import inspect
 import re
 import traceback
+from collections import ChainMap, UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta, timezone
@@ -136,6 +137,16 @@ class _RealError(Exception):
     """Wraps an error that real values caused. Any other error may be a stand-in's doing."""
 
 
+class _GuardedHelpers(UserDict[str, Callable[..., object]]):
+    """An environment's filters, or its tests. Each is guarded when it is looked up, since most never are."""
+
+    def __init__(self, helpers: Mapping[str, Any]) -> None:
+        self.data = dict(helpers)
+
+    def __getitem__(self, name: str) -> Callable[..., object]:
+        return _guarded(name, self.data[name])
+
+
 class SampleEnvironment(SandboxedEnvironment):
     """A copy of a Dag's Jinja environment that decides whether to run each attribute, call, filter and operator.
 
@@ -162,11 +173,9 @@ class SampleEnvironment(SandboxedEnvironment):
         if type(own.loader) is not ProjectLoader:
             self.loader = jinja2.FunctionLoader(_refuse_to_load)
         self.globals = {name: _copy_of_global(name, value) for name, value in own.globals.items()}
-        self.filters = {name: _guarded(name, function) for name, function in own.filters.items()}
-        self.filters[_COUNTED] = self._counted
-        self.filters[_MEASURED] = _measured
-        self.filters[_UNDECIDED] = _undecided
-        self.tests = {name: _guarded(name, function) for name, function in own.tests.items()}
+        ours: dict[str, Any] = {_COUNTED: self._counted, _MEASURED: _measured, _UNDECIDED: _undecided}
+        self.filters = ChainMap(ours, _GuardedHelpers(own.filters))  # type: ignore[assignment]
+        self.tests = _GuardedHelpers(own.tests)  # type: ignore[assignment]
         self._compiled = functools.cache(self.from_string)
 
     def render(self, text: str, context: SampleContext) -> Rendering:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2.nativetypes import native_concat
 
@@ -73,8 +73,7 @@ class SentObject:
     attributes: dict[str, object]
 
 
-@dataclass(frozen=True)
-class SentField:
+class SentField(NamedTuple):
     """One value of one templated field."""
 
     # The field, as in `template_fields`.
@@ -133,11 +132,16 @@ class SentByTask:
         self._file = file
         self._task = task
         self._cls: Any = operators.class_of(task)
+        self._arguments = template_fields.field_names(task)
+        self._returned_field = rendering.returned_field(task)
         self._fields: dict[str, list[SentField]] = {}
 
-    def fields(self) -> Iterator[SentField]:
-        for argument in template_fields.field_names(self._task):
-            yield from self.field(argument)
+    @cached_property
+    def fields(self) -> list[SentField]:
+        fields = []
+        for argument in self._arguments:
+            fields += self.field(argument)
+        return fields
 
     def field(self, argument: str) -> list[SentField]:
         """Each value that the field is known to take. A task that is not mapped has one, as a rule."""
@@ -172,7 +176,7 @@ class SentByTask:
         if not pods.builds_as_usual(task):
             return BuiltPod(not_built=f"{self._cls.__name__} builds its pod in its own way")
         values = {}
-        for field in self.fields():
+        for field in self.fields:
             if field.argument in pods.FIELDS or field.argument == pods.TEMPLATE_FILE:
                 if field.not_rendered and not isinstance(field.value, UnknownValue):
                     return BuiltPod(not_built=field.not_rendered)
@@ -192,30 +196,38 @@ class SentByTask:
                 kinds[path] = _KINDS_BY_RENDERER[renderer]
         if operators.is_a(self._task, "DockerOperator"):
             kinds["command"] = Kind.COMMAND
-        fields = template_fields.field_names(self._task)
-        return {path: kind for path, kind in kinds.items() if path.partition(".")[0] in fields}
+        return {path: kind for path, kind in kinds.items() if path.partition(".")[0] in self._arguments}
 
     def _render_field(self, argument: str) -> Iterator[SentField]:
-        returned = self._file.shared(TaskTemplates).returned(self._task, argument)
-        if returned is None:
-            values = template_fields.values_of_field(self._task, argument)
-            returned_at: Places = ()
-        else:
-            values = returned.values
-            returned_at = returned.definition
+        if argument == self._returned_field:
+            yield from self._render_results(argument)
+            return
+        values = template_fields.values_of_field(self._task, argument)
+        yield from self._render_values(argument, values)
+        if not values and argument in self._kinds and operators.expansions(self._task) is None:
+            yield SentField(argument, argument, UnknownValue(mark_of("what the task is mapped over")))
+
+    def _render_results(self, argument: str) -> Iterator[SentField]:
+        """For a task such as `@task.bash`, whose function returns the field's value."""
+        returned = self._file.shared(TaskTemplates).returned(self._task)
+        for field in self._render_values(argument, returned.values):
+            yield field._replace(returned_at=returned.definition)
+        if not returned.is_complete:
+            unknown = UnknownValue(mark_of("what the function returns"))
+            yield SentField(argument, argument, unknown, MADE_IN_RUN, returned.definition)
+
+    def _render_values(self, argument: str, values: list[object]) -> Iterator[SentField]:
+        is_returned = argument == self._returned_field
         for index, value in enumerate(values):
             name = argument
             if len(values) > 1:
                 name = f"{argument}[{index}]"
-            renderer = _ValueRenderer(self._file, self._task, argument, is_returned=returned is not None)
+            if value is None:
+                yield SentField(argument, name, None)
+                continue
+            renderer = _ValueRenderer(self._file, self._task, argument, is_returned=is_returned)
             rendered = renderer.render_field(value)
-            yield SentField(argument, name, rendered, renderer.not_rendered, returned_at)
-        is_unknown = returned is None and operators.expansions(self._task) is None
-        if is_unknown and not values and argument in self._kinds:
-            yield SentField(argument, argument, UnknownValue(mark_of("what the task is mapped over")))
-        elif returned is not None and not returned.is_complete:
-            unknown = UnknownValue(mark_of("what the function returns"))
-            yield SentField(argument, argument, unknown, MADE_IN_RUN, returned_at)
+            yield SentField(argument, name, rendered, renderer.not_rendered)
 
 
 def texts_in(value: object) -> Iterator[str]:

@@ -27,6 +27,10 @@ _UNKNOWN = rf"\('{UNKNOWN_WORD.pattern}',\)|{UNKNOWN_WORD.pattern}"
 _PARAMETER = r"""%\(\w+\)s|%s\b|(?<![\w:\])"]):[a-z_]\w*"""
 # These are parameters only if the task gives values. Postgres has an operator `?`.
 _POSSIBLE_PARAMETER = r"(?<![\w:\]\[)]):\d+|\?(?![|&])"
+_QUOTED_OR_HOLE = re.compile(
+    f"{_QUOTED}|(?P<unknown>{_UNKNOWN})|(?P<parameter>{_PARAMETER})|(?P<possible>{_POSSIBLE_PARAMETER})",
+    re.DOTALL | re.IGNORECASE,
+)
 _WORD = re.compile(r"""\w+|'[^']*'|"[^"]*"|\S""")
 _BEFORE_NAME_OR_VALUE = re.compile(r"([._]|([=<>]|\b(from|join|into|update|table|limit))\s*)$", re.IGNORECASE)
 _COMMENT = re.compile(r"--[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -60,13 +64,9 @@ def word_at(text: str, offset: int) -> str:
 
 
 def _holes_in(text: str, has_parameters: bool) -> list[_Hole]:
-    parameter = _PARAMETER
-    if has_parameters:
-        parameter += f"|{_POSSIBLE_PARAMETER}"
-    pattern = f"{_QUOTED}|(?P<unknown>{_UNKNOWN})|(?P<parameter>{parameter})"
     holes = []
-    for match in re.finditer(pattern, text, re.DOTALL | re.IGNORECASE):
-        if match["unknown"] or match["parameter"]:
+    for match in _QUOTED_OR_HOLE.finditer(text):
+        if match["unknown"] or match["parameter"] or (has_parameters and match["possible"]):
             holes.append(_Hole(match.start(), match.end(), is_unknown=bool(match["unknown"])))
     return holes
 

@@ -167,10 +167,8 @@ class TaskTemplates:
             readable = self._readable_after_function(task)
         return reader.template_of(text, task.template_ext, readable)
 
-    def returned(self, task: Operator, argument: str) -> Returned | None:
-        """What the task's function returns, if that is what fills this field."""
-        if rendering.returned_field(task) != argument:
-            return None
+    def returned(self, task: Operator) -> Returned:
+        """What the function of a task such as `@task.bash` returns."""
         body = self._file.shared(TaskCode).of(task)
         values = []
         for choice in body.returns:
@@ -189,16 +187,15 @@ class TaskTemplates:
         fields = self.fields(task)
         if fields is None:
             return
-        yield from reader.read(fields.texts, task.template_ext, _readable_by(task))
+        if any(reader.is_template(text, task.template_ext) for text in fields.texts):
+            yield from reader.read(fields.texts, task.template_ext, _readable_by(task))
         label = operators.given(task).get(MAP_INDEX_TEMPLATE)
         if isinstance(label, str):
             # The task may put any name in the context before this one is rendered.
             yield from reader.read([FieldText(MAP_INDEX_TEMPLATE, label)], (), Readable())
-        filled = rendering.returned_field(task)
-        returned = filled and self.returned(task, filled)
-        if returned:
+        if rendering.returned_field(task):
             results = Fields(fields.cls)
-            results.add(RETURNED_COMMAND, returned.values)
+            results.add(RETURNED_COMMAND, self.returned(task).values)
             yield from reader.read(results.texts, task.template_ext, self._readable_after_function(task))
 
     def _readable_after_function(self, task: Operator) -> Readable:

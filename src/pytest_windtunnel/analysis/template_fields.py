@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -65,7 +64,7 @@ class Fields:
 
     def add_field(self, path: str, value: object) -> None:
         """Adds the value of one field."""
-        if not rendering.renders_as_usual(self.cls, path):
+        if value is None or not rendering.renders_as_usual(self.cls, path):
             return
         if isinstance(value, dict) and pods.renders_keys(self.cls, path):
             for key, member in value.items():
@@ -186,8 +185,10 @@ def _readable_attributes(owner: object, names: list[str]) -> dict[str, object]:
     attributes = {}
     for name in names:
         # A property may need what only a run has.
-        with contextlib.suppress(Exception):
+        try:
             attributes[name] = getattr(owner, name)
+        except Exception:
+            continue
     return attributes
 
 

@@ -4,6 +4,7 @@ The item `test_x` has its code in the module `x` of this package, which defines 
 
 In the fork server:
 
+- `warm_up()` loads what most children of a server with several files would each load for the check.
 - `read_helper(source)` is given each module that several files import, to fill caches that their children inherit.
 
 In the child that parses one file:

@@ -28,7 +28,7 @@ from pytest_windtunnel.analysis.stand_ins import UNKNOWN_WORD, readable
 from pytest_windtunnel.analysis.values import Place
 from pytest_windtunnel.checks.shared import empty_values, wording
 from pytest_windtunnel.checks.shared.sent_places import location_of
-from pytest_windtunnel.compat import names, operators, pods
+from pytest_windtunnel.compat import operators, pickling, pods
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placeholder
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
@@ -45,6 +45,9 @@ _NOT_GIVEN = SentField("", "", None)
 _UNKNOWN_BEFORE_SYNTAX = re.compile(
     rf"{UNKNOWN_WORD.pattern}\s*(\(|\}}|(do|done|then|else|elif|fi|esac)\b)", re.IGNORECASE
 )
+_SHELL_FLAG = re.compile(r"[-+][A-Za-z]+|--[a-z-]*")
+_SHELL_FLAG_FOR_SCRIPT = re.compile(r"-[A-Za-z]*c[A-Za-z]*")
+_SHELL_FLAG_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO][A-Za-z]*")
 _READS_ARGUMENTS = re.compile(r"\$\{?[0-9@*#]|\bgetopts\b|\bfor\s+\w+\s*(;|\n|do\b)")
 _COMMAND_LINE = re.compile(r"[\w./-]+( +[\w./=-]+)* +--?[A-Za-z]|[\w./-]+\.(py|sh) +\S")
 _FLAG_WITH_VALUE = re.compile(r"--?[A-Za-z][\w-]* +\S")
@@ -124,10 +127,8 @@ class _TaskJudge:
         self._sent: SentByTask = file.shared(SentValues).of(task)
 
     def faults(self) -> Iterator[_CommandFault]:
-        # These two write their own command, which starts the task's function.
-        runs_function = operators.is_a(
-            self._task, names.spelling("DockerTask"), names.spelling("KubernetesTask")
-        )
+        # Such a task writes its own command, which starts the task's function.
+        runs_function = pickling.calls_function_in_container(self._task)
         if pods.starts_pod(self._task):
             yield from self._faults_of_pod()
             if not runs_function:
@@ -343,7 +344,7 @@ class _TaskJudge:
 
     def _check_that_says_more(self) -> str:
         """The check that fails the type of one of the task's fields, if one does."""
-        for field in self._sent.fields():
+        for field in self._sent.fields:
             mismatch = field_types.mismatch_of(self._task, field)
             if mismatch and mismatch.is_sure:
                 return "test_templates_render"
@@ -462,11 +463,9 @@ def _index_of_script(words: list[str]) -> int | None:
     takes_script = False
     previous = ""
     for index, word in enumerate(words[1:], 1):
-        # `-o` and `-O` take the name of an option.
-        is_options_name = re.fullmatch(r"[-+][A-Za-z]*[oO][A-Za-z]*", previous)
-        if re.fullmatch(r"[-+][A-Za-z]+|--[a-z-]*", word):
-            takes_script |= re.fullmatch(r"-[A-Za-z]*c[A-Za-z]*", word) is not None
-        elif not is_options_name:
+        if _SHELL_FLAG_FOR_SCRIPT.fullmatch(word):
+            takes_script = True
+        elif not _SHELL_FLAG.fullmatch(word) and not _SHELL_FLAG_WITH_VALUE.fullmatch(previous):
             if takes_script:
                 return index
             return None

@@ -170,7 +170,9 @@ def _check_runs(file: ParsedFile, dag: Dag) -> Iterator[Finding]:
         return
     is_reported = _is_reversed(dag) or _are_all_tasks_reversed(dag)
     try:
-        timetables.first_run(trip.scheduler_dag)
+        # Without catchup the first run is the next one, which rendering needs too.
+        if dag.catchup or not file.next_run(dag):
+            timetables.first_run(trip.scheduler_dag)
         has_no_run = not is_reported and not timetables.has_any_run(trip.scheduler_dag)
     except Exception as error:
         yield _timetable_raised(file, dag, error)

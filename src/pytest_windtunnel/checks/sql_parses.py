@@ -5,6 +5,7 @@ What the database's own grammar refuses fails, and what only sqlglot refuses war
 
 from __future__ import annotations
 
+import importlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,6 +33,12 @@ _OF_A_RELATIVE = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_WORD = 60
+
+
+def warm_up() -> None:
+    # It takes longer to import than most files take to parse.
+    if sql_tasks.has_loaded_operators():
+        importlib.import_module("sqlglot")
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:

@@ -419,7 +419,7 @@ def _attributes_beside(attribute: str, template: Template, values: Mapping[str, 
 
 def _note_gaps(file: ParsedFile, task: Operator) -> None:
     subject = wording.subject_of(task.dag, task)
-    for field in file.shared(SentValues).of(task).fields():
+    for field in file.shared(SentValues).of(task).fields:
         if field.is_given_up:
             reason = f"{field.name}: {field.not_rendered}"
             file.gaps.append(Gap("with templates that were not rendered", subject, reason, file.origin(task)))
@@ -430,7 +430,7 @@ def _note_gaps(file: ParsedFile, task: Operator) -> None:
 
 def _objects_as_text(file: ParsedFile, task: Operator) -> Iterator[tuple[str, _TemplateFault]]:
     """Finds the repr of one of Airflow's stand-ins, or of a function, in what a task sends."""
-    for field in file.shared(SentValues).of(task).fields():
+    for field in file.shared(SentValues).of(task).fields:
         for text in texts_in(field.value):
             stand_in = rendering.STAND_IN_REPR.search(text)
             if stand_in and stand_in[0] not in file.source_text:
@@ -446,7 +446,7 @@ def _objects_as_text(file: ParsedFile, task: Operator) -> Iterator[tuple[str, _T
 
 
 def _wrong_types(file: ParsedFile, task: Operator) -> Iterator[tuple[str, _TemplateFault]]:
-    for field in file.shared(SentValues).of(task).fields():
+    for field in file.shared(SentValues).of(task).fields:
         mismatch = field_types.mismatch_of(task, field)
         if mismatch is None:
             continue

@@ -22,10 +22,18 @@ OBJECT_KEYS = frozenset({"task", "dag", "macros", "conf"})
 _ANY_TIME = datetime(2025, 1, 15, tzinfo=timezone.utc)
 
 
+def calls_function_in_container(task: Operator) -> bool:
+    """Whether `@task.docker` or `@task.kubernetes` made the task."""
+    if not operators.is_a(task, "DecoratedOperator"):
+        return False
+    return operators.is_a(task, names.spelling("DockerTask"), names.spelling("KubernetesTask"))
+
+
 def pickles_arguments(task: Operator) -> bool:
     """Whether the task's operator pickles `op_args` and `op_kwargs` in Airflow's own way."""
-    classes = map(names.spelling, ("OtherPythonOperator", "DockerTask", "KubernetesTask"))
-    if not operators.is_a(task, *classes):
+    if not operators.is_a(task, names.spelling("OtherPythonOperator")) and not calls_function_in_container(
+        task
+    ):
         return False
     for method in ("execute", "execute_callable", "determine_kwargs", "pre_execute"):
         owner = operators.definer(operators.class_of(task), method)

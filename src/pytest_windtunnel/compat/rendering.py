@@ -37,6 +37,7 @@ def is_usual(cls: type) -> bool:
     return True
 
 
+@functools.cache
 def renders_as_usual(cls: type, field: str) -> bool:
     """Whether this one of the class's fields is rendered with Airflow's own context and Jinja environment."""
     return is_usual(cls) and not any(
@@ -96,6 +97,8 @@ def source_of(value: Any) -> str:
 
 def returned_field(task: Operator) -> str | None:
     """The field that a task such as `@task.bash` fills with what its function returns, and renders then."""
+    if not operators.is_a(task, "DecoratedOperator"):
+        return None
     if operators.is_a(task, names.spelling("BashTask")):
         return "bash_command"
     if operators.is_a(task, names.spelling("SqlTask")):

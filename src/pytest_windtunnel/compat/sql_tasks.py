@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+
 from pytest_windtunnel.compat import names, operators
 from pytest_windtunnel.compat.dag_protocols import Operator
+
+
+def has_loaded_operators() -> bool:
+    """Whether this process has imported the common SQL operators, on which those of the databases are built."""
+    return "airflow.providers.common.sql.operators.sql" in sys.modules
 
 
 def takes_hook_from_connection(task: Operator) -> bool:

@@ -197,6 +197,9 @@ def check_run_id(scheduler_dag: Any, run: DagRunInfo) -> None:
 def task_row(scheduler_task: Operator) -> TableRow:
     """The row of an instance of the task."""
     values = {name: getattr(scheduler_task, name, None) for name in _SAME_AS_THE_TASK}
+    # Nearly all are empty, and their column pickles them with dill, which is slow.
+    if values["executor_config"] == {}:
+        del values["executor_config"]
     values["max_tries"] = scheduler_task.retries
     values["operator"] = scheduler_task.task_type
     return TableRow(names.TaskInstance, values)

@@ -55,6 +55,12 @@ class RoundTrip:
     failure: Failure | None = None
     seconds: float = 0.0
 
+    @cached_property
+    def next_run(self) -> DagRunInfo | None:
+        if not self.scheduler_dag:
+            return None
+        return timetables.next_run(self.scheduler_dag)
+
 
 class _Origin(NamedTuple):
     """Where a Dag or task was made."""
@@ -271,10 +277,7 @@ class ParsedFile:
         """The dates of the Dag's next run, if a schedule gives it a dated one."""
         if not timetables.runs_by_time(dag):
             return None
-        scheduler_dag = self.round_trip(dag).scheduler_dag
-        if not scheduler_dag:
-            return None
-        return timetables.next_run(scheduler_dag)
+        return self.round_trip(dag).next_run
 
     @cached_property
     def sampled(self) -> list[Dag]:

@@ -39,6 +39,7 @@ from pytest_windtunnel.parsing.user_code import UserCode, read_source
 
 # From this many files on, it pays to rehearse again after loading libraries.
 _FILES_WORTH_A_REHEARSAL = 8
+_FILES_WORTH_WARMING_UP = 3
 _FILES_WORTH_HUGE_PAGES = 40
 
 
@@ -160,6 +161,8 @@ class _ForkServer:
 
     def _prepare(self, job: Job, files: int) -> None:
         self._checks = job.checks
+        if files >= _FILES_WORTH_WARMING_UP:
+            _warm_up(job.checks)
         work = (job.checks, job.serialize)
         # Registering with any ABC empties the caches of all, and each child would walk every class to refill them.
         has_lost_caches = self._rehearsed.get(work) != abc.get_cache_token()
@@ -238,6 +241,15 @@ class _ForkServer:
             if self._state.caching:
                 stack.enter_context(trace.watching())
             yield trace
+
+
+def _warm_up(checks: tuple[FileCheck, ...]) -> None:
+    for check in checks:
+        # A child meets the same error, and reports it.
+        with contextlib.suppress(Exception):
+            warm_up = check.hook("warm_up")
+            if warm_up:
+                warm_up()
 
 
 def _compile_helpers(paths: tuple[str, ...], checks: tuple[FileCheck, ...]) -> None:
