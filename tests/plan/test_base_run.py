@@ -46,6 +46,8 @@ def run(new_project):
             "airflow/dags/ignored.py": echoing("ignored", "WORD = 1"),
             "airflow/dags/patched.py": echoing("patched", "import builtins; WORD = builtins.WORD + 'old'"),
             "airflow/dags/writer.py": echoing("writer", "WORD = 'old'; open('../big.bin', 'w').write(WORD)"),
+            "airflow/dags/overwriter.py": echoing("overwriter", f"WORD = open('{top}/kept.txt', 'w')"),
+            "kept.txt": "mine",
             ".gitignore": "big.bin\n",
             "big.bin": "x" * 300_000,
         },
@@ -53,12 +55,14 @@ def run(new_project):
     for name in (*libraries, "airflow/dags/patched.py"):
         edit(project, name, "old", "new")
     edit(project, "airflow/dags/writer.py", "; open('../big.bin', 'w').write(WORD)", "")
+    edit(project, "airflow/dags/overwriter.py", "open", "max")
     edit(project, "airflow/config/airflow_local_settings.py", "= 1", "= 2")
     conftest = "import builtins\ndef pytest_configure():\n    builtins.WORD = 'is '\n"
     project.write({"airflow/dags/.airflowignore": "ignored.py\n", "airflow/conftest.py": conftest})
     (project.temp / "sitecustomize.py").write_text(FINDER.format(path=f"{top}/lib/mapped/__init__.py"))
     run = run_plan(project, "-n1", cwd="airflow", env={"PYTHONPATH": f"{top}/src:{project.temp}"})
     run.big_file = project.read("big.bin")
+    run.kept_file = project.read("kept.txt")
     return run
 
 
@@ -83,6 +87,11 @@ def test_a_new_conftest_serves_both_sides(run):
 
 def test_the_base_cannot_write_through_to_a_large_ignored_file(run):
     assert run.big_file == "x" * 300_000
+
+
+def test_the_base_cannot_write_to_the_working_tree_by_its_full_path(run):
+    assert run.kept_file == "mine"
+    assert "the plan does not let the base change the working tree" in run.plan
 
 
 def test_the_dag_folder_may_move(project):

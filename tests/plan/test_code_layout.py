@@ -1,7 +1,7 @@
 import ast
 
 from pytest_windtunnel.checks.shared.text_diff import changed_lines
-from pytest_windtunnel.plan.code_layout import laid_out
+from pytest_windtunnel.plan.code_layout import laid_out, without_spacing
 
 CALL = "rows = hook.run(table=f'{name}, (x)', columns=['a', 'b'], timeout=%s, note='" + "n" * 60 + "').all()"
 QUERY = 'run("""\n    SELECT id, name, address, country\n    FROM customers\n    WHERE %s\n""")'
@@ -19,3 +19,8 @@ def test_one_argument_of_a_long_call_is_one_line_and_the_code_means_the_same():
 
 def test_a_query_is_compared_by_its_own_lines_whatever_quotes_it_holds():
     assert signed_lines(QUERY, "a = 1", "a = 'b'") == ["- WHERE a = 1", "+ WHERE a = 'b'"]
+
+
+def test_spacing_within_a_string_is_told_from_any_other_change():
+    assert without_spacing(r"run('\n  SELECT a\n\tFROM t\n')") == without_spacing("run('SELECT a FROM t')")
+    assert without_spacing(r"run('a\\nb')") != without_spacing("run('a b')")

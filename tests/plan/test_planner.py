@@ -9,9 +9,9 @@ from plan.history import commit, edit, git, run_plan, section
 from pytest_windtunnel.compat.version import AIRFLOW
 from support import healthy, source
 
-TIES = "from airflow.datasets import Dataset as Asset; from airflow.sensors.external_task import ExternalTaskSensor; from airflow.operators.trigger_dagrun import TriggerDagRunOperator"  # noqa: E501
+TIES = "from airflow.utils.task_group import TaskGroup; from airflow.datasets import Dataset as Asset; from airflow.sensors.external_task import ExternalTaskSensor; from airflow.operators.trigger_dagrun import TriggerDagRunOperator"  # noqa: E501
 if AIRFLOW >= (3, 0):
-    TIES = "from airflow.sdk import Asset; from airflow.providers.standard.sensors.external_task import ExternalTaskSensor; from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator"  # noqa: E501
+    TIES = "from airflow.sdk import Asset, TaskGroup; from airflow.providers.standard.sensors.external_task import ExternalTaskSensor; from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator"  # noqa: E501
 TODAY = datetime.now(timezone.utc).replace(hour=0, minute=0, second=0, microsecond=0)
 BUCKET = "bucket-of-production"
 SECRET = "hunter2-and-more"
@@ -132,8 +132,17 @@ BASE = {
         TIES,
         "schedule=[Asset('s3://bucket/orders')], start_date=datetime(2024, 1, 1), catchup=False",
     ),
+    "dags/either.py": source(f"""
+        {TIES}
+        with DAG("either", schedule=Asset("a") & Asset("b"), start_date=datetime(2024, 1, 1), catchup=False):
+            ExternalTaskSensor(task_id="group", external_dag_id="grouped", external_task_group_id="stage")
+        """),
+    "dags/grouped.py": source(f"""
+        {TIES}
+        with DAG("grouped", schedule=None), TaskGroup("stage"):
+            EmptyOperator(task_id="a")
+        """),
     "dags/last.py": counting("last"),
-    "dags/staged.py": healthy("staged", "import os", "schedule='@daily' if 'PROD' in os.environ else None"),
     "dags/breaks.py": healthy("breaks"),
     "dags/mended.py": healthy("mended", "raise ValueError('not yet')"),
     "dags/config/tables.txt": "a\n",
@@ -169,7 +178,8 @@ def run(new_project):
     edit(project, "dags/helpers.py", '"old"', '"new"')
     edit(project, "dags/helpers.py", '"orders": 10', '"orders": 11')
     edit(project, "dags/lazy/inner.py", "return 1", "import yaml\n    return yaml.load(2)")
-    edit(project, "dags/staged.py", "@daily", "@hourly")
+    edit(project, "dags/either.py", "&", "|")
+    edit(project, "dags/grouped.py", '"stage"', '"staging"')
     edit(project, "dags/code.py", "make(5)", "make(6)")
     edit(project, "scripts/load.sh", "copy", "move")
     edit(project, "dags/load.sql", "value.region", "value.regoin")
@@ -225,7 +235,7 @@ def run(new_project):
 
 
 def test_it_counts_dags_and_leaves_the_exit_status_and_the_checkout_alone(run):
-    assert run.expect(0).plan.endswith("\nPlan: 2 added, 8 changed, 2 removed")
+    assert run.expect(0).plan.endswith("\nPlan: 2 added, 10 changed, 2 removed")
     assert run.is_untouched
 
 
@@ -243,9 +253,20 @@ def test_catchup_comes_first_with_its_runs(run):
 
 def test_a_schedule_shows_its_next_runs_and_the_window_that_moved(run):
     assert "Dag 'window': the schedule changes from 0 1 * * * to 0 5 * * *" in run.consequences
-    assert len(re.findall(r"before: \S+ 01:00 UTC, for \S+ 01:00 to \S+ 01:00", run.consequences)) == 3
-    assert len(re.findall(r"after:  \S+ 05:00 UTC, for \S+ 05:00 to \S+ 05:00", run.consequences)) == 3
+    interval = r"for \S+ {0} to \S+ {0}"
+    if AIRFLOW >= (3, 0):
+        interval = "with an empty data interval"
+    for side, hour in (("before:", "01:00"), ("after: ", "05:00")):
+        assert len(re.findall(rf"{side} \S+ {hour} UTC, {interval.format(hour)}", run.consequences)) == 3
     assert "- load 1\n      + load 5" in section(run.plan, "Dag 'window'")
+
+
+def test_a_condition_on_assets_is_a_schedule(run):
+    assert "Dag 'either': the schedule changes from assets (a and b) to assets (a or b)" in run.consequences
+
+
+def test_a_sensor_on_a_group_that_is_gone_is_named(run):
+    assert "task 'group' of Dag 'either' still waits for 'stage'" in run.consequences
 
 
 def test_lost_history_is_told_with_those_who_still_refer_to_it(run):
@@ -276,7 +297,7 @@ def test_what_production_needs_is_named_with_the_nearest_in_use(run):
 
 
 def test_downstream_dags_are_found_through_sensors_triggers_and_assets(run):
-    assert "Downstream of Dag 'orders': Dags 'waiter', 'consumer', 'gone', 'last'" in run.consequences
+    assert "Downstream of Dag 'orders': Dags 'waiter', 'consumer', 'last'" in run.consequences
 
 
 def test_a_dag_shows_its_arguments_and_its_rendered_queries(run):
@@ -324,8 +345,8 @@ def test_an_ignored_file_serves_both_sides_and_a_listed_folder_is_followed(run):
     assert "Changed files that no Dag is seen to use: 'dags/notes.txt'" in run.plan
 
 
-def test_a_change_in_a_branch_that_is_not_taken_here_is_pointed_out(run):
-    assert "dags/staged.py:3 changed under a condition, and no Dag differs here" in run.plan
+def test_what_the_dags_show_is_not_also_listed_as_unshown(run):
+    assert "no Dag shows" not in run.plan
 
 
 def test_a_file_that_the_change_cannot_reach_is_parsed_once(run):
@@ -341,6 +362,6 @@ def test_a_value_that_moved_to_a_variable_or_to_the_environment_stays_out(run):
 
 def test_the_markdown_has_the_plan_and_its_chart_and_keeps_text_as_text(run):
     assert run.markdown in run.summary
-    assert run.markdown.endswith("**Plan: 2 added, 8 changed, 2 removed**\n")
+    assert run.markdown.endswith("**Plan: 2 added, 10 changed, 2 removed**\n")
     assert '["cleans (changed)"]' in run.markdown
     assert "  ``````diff\n    bash_command:\n  + echo ```\n  + ::error::@all <b>\n  ``````\n" in run.markdown

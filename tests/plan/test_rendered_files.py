@@ -9,7 +9,7 @@ def files_in(folder):
 
 
 def write(folder, *ids):
-    fields = (RenderedField("sql", "sql", "SELECT 1"),)
+    fields = (RenderedField("sql", "sql", "\n    SELECT a\n    FROM t\n    "),)
     tasks = tuple(RenderedTask(dag_id, task_id, fields) for dag_id, task_id in ids)
     return write_rendered(folder, [FileRecord("a.py", rendered=tasks)])
 
@@ -46,6 +46,11 @@ def test_no_id_leads_out_of_the_folder_or_takes_the_file_of_another(tmp_path):
     names = files_in(tmp_path)
     assert len({name.casefold() for name in names}) == len(ids)
     assert all(name.startswith("deep/out/") and name.count("/") == 4 for name in names)
+
+
+def test_a_query_loses_the_indentation_of_the_python_around_it(tmp_path):
+    write(tmp_path, ("a", "b"))
+    assert files_in(tmp_path) == {"a/b/sql.sql": "SELECT a\nFROM t\n"}
 
 
 def test_it_deletes_and_overwrites_only_what_it_wrote(tmp_path):

@@ -87,7 +87,8 @@ class BaseCheckout:
                 (str(dag_folder), str(self._provider.folder)),
                 (str(self.tree.copy), str(self.tree.original)),
             )
-            viewpoint = Viewpoint(self.moment, moves + self.viewpoint_of_head.labels, str(self.tree.copy))
+            labels = moves + self.viewpoint_of_head.labels
+            viewpoint = Viewpoint(self.moment, labels, str(self.tree.top), str(self.tree.copy))
             self._process = BaseProcess(self._config, self.tree, dag_folder, viewpoint)
         self._process.send(request)
 

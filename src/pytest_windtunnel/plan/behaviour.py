@@ -9,9 +9,10 @@ import json
 import os
 import random
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,17 @@ from pytest_windtunnel.parsing.records import Location
 from pytest_windtunnel.parsing.spies import clock_spies
 from pytest_windtunnel.parsing.spies.order_spies import watch_order
 from pytest_windtunnel.plan.code_reach import CodeReach
-from pytest_windtunnel.plan.notes import DagBehaviour, DateRange, FileBehaviour, TaskBehaviour, Viewpoint
+from pytest_windtunnel.plan.line_trace import LineTrace
+from pytest_windtunnel.plan.notes import (
+    DOCUMENTATION,
+    DagBehaviour,
+    DateRange,
+    FileBehaviour,
+    TaskBehaviour,
+    Viewpoint,
+)
 from pytest_windtunnel.plan.plain_values import PlainValues
+from pytest_windtunnel.plan.write_guard import writes_refused
 from pytest_windtunnel.running.schedules import ScheduledRun, runs_after
 from pytest_windtunnel.sandbox.linked_files import links_protected
 
@@ -52,8 +62,9 @@ _OTHER_DAG_FIELDS = (
     "has_on_failure_callback",
     "has_on_success_callback",
 )
+_ALL_ASSETS = ("AssetAll", "DatasetAll")
+_ANY_ASSET = ("AssetAny", "DatasetAny")
 _OTHER_TASK_ARGUMENTS = ("task_id", "dag", "task_group", "default_args", "params", "python_callable")
-_DOCUMENTATION = ("doc", "doc_md", "doc_json", "doc_yaml", "doc_rst")
 
 
 @contextmanager
@@ -83,6 +94,8 @@ def watch(file: ParsedFile) -> Iterator[None]:
         stack.enter_context(wrapped(os, "scandir", _SortedEntries))
         if viewpoint.copy:
             stack.enter_context(links_protected(Path(viewpoint.copy)))
+            stack.enter_context(writes_refused(Path(viewpoint.checkout)))
+        stack.enter_context(file.shared(LineTrace).running())
         yield
 
 
@@ -117,7 +130,15 @@ def describe_file(file: ParsedFile) -> FileBehaviour:
         except Exception as error:
             problem = f"describing it raised {type(error).__name__}"
             dags.append(DagBehaviour(dag.dag_id, file.origin(dag), problem))
-    return FileBehaviour(tuple(dags), describer.reach.parts)
+    # A plugin was loaded before the trace began.
+    lines_run: dict[str, tuple[int, ...]] = dict.fromkeys(
+        file.user_code.modules(list(sys.modules)).values(), ()
+    )
+    for path, lines in file.shared(LineTrace).lines.items():
+        lines_run[path] = tuple(lines)
+    origins = [file.origin(made) for dag in file.dags for made in (dag, *dag.tasks)]
+    constructions = dict.fromkeys(origin.via or origin for origin in origins)
+    return FileBehaviour(tuple(dags), describer.reach.parts, lines_run, tuple(constructions))
 
 
 class _Describer:
@@ -148,6 +169,7 @@ class _Describer:
             self._file.origin(dag),
             arguments=arguments,
             tasks=tuple(self._task(dag, task) for task in tasks),
+            group_ids=tuple(dag.task_group_dict),
             code=code,
             schedule=self._masked(_schedule_in_words(dag)),
             next_runs=self._next_runs(dag, trip.scheduler_dag),
@@ -203,7 +225,7 @@ def _arguments_of(dag: Dag, task: Operator) -> dict[str, object]:
     common = operators.constructor_parameters(names.BaseOperator)
     defaults = _defaults_of(cls)
     arguments = {}
-    for name in operators.constructor_parameters(cls).difference(_OTHER_TASK_ARGUMENTS, _DOCUMENTATION):
+    for name in operators.constructor_parameters(cls).difference(_OTHER_TASK_ARGUMENTS, DOCUMENTATION):
         value = attributes.get(name, given.get(name))
         is_own_default = name not in common and _is_same_literal(value, defaults.get(name))
         if not is_own_default and not _is_nothing(value):
@@ -255,15 +277,27 @@ def _range_of_catchup(dag: Dag, scheduler_dag: object) -> DateRange | None:
 
 
 def _schedule_in_words(dag: Dag) -> str:
-    assets = []
-    for asset in timetables.assets(timetables.asset_conditions(dag)):
-        assets.append(str(getattr(asset, "name", None) or asset.uri))
+    """Such as "0 6 * * *", "every 6:00:00" or "assets (orders or refunds)"."""
     parts = []
-    if timetables.runs_by_time(dag):
+    if isinstance(timetables.schedule_of(dag), timedelta):
+        parts.append(f"every {timetables.schedule_text(dag)}")
+    elif timetables.runs_by_time(dag):
         parts.append(", ".join(timetables.cron_texts(dag)) or str(timetables.schedule_text(dag)))
-    if assets:
-        parts.append(f"assets {', '.join(sorted(assets))}")
+    for condition in timetables.asset_conditions(dag):
+        parts.append(f"assets {_condition_in_words(condition)}")
     return " and ".join(parts) or "none"
+
+
+def _condition_in_words(condition: Any) -> str:
+    kinds = operators.lineage(type(condition))
+    if kinds.isdisjoint(_ALL_ASSETS + _ANY_ASSET) or timetables.is_alias(condition):
+        return str(getattr(condition, "name", None) or getattr(condition, "uri", type(condition).__name__))
+    members = sorted(map(_condition_in_words, condition.objects))
+    if len(members) == 1:
+        return members[0]
+    if kinds.isdisjoint(_ANY_ASSET):
+        return f"({' and '.join(members)})"
+    return f"({' or '.join(members)})"
 
 
 def _run_in_words(run: ScheduledRun, dag: Dag) -> str:
@@ -275,4 +309,6 @@ def _run_in_words(run: ScheduledRun, dag: Dag) -> str:
     start = f"{local(run.run_after)} {run.run_after.astimezone(dag.timezone).tzname()}"
     if not run.data_interval:
         return start
+    if run.data_interval.start == run.data_interval.end == run.run_after:
+        return f"{start}, with an empty data interval"
     return f"{start}, for {local(run.data_interval.start)} to {local(run.data_interval.end)}"

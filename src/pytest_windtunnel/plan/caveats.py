@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_windtunnel.parsing.records import FileRecord, Location
+from pytest_windtunnel.parsing.records import FileRecord
 from pytest_windtunnel.plan.notes import BEHAVIOUR, USAGE
 from pytest_windtunnel.plan.outline import Phrases, PlanItem
 from pytest_windtunnel.plan.sides import Pairing
-
-# These are for people and tools, and no task is expected to use them.
-_NOT_FOR_TASKS = (".md", ".rst", ".airflowignore", ".gitignore", ".gitkeep", "/conftest.py", "/__init__.py")
-
-
-class Unseen(NamedTuple):
-    """The parts of the change that show in no Dag, though they may matter."""
-
-    files: list[str]
-    conditions: list[Location]
-    submodules: list[str]
+from pytest_windtunnel.plan.unshown_code import UnshownChange
 
 
 def doubt_about(record: FileRecord) -> str:
@@ -49,8 +38,8 @@ def _mended(pairing: Pairing) -> list[str]:
     return sorted(name for name in sound & pairing.base.doubts.keys() if name not in pairing.strays)
 
 
-def not_compared(
-    pairing: Pairing, folder: Mapping[str, FileRecord], unseen: Unseen, phrases: Phrases
+def uncompared_dags(
+    pairing: Pairing, folder: Mapping[str, FileRecord], phrases: Phrases
 ) -> Iterator[PlanItem]:
     """`folder` has the catalog's records."""
     for name in sorted(pairing.base.doubts.keys() - _mended(pairing)):
@@ -66,25 +55,45 @@ def not_compared(
         yield PlanItem(sentence, _dags_hidden_by(name, pairing, phrases))
     for dag_id, problem in pairing.problems.items():
         yield PlanItem(f"Dag {dag_id!r}: {problem}")
-    for place in unseen.conditions:
+
+
+def unshown_changes(changes: Sequence[UnshownChange], phrases: Phrases) -> Iterator[PlanItem]:
+    if changes:
         yield PlanItem(
-            f"{phrases.place(place)} changed under a condition, and no Dag differs here. "
-            "Production may take another branch."
+            "Changes whose effect no Dag shows here. Production may take another branch, or build other tasks",
+            tuple(_unshown_in_words(change, phrases) for change in changes),
         )
+
+
+def files_left_out(
+    pairing: Pairing,
+    folder: Mapping[str, FileRecord],
+    unused: list[str],
+    submodules: list[str],
+    phrases: Phrases,
+) -> Iterator[PlanItem]:
     others = [record for name, record in folder.items() if name not in pairing.head.records]
     failing = [record.path for record in others if record.failures]
-    unused = [path for path in unseen.files if not path.endswith(_NOT_FOR_TASKS)]
     crashed = [record.path for record in folder.values() if _has_crash_of_usage(record)]
     lists = {
-        "Files whose needs and ties are known only in part, by a fault of pytest-windtunnel": crashed,
+        "Files whose keys and links to other Dags may be missing here, by a fault of pytest-windtunnel": crashed,
         "Files that the change does not reach, and that do not import": failing,
         "Files that are not checked": [record.path for record in others if record.is_left_out],
         "Changed files that no Dag is seen to use": unused,
-        "Changed submodules, which serve both sides as they are now": unseen.submodules,
+        "Changed submodules, which serve both sides as they are now": submodules,
     }
     for heading, paths in lists.items():
         if paths:
             yield PlanItem(f"{heading}: {phrases.names([phrases.path(path) for path in paths])}")
+
+
+def _unshown_in_words(change: UnshownChange, phrases: Phrases) -> str:
+    words = phrases.place(change.location)
+    if change.is_removed:
+        words += " at the base"
+    if change.name:
+        words += f" ({change.name})"
+    return words
 
 
 def _has_crash_of_usage(record: FileRecord) -> bool:

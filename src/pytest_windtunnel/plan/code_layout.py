@@ -10,6 +10,7 @@ STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
 _PIECE = re.compile(rf"{STRING.pattern}|[(\[{{]|[)\]}}]|, ")
 _ESCAPE = re.compile(r"\\(.)")
 _UNESCAPED = {"n": "\n", "'": "'", '"': '"'}
+_SPACES = {"n": " ", "t": " "}
 _LONGEST_LINE = 100
 # A shorter string with a line break in it is a separator or a message, and no query.
 _LONGEST_PLAIN_STRING = 60
@@ -18,6 +19,16 @@ _LONGEST_PLAIN_STRING = 60
 def laid_out(code: str) -> str:
     lines = [part for line in code.split("\n") for part in _broken_up(line)]
     return STRING.sub(_on_its_own_lines, "\n".join(lines))
+
+
+def without_spacing(code: str) -> str:
+    """The code, with one space for each run of spaces, tabs and line breaks in its strings."""
+    return STRING.sub(_without_spacing, code)
+
+
+def _without_spacing(string: re.Match[str]) -> str:
+    text = _ESCAPE.sub(lambda escape: _SPACES.get(escape[1], escape[0]), string[0][1:-1])
+    return repr(" ".join(text.split()))
 
 
 def _on_its_own_lines(string: re.Match[str]) -> str:

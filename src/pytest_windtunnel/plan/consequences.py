@@ -75,7 +75,7 @@ def _catchup_item(growth: GrownCatchup, backlog: Backlog) -> PlanItem:
     if backlog.is_estimate:
         notes.append("The count is estimated from the first runs.")
     if backlog.due != backlog.new:
-        notes.append(f"With those that it had before, {backlog.due:,} are due.")
+        notes.append(f"Its whole span has {backlog.due:,} runs.")
     limit = growth.dag.behaviour.arguments.get("max_active_runs")
     if isinstance(limit, int) and limit < backlog.new:
         notes.append(f"max_active_runs lets {limit} run at a time.")
@@ -127,16 +127,21 @@ def _lost_tasks(
 ) -> Iterator[PlanItem]:
     dag_id = changes.pair.after.dag_id
     lost = changes.diff.removed_tasks
+    gone = _tasks_and_groups_of(changes.pair.before) - _tasks_and_groups_of(changes.pair.after)
     notes = []
     for link in links:
         if link.target == dag_id:
-            notes += [_still_refers(link, repr(name), phrases) for name in link.target_tasks if name in lost]
+            notes += [_still_refers(link, repr(name), phrases) for name in link.target_tasks if name in gone]
     if lost:
         fate = _fate_of_tasks(lost, changes.renamed_tasks)
         yield PlanItem(f"Dag {dag_id!r}: {phrases.tasks(lost)} {fate}", tuple(notes))
     starved = _assets_left_without_producer(pairing, dag_id)
     if starved:
         yield PlanItem(f"Dag {dag_id!r} no longer updates an asset", tuple(starved))
+
+
+def _tasks_and_groups_of(dag: DescribedDag) -> set[str]:
+    return {*dag.tasks, *dag.behaviour.group_ids}
 
 
 def _fate_of_tasks(lost: Sequence[str], renamed: Mapping[str, str]) -> str:
@@ -171,9 +176,13 @@ def _assets_left_without_producer(pairing: Pairing, dag_id: str) -> list[str]:
 # Downstream.
 
 
-def downstream_items(head: Side, changed: Sequence[str], phrases: Phrases) -> Iterator[PlanItem]:
+def downstream_items(pairing: Pairing, changed: Sequence[str], phrases: Phrases) -> Iterator[PlanItem]:
     """The Dags that depend on a changed one, at any distance."""
-    followers = _followers_in(head)
+    followers = _followers_in(pairing.head)
+    # A task may still trigger a Dag that is gone.
+    for dag in pairing.removed:
+        for of_one_dag in followers.values():
+            of_one_dag.pop(dag.dag_id, None)
     leaders = [dag_id for dag_id in changed if dag_id in followers]
     groups = [[dag_id] for dag_id in leaders]
     if len(leaders) > _FEW_DAGS:

@@ -12,7 +12,7 @@ from pytest_windtunnel.checks.shared import dag_diff, dag_graph, text_diff
 from pytest_windtunnel.checks.shared.dag_diff import Change, DagDiff, Difference, Lines
 from pytest_windtunnel.parsing.masking import Masker
 from pytest_windtunnel.parsing.records import RenderedField
-from pytest_windtunnel.plan.code_layout import laid_out
+from pytest_windtunnel.plan.code_layout import laid_out, without_spacing
 from pytest_windtunnel.plan.named_files import NamedFiles
 from pytest_windtunnel.plan.notes import CodePart, TaskBehaviour
 from pytest_windtunnel.plan.outline import Phrases
@@ -152,7 +152,7 @@ class DagComparer:
                 went.remove(match)
                 came.remove(part)
                 changed.append(self._changed_part(match, part))
-        # A change of a function explains the other names that came or went with it.
+        # The diff of a changed part shows the names that came or went with it.
         if changed:
             yield from changed
             return
@@ -169,16 +169,23 @@ class DagComparer:
         before = laid_out(self._masker.text(old.text))
         after = laid_out(self._masker.text(new.text))
         words = f"{new.name} changed ({self._phrases.place(new.location)})"
+        if old.text != new.text and without_spacing(old.text) == without_spacing(new.text):
+            words += ", only in the spacing within a string"
         return Difference(words, text_diff.changed_lines(before, after))
 
 
 def _told(changes: list[Change]) -> Iterator[OwnedDifference]:
-    """A new operator comes first, and explains the arguments that went with the old one."""
-    replaced = {change.task_id for change in changes if change.path == ("operator",)}
-    for change in sorted(changes, key=lambda change: (change.task_id, change.path != ("operator",))):
-        went_with_operator = change.task_id in replaced and change.after is None
-        if not change.is_of_edges and not went_with_operator:
+    """A new operator or class comes first, and explains the arguments that went with the old one."""
+    replaced = {(change.task_id, change.path[:-1]) for change in changes if _is_of_class(change)}
+    for change in sorted(changes, key=lambda change: (change.task_id, not _is_of_class(change))):
+        holders = {(change.task_id, change.path[:depth]) for depth in range(len(change.path))}
+        went_with_class = change.after is None and not replaced.isdisjoint(holders)
+        if not change.is_of_edges and not went_with_class:
             yield OwnedDifference(change.task_id, change.difference)
+
+
+def _is_of_class(change: Change) -> bool:
+    return change.path in (("operator",), ("timetable", "class"))
 
 
 def _fields_of(task: TaskBehaviour) -> dict[str, RenderedField]:

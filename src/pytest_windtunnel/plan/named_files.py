@@ -14,6 +14,7 @@ from pytest_windtunnel.checks.shared import text_diff
 from pytest_windtunnel.checks.shared.dag_diff import Difference
 from pytest_windtunnel.parsing.masking import Masker
 from pytest_windtunnel.parsing.user_code import read_source
+from pytest_windtunnel.plan import source_forms
 from pytest_windtunnel.plan.base_tree import BaseTree
 from pytest_windtunnel.plan.notes import CodePart, TaskBehaviour
 from pytest_windtunnel.plan.outline import Phrases
@@ -22,6 +23,7 @@ from pytest_windtunnel.plan.sent_text import essence_of_template, file_names_in
 
 # The files whose lines are shown, by their ending. Any other may be data, or hold secrets.
 _KINDS = {".sql": "sql", ".hql": "sql", ".sh": "command", ".bash": "command"}
+_SETTINGS = (".toml", ".ini", ".cfg")
 _LARGEST_TEXT = 1_000_000
 
 
@@ -60,7 +62,14 @@ class NamedFiles:
             if difference:
                 yield difference
 
-    def was_only_moved(self, path: str) -> bool:
+    def has_new_meaning(self, path: str) -> bool:
+        """False if it was only moved, or if only its comments and layout changed."""
+        # An empty `__init__.py` that came or went has none either.
+        if path in self._changed.modified or os.path.basename(path) == "__init__.py":
+            return _meaning_of(self._before(path), path) != _meaning_of(self._after(path), path)
+        return not self._was_only_moved(path)
+
+    def _was_only_moved(self, path: str) -> bool:
         """Whether it came or went, and a file of the same name and content did the opposite."""
         namesakes = self._by_name[os.path.basename(path)]
         went = {self._before(other) for other in namesakes if other in self._changed.deleted}
@@ -71,14 +80,12 @@ class NamedFiles:
 
     def _difference_of(self, path: str) -> Difference | None:
         name = self._phrases.path(path)
-        if self.was_only_moved(path):
+        if not self.has_new_meaning(path):
             return None
         if path in self._changed.deleted:
             return Difference(f"names the file {name}, which is removed")
         before = self._before(path)
         after = self._after(path)
-        if _meaning_of(before, path) == _meaning_of(after, path):
-            return None
         lines: tuple[str, ...] = ()
         if Path(path).suffix in _KINDS and len(before) + len(after) <= _LARGEST_TEXT:
             lines = text_diff.changed_lines(self._masker.text(before), self._masker.text(after))
@@ -100,7 +107,13 @@ def _meaning_of(text: str, path: str) -> object:
         return text
     if suffix in _KINDS:
         return essence_of_template(text, _KINDS[suffix])
+    if suffix in _SETTINGS:
+        return [
+            line for line in text.splitlines() if line.strip() and not line.lstrip().startswith(("#", ";"))
+        ]
     with suppress(ValueError, yaml.YAMLError, RecursionError):
+        if suffix == ".py":
+            return source_forms.text_of_script(text)
         if suffix == ".json":
             return json.dumps(json.loads(text))
         if suffix in (".yaml", ".yml"):

@@ -14,6 +14,9 @@ USAGE = FileCheck("plan_usage", "pytest_windtunnel.plan.file_usage")
 BEHAVIOUR = FileCheck("plan_behaviour", "pytest_windtunnel.plan.behaviour")
 BACKLOG = FileCheck("plan_backlog", "pytest_windtunnel.plan.backlog")
 
+# The arguments of a Dag or a task that the plan leaves out.
+DOCUMENTATION = ("doc", "doc_md", "doc_json", "doc_yaml", "doc_rst")
+
 
 @dataclass(frozen=True)
 class Viewpoint:
@@ -22,7 +25,8 @@ class Viewpoint:
     moment: datetime
     # Folders, each with the text that takes its place, in the order in which they are replaced.
     labels: tuple[tuple[str, str], ...]
-    # For the base: the copy of the checkout.
+    # For the base: the checkout, and its copy.
+    checkout: str = ""
     copy: str = ""
 
 
@@ -122,6 +126,7 @@ class DagBehaviour:
     problem: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
     tasks: tuple[TaskBehaviour, ...] = ()
+    group_ids: tuple[str, ...] = ()
     # The code of its own callbacks and of its timetable, and what its file sets for all tasks.
     code: tuple[int, ...] = ()
     schedule: str = ""
@@ -136,6 +141,9 @@ class FileBehaviour:
 
     dags: tuple[DagBehaviour, ...]
     parts: tuple[CodePart, ...]
+    # For each loaded file of the user's, the lines that the import ran. Then those that constructed a Dag or a task.
+    lines_run: dict[str, tuple[int, ...]]
+    constructions: tuple[Location, ...]
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from pytest_windtunnel.errors import WindtunnelError
 from pytest_windtunnel.parsing import codec
 from pytest_windtunnel.parsing.corpus import provider_of
-from pytest_windtunnel.parsing.records import FileRecord, Location
-from pytest_windtunnel.plan import caveats, conditions, consequences, differences, needs
+from pytest_windtunnel.parsing.records import FileRecord
+from pytest_windtunnel.plan import caveats, consequences, differences, needs
 from pytest_windtunnel.plan.base_checkout import BaseCheckout
 from pytest_windtunnel.plan.base_process import BaseAnswer
 from pytest_windtunnel.plan.consequences import GrownCatchup
@@ -25,6 +24,7 @@ from pytest_windtunnel.plan.parses import files_by_name, parse_for_plan
 from pytest_windtunnel.plan.reach import ChangeReach
 from pytest_windtunnel.plan.repository import Repository
 from pytest_windtunnel.plan.sides import Pairing, Side
+from pytest_windtunnel.plan.unseen import Unseen
 
 
 class Planner:
@@ -77,12 +77,18 @@ class Planner:
         for dag in pairing.added:
             if not any(pair.after is dag for pair in pairing.renamed):
                 sections.append(differences.added_section(dag, comparer, self._phrases))
-        unseen = caveats.Unseen(
-            files=self._unused_files(reach, files),
-            conditions=self._untaken_conditions(folder, reach, pairing, changed),
-            submodules=sorted(self._base.changed.submodules),
+        unseen = Unseen(self._base, folder, pairing, reach, files)
+        left_out = (
+            *caveats.uncompared_dags(pairing, folder, self._phrases),
+            *caveats.unshown_changes(list(unseen.in_loaded_files(changed)), self._phrases),
+            *caveats.files_left_out(
+                pairing,
+                folder,
+                list(unseen.unused_files(self._provider.sandbox.layout)),
+                sorted(self._base.changed.submodules),
+                self._phrases,
+            ),
         )
-        left_out = tuple(caveats.not_compared(pairing, folder, unseen, self._phrases))
         sections.append(PlanSection("Not compared", left_out, is_essential=True))
         return replace(
             self._empty,
@@ -102,7 +108,7 @@ class Planner:
         yield from consequences.loss_items(pairing, changed, self._phrases)
         yield from needs.need_items(pairing, self._phrases)
         changed_ids = [dag.pair.after.dag_id for dag in changed]
-        yield from consequences.downstream_items(pairing.head, changed_ids, self._phrases)
+        yield from consequences.downstream_items(pairing, changed_ids, self._phrases)
 
     # The parses.
 
@@ -172,39 +178,3 @@ class Planner:
                 for backlog in codec.decode(FileBacklogs, record.facts[BACKLOG.name]).backlogs:
                     backlogs[backlog.dag_id] = backlog
         return backlogs
-
-    # Changes that show in no Dag.
-
-    def _unused_files(self, reach: ChangeReach, files: NamedFiles) -> list[str]:
-        """The changed files in Airflow's folders that no Dag file reads and no task names."""
-        layout = self._provider.sandbox.layout
-        folders = [layout.dags, layout.plugins, layout.config, layout.include]
-        changed = self._base.changed
-        unused = []
-        for path in sorted((changed.added | changed.modified) - files.named):
-            is_deployed = any(Path(path).is_relative_to(folder.resolve()) for folder in folders if folder)
-            if is_deployed and not reach.was_read(path) and not files.was_only_moved(path):
-                unused.append(path)
-        return unused
-
-    def _untaken_conditions(
-        self,
-        folder: Mapping[str, FileRecord],
-        reach: ChangeReach,
-        pairing: Pairing,
-        changed: Sequence[DagChanges],
-    ) -> list[Location]:
-        """The changed conditions in files that only such Dag files read as show no difference."""
-        explained = {dag.pair.after.file for dag in changed}
-        explained.update(dag.file for dag in (*pairing.added, *pairing.removed))
-        explained.update(pairing.head.doubts, pairing.base.doubts)
-        paths = self._base.changed
-        silent = {
-            path for path in paths.added | paths.modified if path.endswith(".py") and reach.was_read(path)
-        }
-        for name in explained & folder.keys():
-            silent -= reach.files_read_by(folder[name])
-        if not silent:
-            return []
-        old = [str(self._base.tree.path_of(path)) for path in paths.files if path.endswith(".py")]
-        return list(conditions.changed_conditions(sorted(silent), old))

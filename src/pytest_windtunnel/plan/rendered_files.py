@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import json
 import re
 from collections.abc import Iterable
@@ -46,7 +47,8 @@ def write_rendered(folder: Path, records: Iterable[FileRecord]) -> RenderOutcome
                     )
                 for name, text in names.files_of(task, rendered).items():
                     if rendered.kind == "sql":
-                        text = as_plain_sql(text)
+                        # Without the indentation of the Python around it, which a linter would report on every line.
+                        text = as_plain_sql(inspect.cleandoc(text))
                     contents.setdefault(name, f"{text.rstrip()}\n".encode(errors="backslashreplace"))
     try:
         _update(folder, contents, outcome)

@@ -60,13 +60,19 @@ class Side:
     doubts: dict[str, str] = field(default_factory=dict)
 
     @cached_property
-    def dags(self) -> dict[str, DescribedDag]:
-        dags: dict[str, DescribedDag] = {}
+    def behaviours(self) -> dict[str, FileBehaviour]:
+        described = {}
         for name, record in sorted(self.records.items()):
             if BEHAVIOUR.name in record.facts:
-                described = codec.decode(FileBehaviour, record.facts[BEHAVIOUR.name])
-                for dag in described.dags:
-                    dags.setdefault(dag.dag_id, DescribedDag(name, dag, described.parts))
+                described[name] = codec.decode(FileBehaviour, record.facts[BEHAVIOUR.name])
+        return described
+
+    @cached_property
+    def dags(self) -> dict[str, DescribedDag]:
+        dags: dict[str, DescribedDag] = {}
+        for name, file in self.behaviours.items():
+            for dag in file.dags:
+                dags.setdefault(dag.dag_id, DescribedDag(name, dag, file.parts))
         return dags
 
     @cached_property
@@ -111,6 +117,14 @@ class Pairing:
             self._sort(dag_id, base.dags.get(dag_id), head.dags.get(dag_id))
         # Each is among the added and the removed too.
         self.renamed = self._renamed()
+
+    @property
+    def uncompared_files(self) -> set[str]:
+        """The files of which some Dag may be missing from the comparison."""
+        files = self.base.doubts.keys() | self.head.doubts.keys()
+        for side in (self.base, self.head):
+            files.update(side.dags[dag_id].file for dag_id in self.problems.keys() & side.dags.keys())
+        return files
 
     def _sort(self, dag_id: str, before: DescribedDag | None, after: DescribedDag | None) -> None:
         cause = self._cause_of_doubt(before, after)

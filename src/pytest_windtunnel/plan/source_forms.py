@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from pytest_windtunnel.analysis.syntax import DEFINITIONS, is_name, statements, targets_of
+from pytest_windtunnel.parsing.user_code import parse_source
 from pytest_windtunnel.plan.module_finder import ImportNode
 
 # A name, and the attributes and literal keys that follow it: `("config", "LIMITS", "['orders']")`.
@@ -30,8 +32,35 @@ class SourceForm:
     attributes: set[str] | None = field(default_factory=set)
 
     def text(self, modules_in: Callable[[Chain], int]) -> str:
+        self.drop_modules(modules_in)
+        return ast.unparse(self.tree)
+
+    def drop_modules(self, modules_in: Callable[[Chain], int]) -> None:
         """`modules_in` says how many of a chain's first names to leave out, as `db` in `db.purge`."""
-        return ast.unparse(_WithoutModules(modules_in).visit(self.tree))
+        _WithoutModules(modules_in).visit(self.tree)
+
+
+def trimmed(tree: ast.Module) -> SourceForm:
+    """The form of a whole file, with its line numbers. It changes the tree, and lists no chains."""
+    form = SourceForm(tree)
+    _drop_annotations(tree.body)
+    _Trimmer(form, lambda decorator: False).visit(tree)
+    return form
+
+
+def text_of_script(source: str) -> str:
+    """All of a file that counts, its imports too. One that does not compile only loses its comments."""
+    tree = parse_source(source)
+    if not tree.body:
+        return re.sub(r"#.*", "", source).strip()
+    imports = sorted(map(ast.unparse, trimmed(tree).imports.values()))
+    return "\n".join([*imports, ast.unparse(tree)])
+
+
+def _drop_annotations(body: list[ast.stmt]) -> None:
+    for statement in statements(body, into_definitions=False):
+        if isinstance(statement, ast.AnnAssign):
+            statement.annotation = ast.Constant(None)
 
 
 def form_of(node: ast.AST, is_left_out: Callable[[Chain], bool]) -> SourceForm:
@@ -96,15 +125,13 @@ class _Trimmer(ast.NodeTransformer):
             if not chain or not self._is_left_out(chain):
                 kept.append(decorator)
         node.decorator_list = kept
-        for statement in statements(node.body, into_definitions=False):
-            if isinstance(statement, ast.AnnAssign):
-                statement.annotation = ast.Constant(None)
+        _drop_annotations(node.body)
         return self.generic_visit(node)
 
     visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
-        """In a class an annotation makes a field. Those in functions were taken off above."""
+        """In a class an annotation makes a field. Those elsewhere have been dropped."""
         if not isinstance(node.annotation, ast.Constant) or node.annotation.value is not None:
             return self.generic_visit(node)
         if node.value is None:
@@ -119,7 +146,7 @@ class _WithoutModules(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         chain = _chain_of(node)
         if chain and self._modules_in(chain) == len(chain) - 1:
-            return ast.Name(node.attr)
+            return ast.copy_location(ast.Name(node.attr, node.ctx), node)
         return self.generic_visit(node)
 
 

@@ -1,0 +1,185 @@
+"""The changed Python that Dag files load, and whose effect no Dag here shows."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+from pytest_windtunnel.parsing.records import Location
+from pytest_windtunnel.plan.base_tree import BaseTree
+from pytest_windtunnel.plan.code_steps import FileSight, FileSteps, Sight, Step
+from pytest_windtunnel.plan.sides import Side
+
+
+class UnshownChange(NamedTuple):
+    """A data file, or the first such line of a function, of a value or of the rest of a Python file."""
+
+    location: Location
+    # Of the function, class or value.
+    name: str = ""
+    # Its line is then the base's.
+    is_removed: bool = False
+
+
+class LoadedCode:
+    """The Python files that the Dag files of one side load."""
+
+    def __init__(self, side: Side, reads: Mapping[str, set[str]], module_names: set[str]) -> None:
+        """`reads` has the paths that each Dag file reads. Both sides must have the same `module_names`."""
+        self._module_names = module_names
+        self._side = side
+        self._reads = reads
+        self._files: dict[str, FileSteps] = {}
+
+    def readers_of(self, path: str) -> set[str]:
+        return {name for name, paths in self._reads.items() if path in paths}
+
+    def steps_of(self, path: str) -> list[Step]:
+        if not self.readers_of(path):
+            return []
+        return self._file(path).steps
+
+    def users_of(self, step: Step, path: str) -> list[Step]:
+        """The steps that use a name which this one binds, in all files that are loaded with its own."""
+        paths = {path}
+        if not step.is_in_function:
+            for name in self.readers_of(path):
+                paths.update(other for other in self._reads[name] if other.endswith(".py"))
+        return [user for other in paths for user in self._file(other).steps if user.uses & step.binds]
+
+    def is_documentation(self, step: Step, path: str) -> bool:
+        return bool(step.binds & self._file(path).names_in_documentation)
+
+    def _file(self, path: str) -> FileSteps:
+        if path not in self._files:
+            seen = self._sights[os.path.realpath(path)]
+            self._files[path] = FileSteps(path, seen, self._module_names, self._templates)
+        return self._files[path]
+
+    @cached_property
+    def _sights(self) -> dict[str, FileSight]:
+        sights: dict[str, FileSight] = defaultdict(FileSight)
+        for file in self._side.behaviours.values():
+            for path, lines in file.lines_run.items():
+                seen = sights[os.path.realpath(path)]
+                seen.is_loaded = True
+                seen.run.update(lines)
+            for place in file.constructions:
+                sights[os.path.realpath(place.path)].building.add(place.line or 0)
+            for part in file.parts:
+                seen = sights[os.path.realpath(part.location.path)]
+                seen.is_loaded = True
+                # A value is compared as it came out here, and perhaps only in part.
+                if not part.name.startswith(("value ", "import ")):
+                    seen.reached.add(part.location.line or 0)
+        return sights
+
+    @cached_property
+    def _templates(self) -> str:
+        """With one space between words."""
+        written = [task.written for dag in self._side.dags.values() for task in dag.behaviour.tasks]
+        return " ".join(" ".join(dict.fromkeys(_texts_in(written))).split())
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _texts_in(list(value.values()))
+    elif isinstance(value, list):
+        for member in value:
+            yield from _texts_in(member)
+
+
+def unshown_code(
+    paths: Iterable[str], tree: BaseTree, base: LoadedCode, head: LoadedCode, differing: set[str]
+) -> Iterator[UnshownChange]:
+    """`paths` are the changed Python files. `differing` are the Dag files in whose Dags the plan shows a change."""
+    came = {}
+    went = {}
+    for path in sorted(paths):
+        old = base.steps_of(str(tree.path_of(path)))
+        new = head.steps_of(path)
+        came[path] = _not_among(new, old)
+        went[path] = _not_among(old, new)
+    all_that_came = [step for steps in came.values() for step in steps]
+    all_that_went = [step for steps in went.values() for step in steps]
+
+    for path in came:
+        if not head.readers_of(path):
+            continue
+        is_explained = bool(head.readers_of(path) & differing)
+        found: dict[str, UnshownChange] = {}
+        judge = _StepJudge(head, path, went[path], is_explained)
+        for step in filter(judge.is_unshown, _not_among(came[path], all_that_went)):
+            found.setdefault(_name_of(step), UnshownChange(Location(path, step.line), _name_of(step), False))
+        judge = _StepJudge(base, str(tree.path_of(path)), came[path], is_explained)
+        for step in filter(judge.is_unshown, _not_among(went[path], all_that_came)):
+            found.setdefault(_name_of(step), UnshownChange(Location(path, step.line), _name_of(step), True))
+        yield from found.values()
+
+
+def _not_among(steps: list[Step], others: list[Step]) -> list[Step]:
+    """The steps that have no match of their own among the others."""
+    forms = Counter(other.form for other in others)
+    bindings = {(other.binds, other.form) for other in others}
+    sequences = {(other.text_before, other.form) for other in others}
+    left = []
+    # Of two like expressions, the one that is assigned to a new name is the new one.
+    for step in sorted(steps, key=lambda step: (step.binds, step.form) not in bindings):
+        forms[step.form] -= 1
+        # The order of the steps that ran shows in the Dags.
+        is_out_of_order = step.sight is Sight.IDLE and (step.text_before, step.form) not in sequences
+        if forms[step.form] < 0 or is_out_of_order:
+            left.append(step)
+    return sorted(left, key=lambda step: step.line)
+
+
+def _name_of(step: Step) -> str:
+    return step.owner or min(step.binds, default="")
+
+
+class _StepJudge:
+    """Judges the changed steps of one file on one side."""
+
+    def __init__(self, code: LoadedCode, path: str, counterparts: list[Step], is_explained: bool) -> None:
+        """`counterparts` are the other side's changed steps. The file `is_explained` if one of its Dags differs."""
+        self._code = code
+        self._path = path
+        self._rebound = {name for step in counterparts for name in step.binds}
+        self._is_explained = is_explained
+
+    def is_unshown(self, step: Step) -> bool:
+        if step.sight is Sight.COMPARED:
+            return False
+        if step.sight is Sight.IDLE:
+            return True
+        if step.binds:
+            users = self._code.users_of(step, self._path)
+            if not users:
+                return self._may_be_looked_up(step)
+            if all(user.sight is Sight.IDLE for user in users):
+                return True
+        if step.sight is Sight.CHOICE:
+            return True
+        if step.sight is Sight.IMPORT or self._is_explained:
+            return False
+        return not self._ends_in_dags(step, set())
+
+    def _may_be_looked_up(self, step: Step) -> bool:
+        """Whether a name that no code uses has a new value, which `getattr` or Airflow itself may read."""
+        if step.sight is Sight.IMPORT or self._code.is_documentation(step, self._path):
+            return False
+        return bool(step.binds & self._rebound)
+
+    def _ends_in_dags(self, step: Step, followed: set[Step]) -> bool:
+        """Whether all that the step makes is compared."""
+        if step.sight is Sight.COMPARED or step in followed:
+            return True
+        if step.sight is not Sight.VALUE:
+            return False
+        followed.add(step)
+        return all(self._ends_in_dags(user, followed) for user in self._code.users_of(step, self._path))
