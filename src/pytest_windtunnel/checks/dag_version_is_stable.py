@@ -386,12 +386,17 @@ def _blame(
     if len(trial.moved) == 1:
         return {variation.field: list(trial.moved) for variation in variations}
     blamed: dict[_DagField, list[VaryingSource]] = {variation.field: [] for variation in variations}
+    unexplained = set(variations)
     # The latest first, since helpers are imported before the file does its own work.
     for source in list(reversed(trial.moved))[:_MOST_MOVED_ALONE]:
         outcome = _outcome((yield replace(trial, moved=(source,))))
         for variation in _variations(control, outcome):
             if variation.field in blamed:
                 blamed[variation.field].append(source)
+            # Where one source gives the same value as all together, the others add nothing.
+            unexplained.discard(variation)
+        if not unexplained:
+            return blamed
     for sources in blamed.values():
         # A field that changed in every trial has a cause that we do not control, so no line is blamed.
         if len(sources) >= len(trial.moved):

@@ -160,6 +160,10 @@ class Batch:
         )
 
     def _take_forecasts(self, forecasts: list[Forecast]) -> None:
+        for branch in self._root.branches_below():
+            # It may have been planned before the scout had seen all of its libraries.
+            if not branch.is_ready:
+                self._estimate(branch)
         for forecast in forecasts:
             if forecast.sighting:
                 self._count_helpers(forecast.sighting)
@@ -175,15 +179,19 @@ class Batch:
     def _place(self, file: _WaitingFile) -> None:
         missing = [name for name in file.libraries if name not in self._root.modules]
         file.libraries = self._knowledge.allowed(missing)
-        wanted = set(file.libraries)
-        suitable = [branch for branch in self._root.branches_below() if branch.libraries <= wanted]
-        server = max(suitable, key=lambda branch: branch.seconds, default=self._root)
+        server = self._fullest_server(file.libraries)
         work = self._work[server]
-        if wanted <= server.modules:
+        if server.modules.issuperset(file.libraries):
             _enqueue(work, file)
         else:
             work.undecided.append(file)
             work.is_planned = False
+
+    def _fullest_server(self, libraries: Iterable[str]) -> ServerHandle:
+        """The server that saves the most time, of those that have no other libraries than these."""
+        wanted = set(libraries)
+        suitable = [branch for branch in self._root.branches_below() if branch.libraries <= wanted]
+        return max(suitable, key=lambda branch: branch.seconds, default=self._root)
 
     def _place_again(self, servers: Iterable[ServerHandle]) -> None:
         files = []
@@ -229,7 +237,19 @@ class Batch:
                     _enqueue(work, file)
                     return True
             work.is_planned = True
-        return False
+        return self._follow_the_scout(scout)
+
+    def _follow_the_scout(self, scout: ScoutHandle) -> bool:
+        """Plans a branch for the slow libraries of the file in the scout, which that file will need in any case."""
+        slow = scout.slow_libraries
+        if not slow:
+            return False
+        scout.slow_libraries = None
+        server = self._fullest_server(self._knowledge.with_parts((*slow.asked, *slow.names)))
+        missing = [name for name in self._knowledge.allowed(slow.names) if name not in server.modules]
+        if missing:
+            self._add_branch(server, tuple(missing))
+        return bool(missing)
 
     def _propose(self, server: ServerHandle) -> Proposal | None:
         waiting = {}
@@ -240,10 +260,13 @@ class Batch:
         return self._knowledge.propose(waiting, server.modules)
 
     def _add_branch(self, parent: ServerHandle, libraries: tuple[str, ...]) -> None:
-        modules = parent.modules | self._knowledge.modules_of(libraries)
-        seconds = parent.seconds + self._knowledge.seconds_for(libraries, parent.modules)
-        ServerHandle(parent, libraries, modules, seconds)
+        self._estimate(ServerHandle(parent, libraries))
         self._place_again(list(self._work))
+
+    def _estimate(self, branch: ServerHandle) -> None:
+        """Notes the modules that the branch has, and their time to load, as far as they are known by now."""
+        branch.modules = self._root.modules | self._knowledge.modules_of(branch.libraries)
+        branch.seconds = self._knowledge.seconds_for(branch.libraries, self._root.modules)
 
     def _is_heavy(self, libraries: Iterable[str], server: ServerHandle) -> bool:
         return self._knowledge.seconds_for(libraries, server.modules) >= BRANCH_SECONDS
@@ -376,7 +399,7 @@ class Batch:
             case BranchReady(loaded=loaded, inputs=inputs):
                 self._loading.remove(branch)
                 self._knowledge.learn(loaded)
-                branch.modules = self._root.modules | self._knowledge.modules_of(branch.libraries)
+                self._estimate(branch)
                 branch.is_ready = True
                 if self._setup.keeps_branches and inputs is not None:
                     # Native code may read the project's data files when a Dag file calls it, but not as it loads.

@@ -66,7 +66,10 @@ class ForkBranch(NamedTuple):
 
 
 class ForkScout(NamedTuple):
-    """It carries the scout's channel. The scout says `Hello` there, and then a `Sighting` for each path in turn."""
+    """It carries the scout's channel. The scout says `Hello` there, and then a `Sighting` for each path in turn.
+
+    While it looks at a file, it may also say `SlowLibraries`.
+    """
 
     paths: tuple[str, ...]
     root: str
@@ -88,6 +91,14 @@ Request = (
 
 class Hello(NamedTuple):
     pid: int
+
+
+class SlowLibraries(NamedTuple):
+    """What the file in the scout has had to wait for. The last of them is still loading."""
+
+    names: tuple[str, ...]
+    # All the libraries that the file has loaded so far.
+    asked: tuple[str, ...]
 
 
 class BranchReady(NamedTuple):

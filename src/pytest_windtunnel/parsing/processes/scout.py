@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
@@ -17,7 +18,7 @@ from pytest_windtunnel.parsing.jobs import Job, StartState
 from pytest_windtunnel.parsing.lookups.placeholders import PlaceholderPolicy
 from pytest_windtunnel.parsing.parsed_file import ParsedFile, ParseTimeout
 from pytest_windtunnel.parsing.processes import child
-from pytest_windtunnel.parsing.processes.messages import Channel, ForkScout
+from pytest_windtunnel.parsing.processes.messages import Channel, ForkScout, SlowLibraries
 from pytest_windtunnel.parsing.processes.scout_guard import leaving_no_trace
 from pytest_windtunnel.parsing.spies.library_spies import ImportGraph, LibrarySpy, Sighting
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
@@ -40,7 +41,16 @@ def run(request: ForkScout, state: StartState, user_code: UserCode, channel: Cha
     with leaving_no_trace(user_code, channel.fd):
         for path in request.paths:
             file = ParsedFile(replace(job, path=path), state, user_code)
+            spy.on_load = partial(_tell_of_a_slow_library, spy, [], channel)
             channel.send(_look_at(file, spy, patience))
+
+
+def _tell_of_a_slow_library(spy: LibrarySpy, told: list[str], channel: Channel) -> None:
+    """An idle core can then load the library for the real parse, while the scout is still loading it."""
+    library = spy.slow_library()
+    if library and library not in told:
+        told.append(library)
+        channel.send(SlowLibraries(tuple(told), spy.asked_so_far()))
 
 
 def _look_at(file: ParsedFile, spy: LibrarySpy, patience: _Patience) -> Sighting:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pytest_windtunnel.parsing.processes.branch_plan import BRANCH_SECONDS, LibraryKnowledge, common_to
-from pytest_windtunnel.parsing.processes.messages import ForkScout, Hello
+from pytest_windtunnel.parsing.processes.messages import ForkScout, Hello, SlowLibraries
 from pytest_windtunnel.parsing.processes.server_handle import ProcessLine, ServerHandle, ServerLost
 from pytest_windtunnel.parsing.spies.library_spies import Sighting
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
@@ -45,6 +45,8 @@ class ScoutHandle:
         self._may_guess = may_guess
         # The libraries of each file that the scout has looked at.
         self.seen: list[tuple[str, ...]] = []
+        # What it has said of the file that it is looking at, until a branch is planned for that.
+        self.slow_libraries: SlowLibraries | None = None
         self._scouts = 0
         self._fork()
 
@@ -58,6 +60,10 @@ class ScoutHandle:
             message = self.line.hear()
         except ServerLost:
             return self._go_on_after_death()
+        if isinstance(message, SlowLibraries):
+            self.slow_libraries = message
+            return []
+        self.slow_libraries = None
         if isinstance(message, Hello):
             self.line.pid = message.pid
         self.line.stopwatch = Stopwatch(self.line.pid)

@@ -69,20 +69,14 @@ class ServerHandle:
     A branch is first only planned. It is opened when a core is free, loads its libraries, and is then ready.
     """
 
-    def __init__(
-        self,
-        parent: ServerHandle | None = None,
-        added: tuple[str, ...] = (),
-        modules: frozenset[str] = frozenset(),
-        seconds: float = 0.0,
-    ) -> None:
+    def __init__(self, parent: ServerHandle | None = None, added: tuple[str, ...] = ()) -> None:
         self.parent = parent
         self.added = added
         self.branches: list[ServerHandle] = []
         # With those of the servers above it: its libraries, their modules, and their time to load.
         self.libraries: frozenset[str] = frozenset(added)
-        self.modules = modules
-        self.seconds = seconds
+        self.modules: frozenset[str] = frozenset()
+        self.seconds = 0.0
         self.route: Route = ()
         if parent:
             self.libraries |= parent.libraries

@@ -95,6 +95,9 @@ class _Line(NamedTuple):
 class _Importer:
     """A module that is loading, a helper that has loaded, or the Dag file."""
 
+    name: str = ""
+    # By the spy's stopwatch.
+    started: float = 0.0
     # The modules that it asked for, each with the user's line that did so.
     asked: dict[str, _Line | None] = field(default_factory=dict)
     seconds_in_imports: float = 0.0
@@ -114,6 +117,8 @@ class LibrarySpy:
         self.graph = graph
         # Called with each library or helper that some module asks for.
         self.on_ask: Callable[[str], object] = lambda library: None
+        # Called before each module loads.
+        self.on_load: Callable[[], object] = lambda: None
         self._user_code = user_code
         self._stopwatch = Stopwatch()
         self._thread = threading.get_ident()
@@ -148,10 +153,38 @@ class LibrarySpy:
 
     def sighting(self, *, has_failed: bool) -> Sighting:
         """What the latest `watching()` saw."""
-        walk = _ImportWalk(self.graph, self._helpers, self._packages_of_objects, self._user_code)
-        walk.visit(self._stack[0])
+        walk = self._walk(self._stack[:1])
         helpers = tuple(helper.path for helper in walk.visited.values() if helper.path)
         return Sighting(tuple(walk.loadable_ahead), helpers, self._loaded, has_failed)
+
+    def slow_library(self) -> str:
+        """The library that the user's code is waiting for, if it has been loading for a while."""
+        library = None
+        for importer in reversed(self._stack):
+            if self._is_the_users_importer(importer):
+                break
+            # A module whose package is still loading may yet turn out to be the user's.
+            if importer.name in sys.modules:
+                library = importer
+        if library and self._stopwatch.seconds - library.started >= _SLOW_SECONDS:
+            return library.name
+        return ""
+
+    def asked_so_far(self) -> tuple[str, ...]:
+        """The libraries that the file has loaded, also through the helpers that are still loading."""
+        importers = [importer for importer in self._stack if self._is_the_users_importer(importer)]
+        return tuple(self._walk(importers).loadable_ahead)
+
+    def _is_the_users_importer(self, importer: _Importer) -> bool:
+        if importer is self._stack[0]:
+            return True
+        return self._is_users(module_variables(sys.modules.get(importer.name)))
+
+    def _walk(self, importers: list[_Importer]) -> _ImportWalk:
+        walk = _ImportWalk(self.graph, self._helpers, self._packages_of_objects, self._user_code)
+        for importer in importers:
+            walk.visit(importer)
+        return walk
 
     def _import(
         self,
@@ -182,19 +215,21 @@ class LibrarySpy:
         if name in sys.modules or threading.get_ident() != self._thread:
             self._note(name)
             return real(name, *args)
-        importer = _Importer()
+        self.on_load()
+        importer = _Importer(name, self._stopwatch.seconds)
         self._stack.append(importer)
         # Known from now on, for a circle of imports that leads back to it.
         self.graph.imports.setdefault(name, [])
-        started = self._stopwatch.seconds
         try:
             return real(name, *args)
         finally:
             self._stack.pop()
-            self._finish(name, importer, self._stopwatch.seconds - started)
+            self._finish(importer)
             self._note(name)
 
-    def _finish(self, name: str, importer: _Importer, seconds: float) -> None:
+    def _finish(self, importer: _Importer) -> None:
+        name = importer.name
+        seconds = self._stopwatch.seconds - importer.started
         outer = self._stack[-1]
         outer.seconds_in_imports += seconds
         members = module_variables(sys.modules.get(name))
