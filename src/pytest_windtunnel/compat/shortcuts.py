@@ -12,6 +12,7 @@ from typing import Any
 
 import jsonschema
 
+from pytest_windtunnel.compat import package_metadata
 from pytest_windtunnel.compat.patching import replaced, wrapped
 
 
@@ -19,6 +20,7 @@ def install(patches: ExitStack) -> None:
     _check_schemas_once(patches)
     _load_certificates_late(patches)
     _read_translations_once(patches)
+    package_metadata.install(patches)
 
 
 def _check_schemas_once(patches: ExitStack) -> None:

@@ -63,7 +63,6 @@ class Masker:
         self._spellings: dict[str, list[_Spelling]] = {}
         for spelling in _spellings_of(secrets):
             self._spellings.setdefault(spelling.text[:LONG], []).append(spelling)
-        self._beginnings = re.compile("|".join(map(_pattern, self._spellings)) or "(?!)")
 
     def text(self, text: str) -> str:
         """For text that is a value of the run, all of it."""
@@ -123,14 +122,19 @@ class Masker:
         return replace(dag, serialized=self.data(dag.serialized), serialization_error=error)
 
     def _secrets_in(self, text: str) -> Iterator[_Found]:
-        match = self._beginnings.search(text)
+        # A pattern of all the beginnings would be slow on a long text.
+        present = [beginning for beginning in self._spellings if beginning in text]
+        if not present:
+            return
+        beginnings = re.compile("|".join(map(_pattern, present)))
+        match = beginnings.search(text)
         while match:
             found = _longest_at(text, match.start(), self._spellings[match[0]])
             if found and not stands_in(found.text, self._public()):
                 yield found
-                match = self._beginnings.search(text, found.end)
+                match = beginnings.search(text, found.end)
             else:
-                match = self._beginnings.search(text, match.start() + 1)
+                match = beginnings.search(text, match.start() + 1)
 
     def _is_in_a_phrase(self, found: _Found, text: str) -> bool:
         """Whether it lies within a name, or within one of our own phrases, that stands whole in the text."""
@@ -193,7 +197,7 @@ def _pattern(text: str) -> str:
 
 
 def stands_in(value: str, text: str) -> bool:
-    return re.search(_pattern(value), text) is not None
+    return value in text and re.search(_pattern(value), text) is not None
 
 
 def written_in(paths: Iterable[str]) -> str:

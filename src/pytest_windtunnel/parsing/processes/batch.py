@@ -17,8 +17,10 @@ from pytest_windtunnel.parsing.processes.messages import (
     BranchRefused,
     CompileHelpers,
     ForkBranch,
+    GatherPages,
     Hello,
     ListModules,
+    ParsePackageMetadata,
     Rehearse,
 )
 from pytest_windtunnel.parsing.processes.scout_handle import Forecast, ScoutHandle
@@ -34,6 +36,7 @@ from pytest_windtunnel.parsing.user_code import UserCode
 _MOST_KEPT = 24
 # A file that needs a second parse, or has been saved in a watch, may well need a third.
 _PARSES_OF_A_REPEATED_FILE = 1.5
+_FILES_WORTH_HUGE_PAGES = 40
 
 
 class BatchSetup(NamedTuple):
@@ -74,7 +77,10 @@ class _ServerWork:
     running: int = 0
     # While the scout is at work: whether the undecided files have been looked at since the last one came.
     is_planned: bool = True
+    # What it has been told to do ahead of its children.
     is_rehearsed: bool = False
+    has_huge_pages: bool = False
+    has_package_metadata: bool = False
     compiled_helpers: int = 0
 
     @property
@@ -105,6 +111,7 @@ class Batch:
         self._parses: list[_RunningParse] = []
         self._helper_users: Counter[str] = Counter()
         self._shared_helpers: list[str] = []
+        self._files_list_packages = False
         # Heavy libraries that a file has loaded for itself although nobody expected it to.
         self._surprises: set[str] = set()
         # Libraries that a file was given and did not ask for.
@@ -166,7 +173,7 @@ class Batch:
                 self._estimate(branch)
         for forecast in forecasts:
             if forecast.sighting:
-                self._count_helpers(forecast.sighting)
+                self._note_shared_work(forecast.sighting)
             libraries = self._knowledge.with_parts(forecast.libraries)
             self._place(_WaitingFile(forecast.path, libraries, forecast.sighting))
         # Each file may tip the balance for a library, wherever the others that want it wait.
@@ -304,8 +311,9 @@ class Batch:
 
     def _open(self, branch: ServerHandle) -> None:
         assert branch.parent
-        self._compile_helpers(branch.parent)
+        self._do_shared_work(branch.parent)
         self._work[branch].compiled_helpers = len(self._shared_helpers)
+        self._work[branch].has_package_metadata = self._files_list_packages
         branch.open()
         self._loading.append(branch)
         branch.parent.line.tell(ForkBranch(branch.added, self._first_job.root), [branch.line.theirs])
@@ -313,7 +321,8 @@ class Batch:
     def _parse_next(self, server: ServerHandle) -> None:
         work = self._work[server]
         self._rehearse(server, len(work.queue) + len(work.undecided))
-        self._compile_helpers(server)
+        self._do_shared_work(server)
+        self._gather_pages(server)
         file = work.queue.popleft()
         if not file.next_try:
             file.tries = Tries(self._setup.state, file.libraries)
@@ -330,17 +339,30 @@ class Batch:
             self._work[server].is_rehearsed = True
             server.line.tell(Rehearse(self._first_job, files))
 
-    def _count_helpers(self, sighting: Sighting) -> None:
+    def _note_shared_work(self, sighting: Sighting) -> None:
+        if sighting.lists_packages:
+            self._files_list_packages = True
         for path in sighting.helpers:
             self._helper_users[path] += 1
             if self._helper_users[path] == 2:
                 self._shared_helpers.append(path)
 
-    def _compile_helpers(self, server: ServerHandle) -> None:
+    def _do_shared_work(self, server: ServerHandle) -> None:
+        """Has the server do once what each of its children would otherwise do."""
         work = self._work[server]
+        if self._files_list_packages and not work.has_package_metadata:
+            server.line.tell(ParsePackageMetadata())
+            work.has_package_metadata = True
         if work.compiled_helpers < len(self._shared_helpers):
             server.line.tell(CompileHelpers(tuple(self._shared_helpers[work.compiled_helpers :])))
             work.compiled_helpers = len(self._shared_helpers)
+
+    def _gather_pages(self, server: ServerHandle) -> None:
+        work = self._work[server]
+        # The server then shares no memory with a scout any more, so that must have ended.
+        if not self._scout and not work.has_huge_pages and len(work.queue) >= _FILES_WORTH_HUGE_PAGES:
+            server.line.tell(GatherPages())
+            work.has_huge_pages = True
 
     def _close_idle_branches(self) -> None:
         if self._scout:
@@ -455,7 +477,7 @@ class Batch:
     def _learn_from(self, sighting: Sighting, file: _WaitingFile, server: ServerHandle) -> None:
         self._knowledge.learn(sighting.loaded)
         if not file.sighting:
-            self._count_helpers(sighting)
+            self._note_shared_work(sighting)
         unexpected = [name for name in sighting.libraries if name not in file.tries.libraries]
         heavy = [name for name in unexpected if self._is_heavy([name], server)]
         repeated = tuple(name for name in heavy if name in self._surprises)

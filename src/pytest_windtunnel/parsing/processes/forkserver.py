@@ -21,7 +21,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pytest_windtunnel.compat import names, patching, processor
+from pytest_windtunnel.compat import names, package_metadata, patching, processor
 from pytest_windtunnel.compat.listing import list_files
 from pytest_windtunnel.errors import MissingNameError, WindtunnelError
 from pytest_windtunnel.parsing import codec
@@ -40,7 +40,6 @@ from pytest_windtunnel.parsing.user_code import UserCode, read_source
 # From this many files on, it pays to rehearse again after loading libraries.
 _FILES_WORTH_A_REHEARSAL = 8
 _FILES_WORTH_WARMING_UP = 3
-_FILES_WORTH_HUGE_PAGES = 40
 
 
 def serve(state: StartState, fd: int) -> None:
@@ -119,6 +118,10 @@ class _ForkServer:
                 self._forget_folders()
             case messages.CompileHelpers():
                 _compile_helpers(request.paths, self._checks)
+            case messages.ParsePackageMetadata():
+                package_metadata.parse_all()
+            case messages.GatherPages():
+                gather_pages()
             case messages.Rehearse():
                 self._prepare(request.job, request.files)
             case messages.ForkChildren():
@@ -175,8 +178,6 @@ class _ForkServer:
             self._rehearsed[work] = abc.get_cache_token()
         # A collection in a child would otherwise copy every page that holds an object.
         gc.freeze()
-        if files >= _FILES_WORTH_HUGE_PAGES:
-            gather_pages()
 
     def _parse_sample(self, job: Job) -> None:
         """Fills Airflow's lazy imports and caches once for all children."""

@@ -45,6 +45,14 @@ class CompileHelpers(NamedTuple):
     paths: tuple[str, ...]
 
 
+class ParsePackageMetadata(NamedTuple):
+    """Has the server parse the metadata of the installed packages, since children will go through it."""
+
+
+class GatherPages(NamedTuple):
+    """Has the server move its memory onto huge pages, before it forks many children."""
+
+
 class Rehearse(NamedTuple):
     """Has the server parse a sample with the job's checks, before it forks children for so many files."""
 
@@ -82,6 +90,8 @@ Request = (
     | ListModules
     | ForgetFolders
     | CompileHelpers
+    | ParsePackageMetadata
+    | GatherPages
     | Rehearse
     | ForkChildren
     | ForkBranch

@@ -17,11 +17,14 @@ from dataclasses import dataclass, field
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from pytest_windtunnel.compat import package_metadata
 from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import UserCode, module_variables, read_source, shared_tree
 
 _SLOW_SECONDS = 0.1
+# A file that reads the metadata of more packages than this is going through all of them.
+_FEW_PACKAGES = 20
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Sighting:
     # The modules that were not loaded before.
     loaded: LoadedModules = field(default_factory=LoadedModules)
     has_failed: bool = False
+    # Whether it went through the metadata of the installed packages.
+    lists_packages: bool = False
 
 
 class _Line(NamedTuple):
@@ -141,6 +146,7 @@ class LibrarySpy:
     def watching(self) -> Iterator[None]:
         self._stack = [_Importer()]
         self._loaded = LoadedModules()
+        self._packages_before = package_metadata.number_parsed()
         # Every load passes through this function, and so does every call of `importlib.import_module`.
         machinery = importlib._bootstrap
         find_and_load = functools.partial(self._find_and_load, machinery._find_and_load)  # type: ignore[attr-defined]
@@ -155,7 +161,8 @@ class LibrarySpy:
         """What the latest `watching()` saw."""
         walk = self._walk(self._stack[:1])
         helpers = tuple(helper.path for helper in walk.visited.values() if helper.path)
-        return Sighting(tuple(walk.loadable_ahead), helpers, self._loaded, has_failed)
+        lists_packages = package_metadata.number_parsed() - self._packages_before > _FEW_PACKAGES
+        return Sighting(tuple(walk.loadable_ahead), helpers, self._loaded, has_failed, lists_packages)
 
     def slow_library(self) -> str:
         """The library that the user's code is waiting for, if it has been loading for a while."""
