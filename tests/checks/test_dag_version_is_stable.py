@@ -250,6 +250,15 @@ def test_a_harmless_reading_costs_no_further_process_and_a_remembered_one_is_sti
                 "import os; os.environ.setdefault('BEGUN', str(datetime.now()))",
                 "schedule=None, description=os.environ['BEGUN']",
             ),
+            "site-packages/keeper.py": "KEPT = {}\ndef first(value): return KEPT.setdefault('value', value)",
+            **{
+                f"dags/{name}.py": healthy(name, "import keeper, uuid", f"schedule=None, {argument}")
+                for name, argument in {
+                    "kept_text": "description=keeper.first(str(datetime.now()))",
+                    "kept_date": "start_date=keeper.first(datetime.now())",
+                    "kept_id": "description=keeper.first(uuid.uuid4().hex)",
+                }.items()
+            },
             "dags/only_once.py": healthy(
                 "only_once", "import os; datetime.now(); hasattr(os, 'seen') and os._exit(1); os.seen = True"
             ),
@@ -259,8 +268,20 @@ def test_a_harmless_reading_costs_no_further_process_and_a_remembered_one_is_sti
     assert len(set(project.read("dags/harmless.py.parses").split())) == 1
     assert "description of Dag 'remembers' differs" in run.output
     assert "description of Dag 'stashes' differs" in run.output
+    assert "description of Dag 'kept_text' differs" in run.output
+    assert "start_date of Dag 'kept_date' differs" in run.output
+    assert "description of Dag 'kept_id' differs" in run.output
     assert "only_once" not in run.output
     assert "harmless.py" not in run.output
+
+
+def test_the_search_for_a_line_ends_once_one_explains_the_difference(project):
+    before = "print(file=open('parses', 'a'), end='.')\n" + "datetime.now()\n" * 5
+    dag = "schedule=None, description=str((lambda: datetime.now())())"
+    run = project.write({"dags/a.py": healthy("a", before, dag)}).smoke(f"::smoke::{ITEM}")
+    assert run.output.count("reads the clock at") == 1
+    # The first parse, the control, all sources moved, and the last one alone.
+    assert project.read("parses") == "...."
 
 
 def test_a_set_in_a_zipped_dag_is_found(project):

@@ -51,6 +51,9 @@ def test_every_file_is_reused_under_another_job_id(project):
     project.write(files | {"plugins/lineage.py": WALKING_PLUGIN})
     # A slow file is never reused, and a provider may be slow to import on a busy machine.
     project.ini(airflow_dag_parse_timeout=280)
-    project.smoke("--airflow-cache", env={"CI_JOB_ID": "1"})
-    run = project.smoke("--airflow-cache", "-v", env={"CI_JOB_ID": "2", "RUNNER_NAME": "other"})
+    # The second run finds the bytecode of the conftest's helper, and so does not read its source.
+    project.write({"conftest.py": "import testing", "testing.py": ""})
+    project.smoke("--airflow-cache", env={"CI_JOB_ID": "1", "PYTHONDONTWRITEBYTECODE": ""})
+    env = {"CI_JOB_ID": "2", "RUNNER_NAME": "other", "PYTHONDONTWRITEBYTECODE": ""}
+    run = project.smoke("--airflow-cache", "-v", env=env)
     assert f"({len(files)} reused from the cache)" in run.output, run.output

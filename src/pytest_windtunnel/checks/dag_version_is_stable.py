@@ -55,7 +55,10 @@ _FIX = (
 _ADDRESS = re.compile(r" at (0x[0-9a-f]{6,16})\b")
 # Older versions serialize some of Airflow's own objects by their address, and no Dag author can help it.
 _OWN_OBJECT = re.compile(r"(<airflow\.[\w.]+ object) at 0x\w+>")
+_RANDOM_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}(?![0-9a-f])")
+_TIMESTAMP = re.compile(r"(?<![0-9])[0-9]{10}")
 _DAY = 86_400
+_RECENT = 45 * _DAY
 # By a trial's step: no shift; the next day; and another year, quarter and weekday.
 _CLOCK_SHIFTS = (0, _DAY + 3661.25, 492 * _DAY + 13 * 3661.25)
 # The characters that are shown before the first difference. Twice as many are shown after it.
@@ -251,6 +254,8 @@ def dismiss(file: ParsedFile, fact: object, import_again: Callable[[VersionTrial
         text = file.round_trip(dag).text
         if text:
             first[dag.dag_id] = _with_fixed_addresses(text, file)
+    if any(_may_hold_a_draw(text, fact) for text in first.values()):
+        return False
     for trial in _quick_trials(fact):
         again = import_again(trial)
         # A reading that is not made again was cached somewhere, so this import did not vary it.
@@ -259,6 +264,22 @@ def dismiss(file: ParsedFile, fact: object, import_again: Callable[[VersionTrial
         if not _are_the_same(first, _texts(again)):
             return False
     return True
+
+
+def _may_hold_a_draw(text: str, suspicion: Suspicion) -> bool:
+    """Whether a serialized Dag has a time close to now or a random id, from a file that has read one.
+
+    A library may have kept that value, and would hand it to a further import here. So only new processes can tell.
+    """
+    kinds = {source.kind for source in suspicion.draws}
+    if "chance" in kinds and _RANDOM_ID.search(text):
+        return True
+    if "clock" not in kinds:
+        return False
+    now = time.time()
+    if re.search(rf"(?<![0-9a-f]){time.gmtime(now).tm_year}", text):
+        return True
+    return any(abs(int(seconds) - now) < _RECENT for seconds in _TIMESTAMP.findall(text))
 
 
 def _quick_trials(suspicion: Suspicion) -> list[VersionTrial]:

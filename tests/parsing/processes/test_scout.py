@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from pytest_windtunnel.parsing.processes.pool import usable_cores
 from support import healthy
 
 LIBRARY = "print(__name__, file=open('imports', 'a')); import time; time.sleep(0.1)"
@@ -66,6 +67,27 @@ def test_each_file_connects_once(scouted):
         server.accept()[0].close()
     with pytest.raises(BlockingIOError):
         server.accept()
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="the branch needs an idle core")
+def test_a_slow_library_gets_its_branch_while_the_scout_still_loads_it(project):
+    # The first process to get here waits for a second.
+    meeting = """
+        import os, time
+        os.mkdir(f"loads/{os.getpid()}")
+        time.sleep(0.2)
+        import slow_part
+        deadline = time.monotonic() + 25
+        while len(os.listdir("loads")) < 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        print("met", file=open("meetings", "a"))
+    """
+    project.write({"site-packages/slow.py": meeting, "site-packages/slow_part.py": ""})
+    (project.path / "loads").mkdir()
+    project.write({f"dags/f{n}.py": healthy(f"f{n}", "import slow") for n in range(6)})
+    project.smoke("-k", "integrity", env={"PYTHONPATH": "site-packages"}).expect(0)
+    assert project.read("meetings").split() == ["met"] * 2
 
 
 def test_a_file_that_ends_the_scout_costs_only_itself(project):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import pathlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from pytest_windtunnel.compat.audit_events import Listener, listening
@@ -99,6 +100,10 @@ class _FileSpy:
             self._written(path, is_appended=bool(flags & os.O_APPEND))
 
     def _read(self, path: object) -> None:
+        if _text_of(path).endswith(".pyc"):
+            # Only a module's first import reads its source. Later ones must rest on the same input.
+            with suppress(ValueError):
+                path = importlib.util.source_from_cache(_text_of(path))
         subject = self._log.subject_of(path)
         if not subject:
             self._refuse_kernel_files(path)
