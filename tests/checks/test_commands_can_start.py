@@ -11,7 +11,13 @@ POD = """
     from airflow.providers.cncf.kubernetes.secret import Secret
     from kubernetes.client import models as k8s
 """
-FILES = {"dags/scripts/load.sh": "echo {{ ds }}\n{# A comment. #}\nif true; then\n  ls )\nfi\n"}
+SENSOR = "from airflow.sensors.bash import BashSensor"
+if ON_3:
+    SENSOR = "from airflow.providers.standard.sensors.bash import BashSensor"
+FILES = {
+    "dags/scripts/marked.sh": b"\xef\xbb\xbfcd /data\r\nls\r\n",
+    "dags/scripts/load.sh": "echo {{ ds }}\n{# A comment. #}\nif true; then\n  ls )\nfi\n",
+}
 
 
 def bash(says, command, more="", **options):
@@ -20,6 +26,10 @@ def bash(says, command, more="", **options):
 
 def written(says, expression, before=""):
     return Spelling(says, f"BashOperator(task_id='t', bash_command=({expression}))", before=before)
+
+
+def sensor(says, arguments):
+    return Spelling(says, f"BashSensor(task_id='t', {arguments})", before=SENSOR)
 
 
 def docker(says, arguments):
@@ -46,6 +56,8 @@ FAILING = {
     "mapped": Spelling(
         "bash_command[1]", "BashOperator.partial(task_id='t').expand(bash_command=['ls', 'ls |'])"
     ),
+    "in_a_sensor": sensor("refused by bash", "bash_command='test -f $(ls'"),
+    "script_behind_env": pod("refused by bash", "cmds=['/usr/bin/env', 'bash', '-c', 'ls (']"),
     "docker_open_quote": docker("No closing quotation", 'command="sh -c \'ls"'),
     "docker_broken_list": docker("is no Python list", "command='[ls, -l]'"),
     "docker_entrypoint": docker("entrypoint of", "entrypoint='sh \"', command='ls'"),
@@ -54,8 +66,18 @@ FAILING = {
     "pod_with_a_wrong_object": pod("the pod of task 't'", "secrets=['password']"),
 }
 WARNING = {
-    "built_from_an_unset_variable": written(
-        "empty here", "'ls && ' + os.getenv('NEXT', '') + ' && ls'", before="import os"
+    "open_quote_near_an_unset_variable": written(
+        "empty here", "'ls \"' + os.getenv('NEXT', '') + ' a'", before="import os"
+    ),
+    "in_its_one_branch": bash("condition, which only a run knows", "ls {% if var.json.a %}&&{% endif %}"),
+    "indented_here_document": bash("here-document that never ends", "cat <<EOF\n  a\n  EOF\nls"),
+    "space_after_a_backslash": bash("space after the backslash", "load --a \\ \n  --b"),
+    "script_with_a_byte_order_mark": bash("(through dags/scripts/marked.sh:1)", "scripts/marked.sh"),
+    "sensor_with_env": sensor("Put the variable in env", "bash_command='test -f $HOME/a', env={}"),
+    "docker_chain": docker("no shell reads the command", "command='dbt deps && dbt run'"),
+    "two_words_without_a_comma": pod("joins 'python' and 'a.py'", "cmds=['python' 'a.py', '--all']"),
+    "image_without_its_f": Spelling(
+        "image of task 't'", "TAG = 1\nPod(task_id='t', image='jobs:{TAG}')", before=POD, applies=HAS_PODS
     ),
     "fused_flag": written("joins '--zone=north' and '--only=a'", "'sweep --zone=north'\n'--only=a'"),
     "fused_after_a_template": written("'--full'", "'sweep --day={{ ds }}'\n'--full'"),
@@ -80,7 +102,12 @@ SILENT = {
     "that_would_write_a_file": bash(None, "echo $(touch made) > made; set +n; (touch made)"),
     "bash_syntax": bash(None, "shopt -s extglob\nrm !(a) <(ls); cat <<EOF\nit's\nEOF"),
     "unknown_values": bash(None, "for a in {{ var.value.a }}; do {{ var.value.body }} done"),
-    "one_branch_that_parses": bash(None, "ls {% if var.json.a %}&&{% endif %}"),
+    "built_from_unset_variables": written(
+        None, "' && '.join(['ls', os.getenv('A', ''), 'ls', os.getenv('B', '')])", before="import os"
+    ),
+    "windows_line_ends": bash(None, "if true; then\r\n  ls\r\nfi\r\n"),
+    "backslashes_in_quotes": bash(None, "echo 'a \\ \nb' # c \\ \nls a\\ b"),
+    "member_broken_across_lines": pod(None, "arguments=['s3://bucket/'\n'orders', 'a' + 'b']"),
     "path_broken_across_lines": written(None, "'load --from=/data/'\n'orders -m'\n'module long'\n'-name'"),
     "braces_of_other_tools": written(
         None, "'ls | xargs -I {name} mv {name} ${name} | awk {print} {other}'", before="name = 1"

@@ -110,13 +110,28 @@ FAILING = {
         "SQLite", "@task.sql(conn_id='local')\ndef t(): return 'selec {{ ds }}'\nt()", applies=ON_3
     ),
     "no_connection": task("conn_id names no Connection", "SQLCheckOperator(task_id='t', sql='select 1')"),
+    "no_connection_beside_an_unset_variable": task(
+        "names no Connection",
+        "import os\nSql(task_id='a', conn_id='local', sql='select 1', doc_md=os.getenv('UNSET'))\n"
+        "Sql(task_id='t', sql='select 1')",
+    ),
+    "name_of_a_file": query(
+        "is the name of a file", "{{ params.f }}", "lake", "params={'f': 'sql/plain.sql'}"
+    ),
     "no_connection_when_mapped": task("conn_id", "Sql.partial(task_id='t').expand(sql=['select 1'])"),
 }
 WARNING = {
-    "table_from_an_unset_variable": task(
+    "beside_an_unset_variable": task(
         "empty here",
-        "import os\ntable = os.getenv('TABLE', '')\n"
-        "Sql(task_id='t', conn_id='local', sql=f'select 1 from {table}\\nwhere a')",
+        "import os\ntable = os.getenv('TABLE', 'orders')\n"
+        "Sql(task_id='t', conn_id='local', sql=f'select a, from {table}')",
+    ),
+    "in_its_one_branch": query(
+        "condition, which only a run knows", "select 1 {% if var.json.a %}where{% endif %}"
+    ),
+    "byte_order_mark_in_snowflake": query("its byte order mark", "\ufeff-- A comment.\nselect 1", "lake"),
+    "without_its_f": task(
+        "holds '{day}'", "day = 1\nSql(task_id='t', conn_id='local', sql=\"select '{day}'\")"
     ),
     "in_snowflake": query("sqlglot's snowflake parser", "select a from t where b = = 1", "lake"),
     "misspelt_first_word": query("mysql", "selct a, b from t", "crm"),
@@ -152,7 +167,15 @@ SILENT = {
     "long_chain": postgres(None, "select " + "+".join("1" * 100_000)),
     "redshift_by_its_host": query(None, "create table t (a int) distkey(a)", "cluster"),
     "statement_that_sqlglot_lacks": query(None, "alter warehouse w resume if suspended; call p(1)", "lake"),
-    "one_branch_that_parses": query(None, "select 1 {% if var.json.a %}where{% endif %}"),
+    "branches_that_exclude_each_other": query(
+        None, "select 1 limit {% if var.value.a == 'a' %}1{% endif %} {% if var.value.a != 'a' %}2{% endif %}"
+    ),
+    "schema_from_an_unset_variable": task(
+        None,
+        "import os\nschema = os.getenv('SCHEMA', '')\n"
+        "Sql(task_id='t', conn_id='local', sql=f'select 1 from {schema}.a join {schema}.b')",
+    ),
+    "braces_of_an_array": query(None, "select '{day}'"),
     "param_of_a_manual_run": query(
         None, "select * from {{ params.t }}", dag="schedule=None, params={'t': ''}"
     ),
@@ -199,7 +222,7 @@ def test_a_finding_stands_at_the_line_of_the_sql_file(verdicts, place):
 
 def test_the_summary_counts_what_was_not_parsed_and_says_what_would_change_that(verdicts):
     output = verdicts.run.output
-    assert "2 tasks with SQL in an unknown dialect, which airflow_sql_dialects" in output
+    assert "1 task with SQL in an unknown dialect, which airflow_sql_dialects" in output
     assert "add `elsewhere = postgres`" in output
     assert "Dag 'too_deep': sql: it is nested too deep" in output
 
@@ -207,6 +230,29 @@ def test_the_summary_counts_what_was_not_parsed_and_says_what_would_change_that(
 def test_no_query_is_run_and_no_quoted_text_is_shown(shop, verdicts):
     assert not list(shop.path.rglob("made.db"))
     assert "hidden" not in verdicts.run.output
+
+
+def test_the_default_dialect_is_not_for_a_database_that_is_known_to_be_another(shop, project):
+    hive = """
+        class Hive(BaseOperator):
+            template_fields = ("hql",)
+            template_fields_renderers = {"hql": "hql"}
+            hql = "msck repair table t"
+        Hive(task_id='t')
+    """
+    cases = {
+        "unknown": query("SQLite", "selec 1", "elsewhere"),
+        "by_its_connection": query(None, "select a from t timeseries s as '1 hour' over (order by d)", "big"),
+        "by_its_field": task(None, hive),
+    }
+    files = FILES | {
+        "connections.json": json.dumps({"big": {"conn_type": "vertica"}}),
+        "pytest.ini": "[pytest]\nairflow_connections_files = connections.json\nairflow_sql_dialects = * = sqlite",
+    }
+    verdicts = Verdicts(project, "test_sql_parses", cases, files=files)
+    verdicts.assert_fails("unknown")
+    verdicts.assert_silent("by_its_connection")
+    verdicts.assert_silent("by_its_field")
 
 
 def test_an_unknown_dialect_is_a_usage_error(project):

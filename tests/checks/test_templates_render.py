@@ -24,6 +24,7 @@ FILES = {
             macros = [till]
     """,
     "dags/sql/broken.sh": "echo one\necho {{ ds }\n",
+    "dags/sql/latin.sh": "echo Zürich".encode("cp1252"),
     "dags/sql/outer.sh": "{% set day = ds %}{% include 'sql/inner.sh' %}",
     "dags/sql/inner.sh": "echo {{ day }}\necho {{ params.tabel }}",
     "dags/sql/macros.j2": "{% macro quoted(x) %}'{{ x }}'{% endmacro %}",
@@ -136,6 +137,14 @@ FAILING = {
     "dags_param_in_an_f_string": Spelling(
         "Airflow's own DagParam",
         "e = EmptyOperator(task_id='e')\nBashOperator(task_id='t', bash_command=f'{e.dag.param(\"a\", 1)}')",
+    ),
+    "file_in_another_encoding": Spelling("'sql/latin.sh', which is not saved as UTF-8", bash("sql/latin.sh")),
+    "path_as_a_query": Spelling(
+        "sql of task 't' of Dag 'path_as_a_query' is of type PosixPath",
+        "SQLExecuteQueryOperator(task_id='t', conn_id='shop', sql=Path('orders.sql'))",
+        before="from pathlib import Path\n"
+        "from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator",
+        applies=bool(importlib.util.find_spec("airflow.providers.common.sql")),
     ),
     "stray_comma": Spelling("is of type tuple, but BashOperator takes a text", bash(("ls",))),
     "stray_comma_by_an_annotation": Spelling(

@@ -12,8 +12,8 @@
 - What comes of that: `sample_render` renders one template, with `stand_ins` and within `render_limits`, and
   `renderings` does so once. `sent_values` holds each task's rendered fields for the checks, and `rendered_record`
   writes them down for pytest.
-- What the receiver will make of it: `sql_dialects`, `sql_text` and `sql_grammars`; `shell` and `command_source`;
-  `field_types`. `own_methods` tells whether an operator of the user's sends a field as it is.
+- What the receiver will make of it: `sql_dialects`, `sql_text` and `sql_grammars`; `shell`, `shell_text` and
+  `command_source`; `field_types`. `own_methods` tells whether an operator of the user's sends a field as it is.
 - What tasks ask of each other: `pulls` and `logical_dates`.
 
 It may use `parsing` and the packages below that, and reaches Airflow only through `compat`.

@@ -18,17 +18,25 @@ _SEAM = re.compile(r"""(?<=[\w}/*])["'](?:[\s+]|\\\n|#[^\n]*\n)+[rRfF]{0,2}["'](
 _WORD = re.compile(r"""(?:\{[^{}]*\}|[^\s"'])+""")
 _FLAG = re.compile(r"--?[A-Za-z]")
 _LONG_FLAG = re.compile(r"--[A-Za-z]")
+_LONGEST_UNBROKEN = 40
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 @dataclass(frozen=True)
 class Seam:
-    """A place where a flag and another word are joined, from two string literals, with no space between."""
+    """A place where two string literals are joined with no space between."""
 
     # The last word of the first literal, and the first word of the second.
     tail: str
     head: str
     place: Place
+    # Whether a `+` joins them, so that no comma can be missing.
+    is_sum: bool
+
+    def is_whole_member(self, member: str) -> bool:
+        """Whether it makes this member of a list from two words, which is too short to have been broken up."""
+        is_short = len(member) <= _LONGEST_UNBROKEN
+        return is_short and not self.is_sum and member == self.tail + self.head and self.tail[-1].isalnum()
 
     def stands_in(self, command: str) -> bool:
         """Whether the rendered command has the joined word."""
@@ -49,16 +57,24 @@ class CommandSource:
             path: read_source(path).decode(errors="replace").replace("\r\n", "\n") for path in self._paths
         }
 
+    def seams_in(self, command: str, *, is_member: bool) -> list[Seam]:
+        """The seams that lack a space in this command, or a comma in this member of a list."""
+        found = []
+        for seam in self._seams:
+            lacks_space = _needs_space(seam.tail, seam.head) and seam.stands_in(command)
+            if lacks_space or (is_member and seam.is_whole_member(command)):
+                found.append(seam)
+        return found
+
     @cached_property
-    def seams(self) -> list[Seam]:
+    def _seams(self) -> list[Seam]:
         seams = []
         for path, text in self._texts.items():
             for match in _SEAM.finditer(text):
                 line_start = text.rfind("\n", 0, match.start()) + 1
                 tail = _last_word(text[line_start : match.start()])
-                if _needs_space(tail, match["head"]):
-                    line = text.count("\n", 0, match.start()) + 1
-                    seams.append(Seam(tail, match["head"], Place(path, line)))
+                line = text.count("\n", 0, match.start()) + 1
+                seams.append(Seam(tail, match["head"], Place(path, line), is_sum="+" in match[0]))
         return seams
 
     def unformatted(self, field: str, name: str, command: str) -> Place | None:

@@ -9,6 +9,7 @@ import functools
 import inspect
 import re
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any
 
 from pytest_windtunnel.analysis import own_methods
@@ -67,10 +68,9 @@ class Mismatch:
 
 
 def mismatch_of(task: Operator, field: SentField) -> Mismatch | None:
-    shape = _shape_of(task, field.value)
-    if shape is None or field.returned_at:
+    if field.value is None or field.returned_at:
         return None
-    mismatch = _mismatch_of_shape(task, field, shape)
+    mismatch = _mismatch_of_value(task, field)
     # This reads source, and so comes last.
     if mismatch is None or own_methods.may_change(task, field.argument):
         return None
@@ -79,9 +79,15 @@ def mismatch_of(task: Operator, field: SentField) -> Mismatch | None:
     return mismatch
 
 
-def _mismatch_of_shape(task: Operator, field: SentField, shape: Shape) -> Mismatch | None:
+def _mismatch_of_value(task: Operator, field: SentField) -> Mismatch | None:
     cls = operators.class_of(task)
     required = _required_shapes(task, field.argument)
+    # A process takes a path for a text, and a database's driver does not.
+    if required and field.argument == "sql" and isinstance(field.value, PurePath):
+        return Mismatch(field.name, field.value, _in_words(required), is_sure=True)
+    shape = _shape_of(task, field.value)
+    if shape is None:
+        return None
     if required and shape not in required:
         return Mismatch(field.name, field.value, _in_words(required), is_sure=True)
     if required:

@@ -17,10 +17,11 @@ TOO_DEEP = "it is nested too deep"
 OWN_LOADER = "the Dag loads its template files in its own way"
 # These reasons for not rendering a template are also reported as findings.
 NO_FILE = "its template file was not found"
+NOT_UTF_8 = "its template file is not saved as UTF-8"
 NOT_JINJA = "it is not valid Jinja"
 HAS_ERROR = "its template has an error"
 NEEDS_BROKEN_PART = "a file or a filter that it needs is missing or broken"
-FAULTS = (NO_FILE, NOT_JINJA, HAS_ERROR, NEEDS_BROKEN_PART)
+FAULTS = (NO_FILE, NOT_UTF_8, NOT_JINJA, HAS_ERROR, NEEDS_BROKEN_PART)
 
 # The methods and filters that take a width or a count, and allocate that much.
 _TAKING_A_SIZE = {

@@ -128,6 +128,8 @@ class Rendering:
     text: str = ""
     # The text if no such condition holds. None if there is no such condition.
     other_text: str | None = None
+    # Whether `text` met just one such condition, and so is what some real run gives.
+    has_one_condition: bool = False
     error: RenderError | None = None
     # Why there is no text.
     not_rendered: str = ""
@@ -180,10 +182,11 @@ class SampleEnvironment(SandboxedEnvironment):
 
     def render(self, text: str, context: SampleContext) -> Rendering:
         """Renders a template. If a stand-in decides a condition, it is rendered both ways."""
-        StandIn.has_decided = False
+        StandIn.decisions = 0
         if_true = self._render(text, context, truth=True)
-        if not StandIn.has_decided:
+        if not StandIn.decisions:
             return if_true
+        if_true = replace(if_true, has_one_condition=StandIn.decisions == 1)
         if_false = self._render(text, context, truth=False)
         error = if_true.error or if_false.error
         if error and _error_text(if_true) != _error_text(if_false):

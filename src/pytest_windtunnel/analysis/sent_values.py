@@ -53,8 +53,9 @@ class SentText(str):
     template: Template | None = None
     # The template file that it is from.
     path: str | None = None
-    # The text if no condition on an unknown value holds. None if there is no such condition.
+    # These three are as in `Rendering`.
     other_text: str | None = None
+    has_one_condition: bool = False
     not_rendered: str = ""
 
     def __deepcopy__(self, memo: object) -> SentText:
@@ -196,6 +197,8 @@ class SentByTask:
                 kinds[path] = _KINDS_BY_RENDERER[renderer]
         if operators.is_a(self._task, "DockerOperator"):
             kinds["command"] = Kind.COMMAND
+        if operators.is_a(self._task, "BashSensor"):
+            kinds["bash_command"] = Kind.COMMAND
         return {path: kind for path, kind in kinds.items() if path.partition(".")[0] in self._arguments}
 
     def _render_field(self, argument: str) -> Iterator[SentField]:
@@ -405,6 +408,7 @@ class _ValueRenderer:
         text.template = template
         text.path = template.path
         text.other_text = result.other_text
+        text.has_one_condition = result.has_one_condition
         text.not_rendered = result.not_rendered
         return text
 

@@ -16,9 +16,12 @@ from pytest_windtunnel.analysis.render_limits import TOO_DEEP, GivenUp
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.parsing.spies.input_log import untraced
 
+# The one problem with which bash still runs a script.
+OPEN_HERE_DOCUMENT = "a here-document that never ends"
 _SECONDS = 60
 _OLDEST_TRUSTED = 4
 _COMPLAINT = re.compile(r"line (?P<line>\d+): (?!warning)(?P<problem>.*)")
+_WARNING_OF_HERE_DOCUMENT = re.compile(r"here-document at line (?P<line>\d+) delimited by end-of-file")
 
 # Commands of plain and quoted words, with `&&`, `||`, `|` or `;` between them, need no shell to tell that they parse.
 _VARIABLE = r"\$\w|\$\{\w+\}"
@@ -32,7 +35,8 @@ _PLAIN_SCRIPT = re.compile(rf"[ \t\n]*{_COMMAND}(?:[ \t]*(?:&&|\|\||[|;\n])[ \t\
 class ShellRefusal:
     """What bash says of a script."""
 
-    line: int
+    # Where the line starts that bash names.
+    offset: int
     problem: str
     # False where bash is too old to know all that a worker's does, as on macOS.
     is_sure: bool
@@ -56,16 +60,31 @@ def refusal_of(script: str) -> ShellRefusal | None:
         if note.exists():
             return None
         # A script may switch `extglob` on for itself, which `-n` would not notice.
-        answer = _ask_bash("-n", "-O", "extglob", script=content)
-        if answer.returncode == 0:
+        refusal = _refusal_in(_ask_bash("-n", "-O", "extglob", script=content), script)
+        if refusal is None:
             with contextlib.suppress(OSError):
                 note.parent.mkdir(exist_ok=True)
                 note.touch()
-            return None
-        complaint = _COMPLAINT.search(answer.stderr.decode(errors="replace"))
-        if answer.returncode < 0 or complaint is None or "memory exhausted" in complaint["problem"]:
-            raise GivenUp(TOO_DEEP)
-        return ShellRefusal(int(complaint["line"]), complaint["problem"], _version() >= _OLDEST_TRUSTED)
+        return refusal
+
+
+def _refusal_in(answer: subprocess.CompletedProcess[bytes], script: str) -> ShellRefusal | None:
+    said = answer.stderr.decode(errors="replace")
+    if answer.returncode == 0:
+        warning = _WARNING_OF_HERE_DOCUMENT.search(said)
+        if warning:
+            return ShellRefusal(_start_of_line(script, int(warning["line"])), OPEN_HERE_DOCUMENT, False)
+        return None
+    complaint = _COMPLAINT.search(said)
+    if answer.returncode < 0 or complaint is None or "memory exhausted" in complaint["problem"]:
+        raise GivenUp(TOO_DEEP)
+    offset = _start_of_line(script, int(complaint["line"]))
+    return ShellRefusal(offset, complaint["problem"], _version() >= _OLDEST_TRUSTED)
+
+
+def _start_of_line(script: str, line: int) -> int:
+    lines_before = script.split("\n")[: line - 1]
+    return min(len(script), sum(len(before) + 1 for before in lines_before))
 
 
 @functools.cache

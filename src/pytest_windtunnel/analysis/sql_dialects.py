@@ -6,11 +6,12 @@ import fnmatch
 import json
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from pytest_windtunnel.analysis import own_methods
 from pytest_windtunnel.analysis.sent_values import SentValues
-from pytest_windtunnel.compat import library, operators, sql_tasks
+from pytest_windtunnel.compat import library, operators, rendering, sql_tasks
 from pytest_windtunnel.compat.dag_protocols import Operator
 from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placeholder
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
@@ -59,7 +60,28 @@ _BY_OPERATOR = {
 # An operator that has one of these beside another Connection runs its SQL on the other.
 _OF_STORES = ("aws_conn_id", "gcp_conn_id", "slack_conn_id", "slack_webhook_conn_id")
 _OF_TRANSFER = {"sql": "source_conn_id", "preoperator": "destination_conn_id"}
+# By the language in which the UI shows a field. People also choose "postgresql" for other databases.
+_BY_RENDERER = {"hql": "hive", "mysql": "mysql", "tsql": "tsql"}
+# The types of Connection that do not say which database is behind them.
+_TYPES_OF_ANY = ("", "generic", "jdbc", "odbc")
 _REDSHIFTS_PORT = "5439"
+
+
+class _Connection(NamedTuple):
+    """What tells the dialect of a Connection. Both are empty if it is not known."""
+
+    conn_type: str = ""
+    # Its `host:port`.
+    address: str = ""
+
+    @property
+    def dialect(self) -> str:
+        dialect = _BY_CONNECTION_TYPE.get(self.conn_type, "")
+        # Redshift speaks Postgres's protocol, and has a grammar of its own.
+        is_redshifts = ".redshift" in self.address or self.address.endswith(f":{_REDSHIFTS_PORT}")
+        if dialect == "postgres" and is_redshifts:
+            return "redshift"
+        return dialect
 
 
 @dataclass(frozen=True)
@@ -79,13 +101,16 @@ def target_of(file: ParsedFile, task: Operator, argument: str) -> Target:
     setting = file.settings.sql_dialects
     if conn_id in setting:
         return Target(conn_id, setting[conn_id], is_set=True)
-    of_connection = _dialect_of_connection(file, conn_id)
-    dialect = _dialect_of_hook(task) or _dialect_of_operator(task)
-    if not dialect or (dialect == "postgres" and of_connection):
-        dialect = of_connection
+    connection = _connection_of(file, conn_id)
+    dialect = _dialect_of_hook(task) or _dialect_of_field(task, argument) or _dialect_of_operator(task)
+    # Postgres's operators and hook also serve its relatives.
+    if dialect in ("", "postgres"):
+        dialect = connection.dialect or dialect
+    knows_database = bool(dialect) or connection.conn_type not in _TYPES_OF_ANY or _is_for_one_database(task)
     for pattern, of_pattern in setting.items():
-        is_default = pattern == "*"
-        if fnmatch.fnmatchcase(conn_id, pattern) and not (is_default and dialect):
+        if pattern == "*" and knows_database:
+            continue
+        if fnmatch.fnmatchcase(conn_id, pattern):
             return Target(conn_id, of_pattern, is_set=True)
     return Target(conn_id, dialect)
 
@@ -125,6 +150,21 @@ def _conn_id(file: ParsedFile, task: Operator, argument: str) -> str:
     return ""
 
 
+def _dialect_of_field(task: Operator, argument: str) -> str:
+    renderer = rendering.renderers(operators.class_of(task)).get(argument, "")
+    return _BY_RENDERER.get(renderer, "")
+
+
+def _is_for_one_database(task: Operator) -> bool:
+    """Whether its operator is a provider's such as `Neo4jOperator`, and not one such as `SqlToS3Operator`."""
+    for base in operators.class_of(task).__mro__:
+        if base.__module__.startswith(("airflow.providers.common.", "airflow.providers.standard.")):
+            return False
+        if base.__module__.startswith("airflow.providers."):
+            return not base.__name__.upper().startswith("SQL")
+    return False
+
+
 def _dialect_of_operator(task: Operator) -> str:
     for base in operators.class_of(task).__mro__:
         if base.__module__.startswith("airflow.providers."):
@@ -148,25 +188,20 @@ def _dialect_of_hook(task: Operator) -> str:
     return ""
 
 
-def _dialect_of_connection(file: ParsedFile, conn_id: str) -> str:
+def _connection_of(file: ParsedFile, conn_id: str) -> _Connection:
     if not conn_id:
-        return ""
+        return _Connection()
     text = os.environ.get(variable_for("connection", conn_id)) or file.seeds.connections.get(conn_id, "")
     try:
-        conn_type, address = _type_and_address(text)
+        return _read_connection(text)
     except ValueError:
-        return ""
-    dialect = _BY_CONNECTION_TYPE.get(conn_type, "")
-    # Redshift speaks Postgres's protocol, and has a grammar of its own.
-    if dialect == "postgres" and (".redshift" in address or address.endswith(f":{_REDSHIFTS_PORT}")):
-        return "redshift"
-    return dialect
+        return _Connection()
 
 
-def _type_and_address(connection: str) -> tuple[str, str]:
-    """The type and the `host:port` of a Connection that is given as JSON or as a URI."""
-    if connection.lstrip().startswith("{"):
-        fields = json.loads(connection)
-        return str(fields.get("conn_type")), f"{fields.get('host')}:{fields.get('port')}"
-    uri = urlsplit(connection)
-    return library.type_of_scheme(uri.scheme), uri.netloc.rpartition("@")[2]
+def _read_connection(text: str) -> _Connection:
+    """Reads a Connection that is given as JSON or as a URI."""
+    if text.lstrip().startswith("{"):
+        fields = json.loads(text)
+        return _Connection(str(fields.get("conn_type") or ""), f"{fields.get('host')}:{fields.get('port')}")
+    uri = urlsplit(text)
+    return _Connection(library.type_of_scheme(uri.scheme), uri.netloc.rpartition("@")[2])

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 LONGEST_FOR_SQLGLOT = 200_000
 # sqlglot refuses too many sound statements of these, so only their quotes and brackets are checked.
 _ONLY_TOKENIZED = ("clickhouse", "hive", "oracle", "tsql")
+_MAY_TAKE_BYTE_ORDER_MARK = (*_ONLY_TOKENIZED, "duckdb")
 # The statements that sqlglot knows well, by their first words.
 _QUERY_WORDS = ("SELECT", "WITH", "INSERT", "UPDATE", "DELETE", "MERGE")
 _MAKES_TABLE = re.compile(r"CREATE (OR REPLACE )?(TEMP |TEMPORARY )?(TABLE|VIEW) ")
@@ -137,6 +138,8 @@ def _message_of(database: sqlite3.Connection, statement: str) -> str:
 def _refusal_of_sqlglot(dialect_name: str, text: str) -> SqlRefusal | None:
     if len(text) > LONGEST_FOR_SQLGLOT:
         raise GivenUp(f"it has more than {LONGEST_FOR_SQLGLOT:,} characters")
+    if text.startswith("\N{BYTE ORDER MARK}") and dialect_name not in _MAY_TAKE_BYTE_ORDER_MARK:
+        return SqlRefusal(0)
     dialect = _dialect_named(dialect_name)
     from sqlglot.errors import TokenError
 

@@ -38,9 +38,9 @@ def _expression_in(match: re.Match[str]) -> str:
 class StandIn:
     """A value that only a run knows. Any attribute, item or comparison of it is another stand-in."""
 
-    # What a condition takes it for in the rendering at hand, and whether a condition has asked.
+    # What a condition takes it for in the rendering at hand, and how many conditions have asked.
     truth = True
-    has_decided = False
+    decisions = 0
 
     def __init__(self, expression: str) -> None:
         if len(expression) > _LONGEST_EXPRESSION:
@@ -59,7 +59,7 @@ class StandIn:
         return StandIn(f"{self.stands_for}({arguments_text(args, kwargs)})")
 
     def __bool__(self) -> bool:
-        StandIn.has_decided = True
+        StandIn.decisions += 1
         return StandIn.truth
 
     def __iter__(self) -> Iterator[StandIn]:

@@ -49,7 +49,7 @@ class Template:
     is_included: bool = False
     # The files that it includes, at any depth. Those have none listed.
     included: list[Template] = field(default_factory=list)
-    # Why it could not be read or parsed, though it may be right.
+    # Why it could not be read or parsed.
     given_up: str = ""
     # Whether the text is the name of a file that was not found.
     is_missing: bool = False
@@ -275,7 +275,8 @@ class _TemplateReader:
     def is_template(self, text: FieldText, extensions: Collection[str] | None) -> bool:
         # The Dag may have set other delimiters than braces.
         has_own_syntax = bool(self._dag.jinja_environment_kwargs)
-        return has_own_syntax or "{" in text.text or _names_file(text, extensions)
+        # Jinja also turns Windows line ends into plain ones.
+        return has_own_syntax or "{" in text.text or "\r" in text.text or _names_file(text, extensions)
 
     def template_of(
         self, given: FieldText, extensions: Collection[str] | None, readable: Readable
@@ -308,8 +309,11 @@ class _TemplateReader:
         except jinja2.TemplateNotFound:
             yield replace(named, path=None, is_missing=True)
             return
-        except (OSError, UnicodeDecodeError):
-            yield replace(named, given_up="its template file cannot be read as text")
+        except UnicodeDecodeError:
+            yield replace(named, given_up=render_limits.NOT_UTF_8)
+            return
+        except OSError:
+            yield replace(named, given_up="its template file cannot be read")
             return
         self._file.template_files[text] = path
         yield from self._parse(replace(named, text=text, path=path), depth, replaced_blocks)

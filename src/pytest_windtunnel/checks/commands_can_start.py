@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import PurePosixPath
 
-from pytest_windtunnel.analysis import field_types, own_methods, shell
+from pytest_windtunnel.analysis import field_types, own_methods, shell, shell_text
 from pytest_windtunnel.analysis.command_source import CommandSource
 from pytest_windtunnel.analysis.render_limits import GivenUp
 from pytest_windtunnel.analysis.sent_values import (
@@ -25,9 +25,8 @@ from pytest_windtunnel.analysis.sent_values import (
     UnknownValue,
 )
 from pytest_windtunnel.analysis.stand_ins import UNKNOWN_WORD, readable
-from pytest_windtunnel.analysis.values import Place
-from pytest_windtunnel.checks.shared import empty_values, wording
-from pytest_windtunnel.checks.shared.sent_places import location_of
+from pytest_windtunnel.checks.shared import empty_values, missing_f, refusals, wording
+from pytest_windtunnel.checks.shared.sent_places import by_way_of, location_of
 from pytest_windtunnel.compat import operators, pickling, pods
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placeholder
@@ -36,7 +35,6 @@ from pytest_windtunnel.parsing.records import Basis, Finding, Gap, Location
 
 _NOT_CHECKED = "with a command that was not checked"
 _NOT_BUILT = "with a pod that was not built"
-_SHELLS = ("sh", "bash", "dash", "ash")
 _LONGEST_QUOTE = 60
 # Stands for a field that a mapped task was not given.
 _NOT_GIVEN = SentField("", "", None)
@@ -45,25 +43,10 @@ _NOT_GIVEN = SentField("", "", None)
 _UNKNOWN_BEFORE_SYNTAX = re.compile(
     rf"{UNKNOWN_WORD.pattern}\s*(\(|\}}|(do|done|then|else|elif|fi|esac)\b)", re.IGNORECASE
 )
-_SHELL_FLAG = re.compile(r"[-+][A-Za-z]+|--[a-z-]*")
-_SHELL_FLAG_FOR_SCRIPT = re.compile(r"-[A-Za-z]*c[A-Za-z]*")
-_SHELL_FLAG_WITH_VALUE = re.compile(r"[-+][A-Za-z]*[oO][A-Za-z]*")
-_READS_ARGUMENTS = re.compile(r"\$\{?[0-9@*#]|\bgetopts\b|\bfor\s+\w+\s*(;|\n|do\b)")
 _COMMAND_LINE = re.compile(r"[\w./-]+( +[\w./=-]+)* +--?[A-Za-z]|[\w./-]+\.(py|sh) +\S")
 _FLAG_WITH_VALUE = re.compile(r"--?[A-Za-z][\w-]* +\S")
 _FLAG_ALONE = re.compile(r"--?[A-Za-z][\w-]*")
 _TWO_FLAGS = re.compile(r"(?<!\S)--[A-Za-z][^\s'\"]*\w(?P<second>--[A-Za-z][\w-]*)=")
-_FORMAT_FIELD = re.compile(r"(?<![{$%@\\])\{(?P<name>[A-Za-z_]\w*)(\.\w+|\[['\"]?\w+['\"]?\])*\}(?!\})")
-# A read of a variable that has no default, unless it lies in single quotes, in a comment or behind a backslash.
-_QUOTING = re.compile(
-    r"""\\.|'[^']*'|(?<!\S)#[^\n]*|(?P<double>"(?:[^"\\]|\\.)*")|(?P<bare>\$\{?\w+\}?)""", re.DOTALL
-)
-_VARIABLE_READ = re.compile(r"\\.|\$(?P<plain>[A-Za-z_]\w*)|\$\{(?P<braced>[A-Za-z_]\w*)\}")
-_MAY_SET_VARIABLES = re.compile(r"\b(source|eval)\s|(^|[;&|\s])\.\s|\bexport\s+[\"']?[$`]|<<-?\s*['\"\\]")
-_SET_FOR_EVERY_SCRIPT = re.compile(
-    r"AIRFLOW_CTX_\w+|BASH\w*|_|E?UID|EPOCH\w+|FUNCNAME|HOSTNAME|IFS|LINENO|(MACH|OS|HOST)TYPE|OLDPWD|OPT(ARG|IND)"
-    r"|PATH|PIPESTATUS|PPID|PWD|S?RANDOM|REPLY|SECONDS|SHELL|SHLVL|TERM"
-)
 
 
 @dataclass(frozen=True)
@@ -129,6 +112,8 @@ class _TaskJudge:
     def faults(self) -> Iterator[_CommandFault]:
         # Such a task writes its own command, which starts the task's function.
         runs_function = pickling.calls_function_in_container(self._task)
+        if pods.starts_pod(self._task) or operators.is_a(self._task, "DockerOperator"):
+            yield from self._unfilled_image()
         if pods.starts_pod(self._task):
             yield from self._faults_of_pod()
             if not runs_function:
@@ -159,48 +144,74 @@ class _TaskJudge:
         elif isinstance(command, SentText):
             # Any other operator, such as one for SSH, may reach another kind of shell.
             is_for_bash = operators.is_a(self._task, "BashOperator", "BashSensor")
-            yield from self._refused_by_shell(field, command, is_for_bash=is_for_bash)
+            yield from self._faults_of_script(field, command, is_for_bash=is_for_bash)
             yield from self._slips_in_source(field, [command])
-            if operators.is_a(self._task, "BashOperator"):
+            if is_for_bash:
                 yield from self._removed_variables(field, command)
 
     # A shell script.
 
-    def _refused_by_shell(
+    def _faults_of_script(
         self, field: SentField, script: str, *, is_for_bash: bool = True
     ) -> Iterator[_CommandFault]:
         try:
-            refusal = _sure_refusal(script)
+            fault = self._refused_by_shell(field, script, is_for_bash=is_for_bash)
         except GivenUp as reason:
             self._note_gap(_NOT_CHECKED, f"{field.name}: {reason}")
             return
-        if refusal is None:
+        if fault:
+            yield fault
             return
-        lines_before = script.split("\n")[: refusal.line - 1]
-        offset = sum(len(line) + 1 for line in lines_before)
-        location = None
+        if script.startswith("\N{BYTE ORDER MARK}"):
+            yield _CommandFault(
+                field.name,
+                "starts with a byte order mark, which the shell takes for a part of its first word",
+                "Save the file as UTF-8 without one.",
+                word="byte order mark",
+                location=self._location_in(field, script, 0),
+            )
+        backslash = shell_text.broken_continuation(script)
+        if backslash is not None:
+            yield _CommandFault(
+                field.name,
+                "has a space after the backslash that ends a line, so the next line is a command of its own",
+                "Remove the space.",
+                word="backslash",
+                location=self._location_in(field, script, backslash),
+            )
+
+    def _refused_by_shell(self, field: SentField, script: str, *, is_for_bash: bool) -> _CommandFault | None:
+        refusal = shell.refusal_of(str(script))
+        if refusal is None:
+            return None
+        if _UNKNOWN_BEFORE_SYNTAX.search(script):
+            raise GivenUp("it depends on a value that only a run knows")
+        doubt = refusals.doubt_about(self._file, script, refusal, shell.refusal_of)
+        # The next run is another one tomorrow.
+        if isinstance(script, SentText) and script.template:
+            self._file.is_dated = True
+        location = self._location_in(field, script, refusal.offset)
+        if refusal.problem == shell.OPEN_HERE_DOCUMENT:
+            fix = "Its end word must stand alone on its line, with no space before or after it."
+            return _CommandFault(
+                field.name, f"has {refusal.problem}", fix, "here-document", location=location
+            )
+        fix = doubt.strip() or "The task fails with this error in every run."
+        if "\n" in script.strip() and not location.via:
+            line = script.count("\n", 0, refusal.offset) + 1
+            fix = f"See line {line} of the rendered command. {fix}"
+        is_sure = refusal.is_sure and is_for_bash and not doubt
+        problem = f"is refused by bash: {refusal.problem}"
+        return _CommandFault(field.name, problem, fix, "syntax", warning=not is_sure, location=location)
+
+    def _location_in(self, field: SentField, script: str, offset: int) -> Location:
         if isinstance(script, SentText):
-            location = location_of(self._file, self._task, field, script, offset)
-            # The next run is another one tomorrow.
-            self._file.is_dated |= script.template is not None
-        fix = "The task fails with this error in every run."
-        is_in_doubt = empty_values.may_have_caused(self._file, script, offset)
-        if is_in_doubt:
-            fix = empty_values.ADVICE.strip()
-        if "\n" in script.strip() and not (location and location.via):
-            fix = f"See line {refusal.line} of the rendered command. {fix}"
-        yield _CommandFault(
-            field.name,
-            f"is refused by bash: {refusal.problem}",
-            fix,
-            word="syntax",
-            warning=is_in_doubt or not (refusal.is_sure and is_for_bash),
-            location=location,
-        )
+            return location_of(self._file, self._task, field, script, offset)
+        return self._file.origin(self._task)
 
     def _removed_variables(self, field: SentField, script: str) -> Iterator[_CommandFault]:
         """Finds reads of the worker's variables by a command whose `env` takes the place of them all."""
-        if any(operators.values_of(self._task, "append_env")) or _MAY_SET_VARIABLES.search(script):
+        if any(operators.values_of(self._task, "append_env")):
             return
         environments = [given.value for given in self._sent.field("env")]
         if not environments or own_methods.may_change(self._task, "env"):
@@ -213,13 +224,15 @@ class _TaskJudge:
         # It is a copy of this machine's environment, and so on a worker one of the worker's.
         if {"PATH", "AIRFLOW_HOME"} <= given:
             return
-        for name in _variables_needed_by(script):
+        fix = "Put the variable in env."
+        if "append_env" in operators.constructor_parameters(self._cls):
+            fix = "Add append_env=True, or put the variable in env."
+        for name in shell_text.variables_needed_by(script):
             if name not in given:
                 yield _CommandFault(
                     field.name,
                     f"reads ${name}, which is empty, since `env` takes the place of the worker's environment",
-                    wording.suggestion(name, map(str, given))
-                    + "Add append_env=True, or put the variable in env.",
+                    wording.suggestion(name, map(str, given)) + fix,
                     word=name,
                 )
 
@@ -228,47 +241,32 @@ class _TaskJudge:
     def _slips_in_source(self, field: SentField, texts: Sequence[str]) -> Iterator[_CommandFault]:
         for text in texts:
             if not (isinstance(text, SentText) and text.path):
-                yield from self._fused_flags(field, text)
+                yield from self._fused_words(field, text, is_member=isinstance(field.value, list | tuple))
                 yield from self._missing_f(field, text)
 
-    def _fused_flags(self, field: SentField, text: str) -> Iterator[_CommandFault]:
+    def _fused_words(self, field: SentField, text: str, *, is_member: bool) -> Iterator[_CommandFault]:
         fix = "Add the space, or in a list the comma, that is missing between two strings."
         seams = []
-        if "-" in text:
-            seams = [seam for seam in self._file.shared(CommandSource).seams if seam.stands_in(text)]
+        if is_member or "-" in text:
+            seams = self._file.shared(CommandSource).seams_in(text, is_member=is_member)
         for seam in seams:
             problem = f"joins {seam.tail!r} and {seam.head!r} into one word"
-            yield _CommandFault(
-                field.name, problem, fix, word=seam.head, location=self._by_way_of(seam.place)
-            )
+            location = by_way_of(self._file, self._task, seam.place)
+            yield _CommandFault(field.name, problem, fix, word=seam.head, location=location)
         if not seams:
             for match in _TWO_FLAGS.finditer(text):
                 problem = f"has the flag {match['second']!r} within the word before it"
                 yield _CommandFault(field.name, problem, fix, word=match["second"])
 
     def _missing_f(self, field: SentField, text: str) -> Iterator[_CommandFault]:
-        written = text
-        if isinstance(text, SentText) and text.template:
-            written = text.template.text
-        fields = {match[0]: match["name"] for match in _FORMAT_FIELD.finditer(text)}
-        for braces, name in fields.items():
-            if _is_filled_in_by_command(braces, name, text):
-                continue
-            place = self._file.shared(CommandSource).unformatted(braces, name, written)
-            if place:
-                yield _CommandFault(
-                    field.name,
-                    f"holds {braces!r}, which Python did not fill in",
-                    "Put an f before the string, and double any other braces in it.",
-                    word=name,
-                    location=self._by_way_of(place),
-                )
+        for unfilled in missing_f.unfilled_in(self._file, text):
+            location = by_way_of(self._file, self._task, unfilled.place)
+            yield _CommandFault(field.name, unfilled.problem, missing_f.FIX, unfilled.name, location=location)
 
-    def _by_way_of(self, place: Place) -> Location:
-        origin = self._file.origin(self._task)
-        if place == (origin.path, origin.line):
-            return origin
-        return Location(origin.path, origin.line, Location(*place))
+    def _unfilled_image(self) -> Iterator[_CommandFault]:
+        for field in self._sent.field("image"):
+            if isinstance(field.value, str) and not own_methods.may_change(self._task, "image"):
+                yield from self._missing_f(field, field.value)
 
     # A container's command.
 
@@ -325,17 +323,18 @@ class _TaskJudge:
         return _ContainerCommand(field, first + later, bool(first))
 
     def _faults_of_container(self, command: _ContainerCommand) -> Iterator[_CommandFault]:
-        index = _index_of_script(command.words)
+        index = shell_text.index_of_script(command.words)
         if index is None:
             yield from _unsplit_words(command)
+            yield from _chained_without_shell(command)
             return
         script, *rest = command.words[index:]
-        yield from self._refused_by_shell(command.field, script)
+        yield from self._faults_of_script(command.field, script)
         dropped = [word for word in rest if word != "--"]
-        if dropped and not _READS_ARGUMENTS.search(script) and not UNKNOWN_WORD.fullmatch(script.strip()):
+        if dropped and not shell_text.reads_arguments(script) and not UNKNOWN_WORD.fullmatch(script.strip()):
             yield _CommandFault(
                 command.field.name,
-                f"gives `{command.words[0]} -c` several words, of which it runs only the first",
+                f"gives `{shell_text.without_env(command.words)[0]} -c` several words, of which it runs only the first",
                 "Make the whole command line one string, or leave the shell out.",
                 word="-c",
             )
@@ -373,48 +372,6 @@ class _TaskJudge:
                     "Give each of env_vars and secrets a name of its own.",
                     word=name,
                 )
-
-
-def _sure_refusal(script: str) -> shell.ShellRefusal | None:
-    """What bash says of the script, unless a value from the run may mend it."""
-    refusal = shell.refusal_of(str(script))
-    if refusal is None:
-        return None
-    if _UNKNOWN_BEFORE_SYNTAX.search(script):
-        raise GivenUp("it depends on a value that only a run knows")
-    if (
-        isinstance(script, SentText)
-        and script.other_text is not None
-        and not shell.refusal_of(script.other_text)
-    ):
-        raise GivenUp("it depends on a condition that only a run knows")
-    return refusal
-
-
-def _variables_needed_by(script: str) -> list[str]:
-    """The variables that the script reads with no default, and that neither it nor bash sets."""
-    reads = []
-    for piece in _QUOTING.finditer(script):
-        expanded = piece["double"] or piece["bare"] or ""
-        # Single quotes count again within a command that is substituted.
-        if "$(" in expanded:
-            expanded = re.sub("'[^']*'", "", expanded)
-        for read in _VARIABLE_READ.finditer(expanded):
-            reads.append(read["plain"] or read["braced"])
-    needed = []
-    for name in dict.fromkeys(filter(None, reads)):
-        # An assignment, `read NAME` and `for NAME` all have it without a dollar. `${NAME:-x}` expects its absence.
-        is_provided_for = re.search(rf"(?<![\w${{/.-]){name}(?![\w/.-])|\$\{{{name}:?[-=+?]", script)
-        if not is_provided_for and not _SET_FOR_EVERY_SCRIPT.fullmatch(name) and not holds_placeholder(name):
-            needed.append(name)
-    return needed
-
-
-def _is_filled_in_by_command(braces: str, name: str, command: str) -> bool:
-    """Whether the braces are for `xargs -I`, or for Python code within the command."""
-    if re.search(rf"-I\s*['\"]?{re.escape(braces)}", command):
-        return True
-    return re.search(rf"\bf['\"][^'\"]*{re.escape(braces)}|\.format\([^)]*\b{name}=", command) is not None
 
 
 def _words_of(value: object) -> list[str] | None:
@@ -456,21 +413,16 @@ def _cannot_be_split(field: str, error: Exception) -> _CommandFault:
     return _CommandFault(field, problem, fix, word="split", warning=False)
 
 
-def _index_of_script(words: list[str]) -> int | None:
-    """Where the script is, in the words of a command such as `bash -x -c SCRIPT`."""
-    if not words or PurePosixPath(words[0]).name not in _SHELLS:
-        return None
-    takes_script = False
-    previous = ""
-    for index, word in enumerate(words[1:], 1):
-        if _SHELL_FLAG_FOR_SCRIPT.fullmatch(word):
-            takes_script = True
-        elif not _SHELL_FLAG.fullmatch(word) and not _SHELL_FLAG_WITH_VALUE.fullmatch(previous):
-            if takes_script:
-                return index
-            return None
-        previous = word
-    return None
+def _chained_without_shell(command: _ContainerCommand) -> Iterator[_CommandFault]:
+    # A `|` or a `;` may be a value, such as a separator.
+    signs = [word for word in command.words if word in ("&&", "||")]
+    if signs and not any(PurePosixPath(word).name in ("ssh", *shell_text.SHELLS) for word in command.words):
+        yield _CommandFault(
+            command.field.name,
+            f"has {signs[0]!r} as an argument of its first program, since no shell reads the command",
+            "Give the whole line, as one string, to `sh -c`.",
+            word=signs[0],
+        )
 
 
 def _unsplit_words(command: _ContainerCommand) -> Iterator[_CommandFault]:

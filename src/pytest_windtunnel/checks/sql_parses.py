@@ -9,6 +9,7 @@ import importlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from pytest_windtunnel.analysis import own_methods, sql_dialects, sql_text
 from pytest_windtunnel.analysis.render_limits import GivenUp
@@ -16,8 +17,8 @@ from pytest_windtunnel.analysis.sent_values import Kind, SentPart, SentText, Sen
 from pytest_windtunnel.analysis.sql_dialects import Target
 from pytest_windtunnel.analysis.sql_grammars import Grammar, SqlRefusal, grammar_of
 from pytest_windtunnel.analysis.stand_ins import UNKNOWN_WORD
-from pytest_windtunnel.checks.shared import empty_values, wording
-from pytest_windtunnel.checks.shared.sent_places import location_of
+from pytest_windtunnel.checks.shared import empty_values, missing_f, refusals, wording
+from pytest_windtunnel.checks.shared.sent_places import by_way_of, location_of
 from pytest_windtunnel.compat import operators, sql_tasks
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
@@ -32,6 +33,7 @@ _OF_A_RELATIVE = re.compile(
     r"\b(distkey|sortkey|diststyle|unload|iam_role|credentials\s+'|distributed\s+by|as\s+of\s+system\s+time)",
     re.IGNORECASE,
 )
+_FILE_NAME = re.compile(r"[\w./-]+\.sql", re.IGNORECASE)
 _LONGEST_WORD = 60
 
 
@@ -52,14 +54,8 @@ def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Findin
         yield _no_connection(file, task)
         return
     for part in file.shared(SentValues).of(task).parts(Kind.SQL):
-        target = sql_dialects.target_of(file, task, part.field.argument)
-        if target.dialect == sql_dialects.NO_DIALECT:
-            continue
-        if not target.dialect:
-            _note_gap(file, task, _NO_DIALECT, _unknown_dialect(target))
-            continue
         try:
-            yield from _check_query(file, task, part, target)
+            yield from _check_query(file, task, part)
         except GivenUp as reason:
             _note_gap(file, task, _NOT_PARSED, f"{part.name}: {reason}")
 
@@ -109,11 +105,16 @@ def _may_be_given_later(task: Operator, argument: str) -> bool:
 
 def _no_connection(file: ParsedFile, task: Operator) -> Finding:
     argument = sql_tasks.connection_field(task)
+    fix = f"Give it {argument}, or put that in the Dag's default_args."
+    is_computed_somewhere = re.search(rf"""\b{argument}\b(?!["']?\s*[=:]\s*["'])""", file.source_text)
+    is_in_doubt = bool(is_computed_somewhere) and empty_values.file_lacks_values(file)
+    if is_in_doubt:
+        fix = empty_values.ADVICE + fix
     return Finding(
         file.origin(task),
         f"{wording.subject_of(task.dag, task)} runs SQL, but its {argument} names no Connection",
-        f"Give it {argument}, or put that in the Dag's default_args.",
-        warning=argument in file.source_text and empty_values.file_lacks_values(file),
+        fix,
+        warning=is_in_doubt,
         cause=f"{file.origin(task)} has no Connection",
         subject=wording.names_of(task.dag, task, argument),
         rests_on=Basis(absence=True),
@@ -123,24 +124,65 @@ def _no_connection(file: ParsedFile, task: Operator) -> Finding:
 # A query.
 
 
-def _check_query(file: ParsedFile, task: Operator, part: SentPart, target: Target) -> Iterator[Finding]:
+def _check_query(file: ParsedFile, task: Operator, part: SentPart) -> Iterator[Finding]:
+    target = sql_dialects.target_of(file, task, part.field.argument)
+    if target.dialect == sql_dialects.NO_DIALECT:
+        return
     text = _text_to_parse(task, part)
     if text is None:
         return
+    if _FILE_NAME.fullmatch(text.strip()) and sql_tasks.reads_no_file(task):
+        yield _unread_file(file, task, part)
+        return
+    refusals_of_grammar = []
+    if target.dialect:
+        refusals_of_grammar = list(_check_syntax(file, task, part, text, target))
+    else:
+        _note_gap(file, task, _NO_DIALECT, _unknown_dialect(target))
+    yield from refusals_of_grammar or _unfilled_fields(file, task, part, text)
+
+
+def _check_syntax(
+    file: ParsedFile, task: Operator, part: SentPart, text: SentText, target: Target
+) -> Iterator[Finding]:
     grammar = grammar_of(target.dialect)
-    parser = file.shared(_SqlReader)
-    has_parameters = sql_tasks.has_parameters(task)
-    refusal = parser.refusal(text, grammar, has_parameters)
+    parse = partial(file.shared(_SqlReader).refusal, grammar, sql_tasks.has_parameters(task))
+    refusal = parse(text)
     if refusal is None:
         return
-    if text.other_text is not None and not parser.refusal(text.other_text, grammar, has_parameters):
-        raise GivenUp("it depends on a condition that only a run knows")
     if target.dialect == "postgres" and not target.is_set and _OF_A_RELATIVE.search(text):
         raise GivenUp("it seems meant for a relative of Postgres; name its dialect in airflow_sql_dialects")
+    doubt = refusals.doubt_about(file, text, refusal, parse)
     # The next run is another one tomorrow.
     if text.template:
         file.is_dated = True
-    yield _refused(file, task, part, text, grammar, refusal)
+    finding = _refused(file, task, part, text, grammar, refusal)
+    if doubt:
+        finding = replace(finding, fix=doubt + finding.fix, warning=True)
+    yield finding
+
+
+def _unread_file(file: ParsedFile, task: Operator, part: SentPart) -> Finding:
+    return Finding(
+        file.origin(task),
+        f"{part.name} of {wording.subject_of(task.dag, task)} is the name of a file, which is sent as the query",
+        "Airflow reads a file only if the value, as it is written, ends in .sql. "
+        "To choose the file in a template, use {% include ... %}.",
+        subject=wording.names_of(task.dag, task, part.name),
+        rests_on=Basis(plain_value=True),
+    )
+
+
+def _unfilled_fields(file: ParsedFile, task: Operator, part: SentPart, text: SentText) -> Iterator[Finding]:
+    for unfilled in missing_f.unfilled_in(file, text):
+        yield Finding(
+            by_way_of(file, task, unfilled.place),
+            f"{part.name} of {wording.subject_of(task.dag, task)} {unfilled.problem}",
+            missing_f.FIX,
+            warning=True,
+            cause=f"{unfilled.place} {unfilled.problem}",
+            subject=wording.names_of(task.dag, task, part.name, unfilled.name),
+        )
 
 
 def _text_to_parse(task: Operator, part: SentPart) -> SentText | None:
@@ -168,7 +210,7 @@ class _SqlReader:
     def __init__(self, file: ParsedFile) -> None:
         self._results: dict[tuple[str, Grammar, bool], SqlRefusal | GivenUp | None] = {}
 
-    def refusal(self, text: str, grammar: Grammar, has_parameters: bool) -> SqlRefusal | None:
+    def refusal(self, grammar: Grammar, has_parameters: bool, text: str) -> SqlRefusal | None:
         key = (text, grammar, has_parameters)
         if key not in self._results:
             try:
@@ -195,14 +237,11 @@ def _refused(
     if not location.via:
         line = text.count("\n", 0, refusal.offset) + 1
         fix = f"See line {line} of the rendered query. {fix}"
-    is_in_doubt = empty_values.may_have_caused(file, text, refusal.offset)
-    if is_in_doubt:
-        fix = empty_values.ADVICE + fix
     finding = Finding(
         location,
         f"{part.name} of {wording.subject_of(task.dag, task)} {problem}",
         fix,
-        warning=is_in_doubt or not grammar.is_exact,
+        warning=not grammar.is_exact,
         cause=f"{location.via or location} {problem}",
         subject=wording.names_of(task.dag, task, part.name),
         rests_on=Basis(plain_value=True),
@@ -216,7 +255,7 @@ def _quoted_word(text: str, offset: int) -> str:
     word = sql_text.word_at(text, offset)
     if not word:
         return "its end"
-    if word == "\ufeff":
+    if word == "\N{BYTE ORDER MARK}":
         return "its byte order mark, so save the file as UTF-8 without one"
     # A quoted text may hold a secret, or today's date.
     if word[0] in "'\"":

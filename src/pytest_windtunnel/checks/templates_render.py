@@ -16,7 +16,7 @@ from types import FunctionType
 
 import jinja2
 
-from pytest_windtunnel.analysis import field_types, jinja
+from pytest_windtunnel.analysis import field_types, jinja, render_limits
 from pytest_windtunnel.analysis.jinja import Reach
 from pytest_windtunnel.analysis.renderings import Renderings, places_of
 from pytest_windtunnel.analysis.sample_render import RenderError
@@ -185,6 +185,14 @@ def _faults_in_outline(file: ParsedFile, dag: Dag, template: Template) -> Iterat
     environment = file.shared(TaskTemplates).environment(dag)
     if template.is_missing:
         yield _missing_file(file, template, environment)
+    elif template.given_up == render_limits.NOT_UTF_8:
+        yield _TemplateFault(
+            f"needs the template file {template.text!r}, which is not saved as UTF-8",
+            "Save it as UTF-8, without a byte order mark. Airflow reads no other encoding.",
+            warning=template.is_conditional,
+            places=template.included_at,
+            word=template.text,
+        )
     elif template.syntax_error:
         message = str(template.syntax_error.message)
         places = template.at(template.syntax_error.lineno)
@@ -224,7 +232,7 @@ def _missing_file(file: ParsedFile, template: Template, environment: jinja2.Envi
 
 def _is_in_project(folder: str, file: ParsedFile) -> bool:
     path = Path(os.path.abspath(folder))
-    homes = (os.getcwd(), os.path.dirname(file.job.root))
+    homes = (file.settings.root, Path(file.job.root).parent)
     return os.path.isdir(folder) and any(map(path.is_relative_to, homes))
 
 

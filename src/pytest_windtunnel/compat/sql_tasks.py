@@ -45,6 +45,11 @@ def has_parameters(task: Operator) -> bool:
     return operators.expansions(task) is None
 
 
+def reads_no_file(task: Operator) -> bool:
+    """Whether the operator is known to send its text as it is. Some, such as Spark's, also take a file's name."""
+    return operators.is_a(task, "BaseSQLOperator", "SqlSensor", "BigQueryInsertJobOperator")
+
+
 def rewrites_query(task: Operator) -> bool:
     """Whether the provider's operator changes its query, or puts it within another, before it sends it."""
     if operators.is_a(task, "GenericTransfer"):

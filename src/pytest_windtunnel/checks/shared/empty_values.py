@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from itertools import pairwise
 
 from pytest_windtunnel.analysis.sent_values import SentText
 from pytest_windtunnel.analysis.task_templates import Template
@@ -12,6 +13,8 @@ from pytest_windtunnel.parsing import masking
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 
 ADVICE = "A value that is empty here, and not in production, may be the cause. "
+# A parser stops within a few words of a value that is missing.
+_WORDS_IN_REACH = 40
 
 
 def file_lacks_values(file: ParsedFile) -> bool:
@@ -35,6 +38,21 @@ def may_have_caused(file: ParsedFile, text: str, offset: int) -> bool:
     lines = (text[:offset] + rest_of_line).strip().split("\n")
     written = [line.strip() for line in lines if line.strip()]
     return not all(_stands_whole_in(source, line) for line in written[-2:])
+
+
+def joints_before(file: ParsedFile, text: str, offset: int) -> list[int]:
+    """The offsets, up to the end of this offset's line, between two words that no source has side by side.
+
+    The two ends of the text count too.
+    """
+    source = masking.written_in(file.sources)
+    rest_of_line, _, _ = text[offset:].partition("\n")
+    words = list(re.finditer(r"\w+|\S", text[:offset] + rest_of_line))
+    joints = [0]
+    for word, following in pairwise(words[-_WORDS_IN_REACH:]):
+        if text[word.start() : following.end()] not in source:
+            joints.append(word.end())
+    return [*joints, len(text.rstrip())]
 
 
 def _takes_nothing_from_python(template: Template, source: str) -> bool:

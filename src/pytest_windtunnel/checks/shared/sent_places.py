@@ -21,13 +21,20 @@ def location_of(file: ParsedFile, task: Operator, field: SentField, text: SentTe
     if places:
         return file.place(task, places)
     origin = file.origin(task)
-    written_at = _line_in_python(file, origin, _line_around(text, offset)) or next(
-        iter(field.returned_at), None
-    )
-    if written_at is None or written_at == (origin.path, origin.line):
+    written_at = _line_in_python(file, origin, _line_around(text, offset))
+    if written_at:
+        return by_way_of(file, task, written_at)
+    if field.returned_at:
+        return by_way_of(file, task, field.returned_at[0])
+    return origin
+
+
+def by_way_of(file: ParsedFile, task: Operator, place: Place) -> Location:
+    """The task's line comes first, since a comment that accepts the finding cannot stand within a string."""
+    origin = file.origin(task)
+    if place == (origin.path, origin.line):
         return origin
-    # A comment that accepts the finding cannot stand within a string, so the task's line comes first.
-    return Location(origin.path, origin.line, Location(*written_at))
+    return Location(origin.path, origin.line, Location(*place))
 
 
 def _line_around(text: str, offset: int) -> str:
