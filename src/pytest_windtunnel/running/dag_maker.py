@@ -289,10 +289,17 @@ class DagMaker:
     ) -> AirflowObject:
         """Commit and return a run: manual, running, at the Dag's start and named `test`."""
         __tracebackhide__ = True
+        run = self._new_run({"logical_date": logical_date, **kwargs})
+        runs.give_tasks(run, kwargs.get("session") or self.session)
+        return run
+
+    def _new_run(self, given: Arguments) -> DagRun:
+        __tracebackhide__ = True
         made = self._stored
         dag: AirflowObject = self._scheduler_dag()
-        session = kwargs.pop("session", None) or made.session
-        arguments = runs.made_run(dag, made.start_date, {"logical_date": logical_date, **kwargs})
+        given = dict(given)
+        session = given.pop("session", None) or made.session
+        arguments = runs.made_run(dag, made.start_date, given)
         if scheduler.authoring_dag_schedules() and not made.wants_proxy:
             dag = made.dag
         made.run = runs.create(dag, session, **arguments)
@@ -397,23 +404,22 @@ class DagMaker:
             if dag_run is not None:
                 raise ValueError("Pass dag_run, or conf for a new one, not both.")
             dag_run_kwargs = runs.merged(dag_run_kwargs, {"conf": conf})
-        run = None
         if dag_run is None:
-            run = self._run_started_by_assets(dag_run_kwargs or {})
-        if run is None:
+            run = self._new_run_to_drive(dag_run_kwargs or {})
+        else:
             run = self._run_for(dag_run, dag_run_kwargs)
         return drive(run, self.dag, self.session, DriveOptions(stubs, run_triggerer, trigger_timeout))
 
-    def _run_started_by_assets(self, given: Arguments) -> DagRun | None:
-        """A new run with the Dag's unconsumed events. None unless the run is to be of the type that assets start."""
+    def _new_run_to_drive(self, given: Arguments) -> DagRun:
+        """A new run. If it is of the type that assets start, it gets the Dag's unconsumed events."""
         __tracebackhide__ = True
         arguments = assets.run_defaults(self.dag, given)
         if not arguments:
-            return None
+            return self._new_run(given)
         arguments["run_id"] = "test"
         arguments.update(given)
         events = assets.unconsumed_events(self.dag, self.session)
-        run = self.create_dagrun(**arguments)
+        run = self._new_run(arguments)
         assets.consume(run, events, self.session)
         return run
 

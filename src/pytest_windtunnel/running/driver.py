@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
 from sqlalchemy.orm import Session
+from sqlalchemy.orm.attributes import set_committed_value
 
 from pytest_windtunnel.compat.context import RETURN_KEY
 from pytest_windtunnel.compat.coordinates import coordinates_of
@@ -350,9 +351,11 @@ class _DrivenRun:
             timed_out = scheduler.time_out(self.run, self.tis, self.session)
             return self.end(timed_out)
         before = self.states()
+        were_all_finished = all(map(scheduler.is_finished, self.tis))
         with self.listeners_guarded():
             released, ending = scheduler.advance(self.run, self.session)
-        self.reload()
+        if not were_all_finished:
+            self.reload()
         if self.run.state != "running":
             return self.end(ending)
         due = self.due_instances(released)
@@ -414,7 +417,8 @@ class _DrivenRun:
         trigger_error = self.trigger_errors.pop(key, None)
         if trigger_error and made.error:
             made.error.__cause__ = trigger_error
-        self.note_wait(ti, key)
+        if made.state != "success":
+            self.note_wait(ti, key)
 
     def make_attempt(self, ti: TaskInstance, task: Operator) -> TaskAttempt:
         __tracebackhide__ = True
@@ -464,8 +468,9 @@ class _DrivenRun:
         return None
 
     def note_wait(self, ti: TaskInstance, key: str) -> None:
-        """Put the wait that an attempt has ended in on the skipping clock."""
+        """If the attempt has ended in a wait, put that on the skipping clock."""
         __tracebackhide__ = True
+        scheduler.refresh(ti, self.session)
         if ti.state == "up_for_retry":
             scheduler.delay_retry(ti, self.session, self.clock.skipped)
         elif ti.state == "up_for_reschedule":
@@ -625,5 +630,8 @@ class _DrivenRun:
             if key in fresh:
                 scheduler.copy_columns(fresh[key], given)
         scheduler.copy_columns(self.run, self.given_run)
+        if not self.given_tis:
+            # They could not be loaded later if a task has closed the session, as on Airflow 2.
+            set_committed_value(self.given_run, "task_instances", self.tis)
         self.given_run.dag = self.given_dag or self.scheduler_dag
         self.session.commit()

@@ -35,7 +35,7 @@ def key_of(ti: TaskInstance, session: Session) -> str:
 def attempt(
     ti: TaskInstance, task: Operator, session: Session, adjust: attempts.Adjustment | None = None
 ) -> TaskAttempt:
-    """Make one attempt at the instance, whatever its dependencies say."""
+    """Make one attempt at the instance, whatever its dependencies say. The caller refreshes `ti`."""
     __tracebackhide__ = True
     prepare_dag_runs()
     scheduled_task = ti.task
@@ -81,6 +81,7 @@ def run_once(
         scheduler.mark_success(ti, session)
         return None
     made = attempt(ti, task, session)
+    scheduler.refresh(ti, session)
     if run_triggerer and ti.state == "deferred":
         made = _resume(ti, task, session, trigger_timeout) or made
     runs.refresh_held(ti, session)
@@ -97,6 +98,7 @@ def _resume(ti: TaskInstance, task: Operator, session: Session, trigger_timeout:
     if ti.state != "scheduled":
         return None
     made = attempt(ti, task, session)
+    scheduler.refresh(ti, session)
     if trigger_error is not None and made.error is not None:
         made.error.__cause__ = trigger_error
     return made

@@ -25,7 +25,7 @@ from pytest_windtunnel.compat.operators import definer
 from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.running.undo import are_identical
-from pytest_windtunnel.running.user_modules import is_test_module, is_users, real_path, users_file
+from pytest_windtunnel.running.user_modules import is_running_test, is_test_module, is_users, real_path, users_file
 from pytest_windtunnel.sandbox.home import Sandbox
 
 _Globals = dict[str, object]
@@ -123,7 +123,9 @@ def _members(value: Any) -> list[object]:
 @contextmanager
 def borrowed(task: Operator) -> Iterator[None]:
     """Within the block, the task's copy of its Dag file has the patches of every other copy."""
-    copies = _copies_of(task.dag.fileloc)
+    copies = []
+    if not is_running_test(task.dag.fileloc):
+        copies = _copies_of(task.dag.fileloc)
     running = _running_globals(task, copies)
     lenders = [copy for copy in copies if id(vars(copy)) not in running]
     with ExitStack() as stack:

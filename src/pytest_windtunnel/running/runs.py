@@ -102,7 +102,7 @@ def infer_interval(dag: Dag | SchedulerDag, logical_date: datetime, *, manual: b
 
 
 def create(dag: SchedulerDag, session: Session, **arguments: object) -> DagRun:
-    """Commit a run whose task instances carry their tasks."""
+    """Commit a run, with its task instances."""
     __tracebackhide__ = True
     arguments["state"] = names.DagRunState(arguments.get("state") or "running")
     if AIRFLOW >= (3, 0):
@@ -116,10 +116,14 @@ def create(dag: SchedulerDag, session: Session, **arguments: object) -> DagRun:
         error.add_detail("Each run of a Dag needs its own run_id and its own logical_date")
         raise
     session.commit()
-    for ti in run.task_instances:
-        ti.refresh_from_task(dag.get_task(ti.task_id))
-    session.commit()
     return run
+
+
+def give_tasks(run: DagRun, session: Session) -> None:
+    """Give each instance of a new run its task, as Airflow's own fixture does for a test that goes on to use them."""
+    for ti in run.task_instances:
+        ti.refresh_from_task(run.dag.get_task(ti.task_id))
+    session.commit()
 
 
 def _adapt_to_airflow_3(arguments: Arguments) -> None:

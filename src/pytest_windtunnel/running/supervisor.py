@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from pytest_windtunnel.running import execution_api, logs, wire
 
 # The supervisor's own log quotes each message, secrets included.
 _silent = structlog.wrap_logger(structlog.ReturnLogger(), processors=[lambda *_: ""])
+# Making one reads from /proc.
+_process = functools.cache(psutil.Process)
 
 
 class _UndeliveredMessage(NamedTuple):
@@ -32,7 +35,7 @@ class Supervisor(names.InProcessSupervisor):
         super().__init__(
             id=ti_id,
             pid=os.getpid(),
-            process=psutil.Process(),
+            process=_process(os.getpid()),
             process_log=structlog.get_logger(logger_name="task").bind(),
             client=execution_api.client(),
         )

@@ -92,6 +92,12 @@ def is_test_module(module: ModuleType) -> bool:
     return "@py_builtins" in vars(module)
 
 
+def is_running_test(file: str) -> bool:
+    """Whether the running test is in this file."""
+    test = lifecycle.running_test
+    return test is not None and file == str(test.path)
+
+
 def has_global(module: ModuleType, value: object) -> bool:
     """Whether one of the module's names stands for this very object."""
     return any(own is value for own in list(vars(module).values()))

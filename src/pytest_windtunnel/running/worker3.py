@@ -217,7 +217,6 @@ def execute(ti: TaskInstance, task: Operator, session: Session) -> TaskAttempt:
             # The runner only logs that it could not report the task's end.
             attempt.state, attempt.msg, attempt.error = _report_lost_try(runtime, error)
         supervisor.update_task_state_if_needed()
-    scheduler.refresh(ti, session)
     return attempt
 
 

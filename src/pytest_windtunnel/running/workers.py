@@ -6,6 +6,7 @@ A test's body may run under a frozen clock or a mock, under which some of those 
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import sys
 import warnings
@@ -31,6 +32,8 @@ from pytest_windtunnel.running import logs
 from pytest_windtunnel.running.outcomes import TaskAttempt
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
 
 class Worker(Protocol):
     """What the modules `worker2` and `worker3` each provide."""
@@ -42,7 +45,7 @@ class Worker(Protocol):
         """Load what a run needs."""
 
     def execute(self, ti: TaskInstance, task: Operator, session: Session) -> TaskAttempt:
-        """Make one attempt at a stored instance, and refresh `ti`."""
+        """Make one attempt at a stored instance. `ti` may be out of date afterwards."""
 
     def execute_alone(self, ti: RunningInstance, *, callbacks: bool) -> TaskAttempt:
         """Make one attempt at an instance from `instance_with`."""
@@ -111,12 +114,21 @@ def worker() -> Worker:
 @functools.cache
 def prepare_tasks() -> None:
     """Load what any task needs."""
+    _collect_garbage_seldom()
     with _loading():
         logs.follow_stdout()
         names.load("secrets_masker", "sdk_secrets_masker", "timezone", "SerializedDagModel", "DagCode")
         names.load("BaseNotifier")
         worker()
         _read_metric_registries()
+
+
+def _collect_garbage_seldom() -> None:
+    """A Dag run makes some ten thousand objects that last until its end. Python would search them every 700."""
+    young, *older = gc.get_threshold()
+    # 0 means that the user has turned the collector off.
+    if young:
+        gc.set_threshold(max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
 
 
 def _read_metric_registries() -> None:

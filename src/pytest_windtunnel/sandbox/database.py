@@ -124,7 +124,7 @@ def _listening(before: Callable[[str], None], on_statement: Callable[[str], None
     def skip_disk_syncs(connection: sqlite3.Connection, record: object) -> None:
         connection.execute("PRAGMA synchronous=OFF")  # The file is thrown away.
 
-    def executing(connection: object, cursor: object, statement: str, *rest: object) -> None:
+    def executing(cursor: object, statement: str, *rest: object) -> None:
         on_statement(statement)
 
     with ExitStack() as stack:
@@ -136,7 +136,8 @@ def _listening(before: Callable[[str], None], on_statement: Callable[[str], None
         listen(Engine, "do_connect", connecting)
         engine = names.settings.engine
         if engine is not None:
-            listen(engine, "before_cursor_execute", executing)
+            # An event of the dialect. Any event of the engine's would slow down each of its transactions.
+            listen(engine, "do_execute", executing)
             if engine.name == "sqlite":
                 listen(engine, "connect", skip_disk_syncs)
         yield

@@ -136,6 +136,8 @@ def fixed_options(home: Path, dags: Path, plugins: Path, database_url: str) -> d
         "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
         "AIRFLOW__CORE__UNIT_TEST_MODE": "False",
         "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database_url,
+        # A connection to a file cannot go stale.
+        "AIRFLOW__DATABASE__SQL_ALCHEMY_POOL_PRE_PING": str(not database_url.startswith("sqlite")),
         "AIRFLOW__OPENLINEAGE__DISABLED": "True",
         # For a provider that has read the option above already.
         "OPENLINEAGE_DISABLED": "true",

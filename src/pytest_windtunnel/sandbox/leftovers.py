@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import pytest
@@ -19,6 +20,9 @@ from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.operators import lineage
 from pytest_windtunnel.compat.version import IS_UNTESTED, UNTESTED_NOTE
 from pytest_windtunnel.sandbox.rehoming import all_loggers
+
+# Most of what modules and classes hold.
+_NO_SERVICES = {FunctionType, ModuleType, str, int, bool, tuple, list, dict, property, type(None)}
 
 
 class _Held(NamedTuple):
@@ -33,6 +37,8 @@ def refuse_leftovers(home: Path, database_url: str) -> None:
     """Raise a usage error if the database, a secrets or XCom backend, or the logs are still the team's."""
     problems = []
     for held in _held_objects():
+        if type(held.value) in _NO_SERVICES:
+            continue
         service = _teams_service(held, database_url)
         if service:
             problems.append(f"{service} ({held.owner}.{held.name})")
