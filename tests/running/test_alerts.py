@@ -47,7 +47,7 @@ def test_failures_and_retries_are_mailed_to_the_result(run_dag):
 
 def test_an_operators_mail_is_kept_with_or_without_a_connection(run_dag, run_task, airflow_connections):
     arguments = {
-        "to": "a@example.com",
+        "to": "bob@example.com",
         "bcc": "b@example.com",
         "subject": "Für {{ dag.dag_id }}",
         "html_content": "<p>",
@@ -63,7 +63,7 @@ def test_an_operators_mail_is_kept_with_or_without_a_connection(run_dag, run_tas
     for mail in (without, *result.emails):
         assert (mail["Subject"], mail["To"], mail["Bcc"]) == (
             "Für under_test",
-            "a@example.com",
+            "bob@example.com",
             "b@example.com",
         )
 

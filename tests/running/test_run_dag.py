@@ -148,6 +148,7 @@ def test_a_rerun_takes_in_setups_and_one_mapped_instance(dag_maker):
 
     assert again.order == ["create", "double[1]", "total", "drop"]
     assert again["total"].xcom == 6
+    assert "double[0]" in again.rerun("create", "double[1]").order
 
 
 def test_a_run_with_a_failed_task_is_false_though_airflow_calls_it_a_success(dag_maker):

@@ -13,6 +13,12 @@ from urllib.parse import quote, urlencode, urlsplit
 from pytest_windtunnel.compat.version import AIRFLOW
 
 _TIMEOUT_SECONDS = 120
+if AIRFLOW >= (3, 0):
+    _API_ROOT = "/api/v2"
+    _AUTH_SCHEME = "Bearer"
+else:
+    _API_ROOT = "/api/v1"
+    _AUTH_SCHEME = "Basic"
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class ApiClient:
         __tracebackhide__ = True
         headers = {"Accept": "application/json"}
         if self.token:
-            headers["Authorization"] = f"{_scheme()} {self.token}"
+            headers["Authorization"] = f"{_AUTH_SCHEME} {self.token}"
         body = None
         if json_body is not None:
             body = json.dumps(json_body)
@@ -70,18 +76,12 @@ class ApiClient:
         return ApiReply(response.status, content)
 
 
-def _scheme() -> str:
-    if AIRFLOW >= (3, 0):
-        return "Bearer"
-    return "Basic"
-
-
 def _target(path: str, params: Mapping[str, object] | None) -> str:
     __tracebackhide__ = True
     if "://" in path.partition("?")[0]:
         raise ValueError(f"Give a path such as '/api/v2/dags', not the URL {path!r}.")
     if not path.startswith("/"):
-        path = f"/api/v{min(AIRFLOW[0], 3) - 1}/{path}"
+        path = f"{_API_ROOT}/{path}"
     target = quote(path, safe="/%?&=:+~,@")
     if not params:
         return target

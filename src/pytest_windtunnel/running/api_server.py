@@ -34,14 +34,13 @@ def base_url_variable() -> str:
 
 
 class ApiServer:
-    """Takes its port when it is made, serves from `start` on, and gives the port up in `close`.
+    """Takes its port when it is made, serves from `ensure_running` on, and gives the port up in `close`.
 
     The process ends by itself when its standard input closes, so it cannot outlive a pytest that was killed.
     """
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
-        self._home = sandbox.home
         self._socket = socket.create_server(("127.0.0.1", 0))
         _, port = self._socket.getsockname()
         self.url = f"http://127.0.0.1:{port}"
@@ -50,7 +49,7 @@ class ApiServer:
         self._process: subprocess.Popen[bytes] | None = None
         self._token = ""
 
-    def start(self) -> None:
+    def _start(self) -> None:
         """Start the process, and wait until it serves."""
         ready, ready_end = os.pipe()
         descriptors = (self._socket.fileno(), ready_end)
@@ -60,7 +59,7 @@ class ApiServer:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                cwd=self._home,
+                cwd=self._sandbox.home,
                 env=os.environ | self._environment(),
                 pass_fds=descriptors,
                 start_new_session=True,
@@ -87,7 +86,7 @@ class ApiServer:
             }
             environment[PASSWORD_VARIABLE] = self._password
         else:
-            passwords = self._home / "api-passwords.json"
+            passwords = self._sandbox.home / "api-passwords.json"
             passwords.write_text(json.dumps({USER: self._password}))
             options = {
                 ("core", "simple_auth_manager_users"): f"{USER}:admin",
@@ -111,10 +110,10 @@ class ApiServer:
         return ApiClient(self.url, self._token)
 
     def ensure_running(self) -> None:
-        """Start again if the process has died, or if a test's end has undone the rows of Airflow 2's user."""
+        """Start the server. It starts anew if it has died, or if Airflow 2's user has gone with a test's rows."""
         if self._process is None or self._process.poll() is not None or not _has_user(self._sandbox):
             self._stop()
-            self.start()
+            self._start()
 
     def _stop(self) -> None:
         if self._process is None:

@@ -77,9 +77,8 @@ class _AttemptObserver:
         self.pod_operator = operator
         try:
             self.pod = pods.build_in_run(operator, context)
-        except (
-            Exception
-        ) as error:  # It is for a test that asks for the pod, and no failure of a stubbed task.
+        except Exception as error:
+            # Only a test that asks for the pod gets this error. A stubbed task does not fail of it.
             self.pod = error
 
     def _watch_for_choice(self, operator: Operator) -> None:

@@ -16,7 +16,7 @@ from pytest_windtunnel.running.clock import now
 from pytest_windtunnel.running.dag_maker import DagMaker
 from pytest_windtunnel.running.isolation import fresh_copy, inside_task
 from pytest_windtunnel.running.runs import UNSET, UnsetType
-from pytest_windtunnel.running.workers import worker
+from pytest_windtunnel.running.workers import render_operator, worker
 from pytest_windtunnel.sandbox import database
 
 # These go to the EmptyOperator; other keywords go to the Dag.
@@ -72,7 +72,7 @@ class RunnableInstance:
             for name, value in (context or {}).items():
                 if name not in ("ti", "task"):
                     own[name] = value
-            return worker().render(own["ti"], own)
+            return render_operator(own["ti"], own)
 
     # These two let a session take the wrapper for the instance.
     @property  # type: ignore[misc]

@@ -51,9 +51,9 @@ class AirflowComponents:
         plugin.validate()
         if any(loaded.name == plugin.name for loaded in registries.plugins()):
             raise ValueError(f"Airflow has a plugin named {plugin.name!r} already.")
-        # Before the plugin, or a manager of listeners that is made now would keep them for good.
         for listener in plugin.listeners:
             self._stack.enter_context(registries.listener_added(listener))
+        # Have Airflow make its managers of listeners now. One made later would keep the plugin's for good.
         registries.listener_managers()
         self._stack.enter_context(registries.plugin_added(plugin))
         return plugin

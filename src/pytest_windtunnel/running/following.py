@@ -22,7 +22,7 @@ from pytest_windtunnel.errors import MissingNameError
 from pytest_windtunnel.running import assets, dags, runs
 from pytest_windtunnel.running.clock import aware, now
 from pytest_windtunnel.running.isolation import fresh_copy, isolated
-from pytest_windtunnel.running.workers import worker
+from pytest_windtunnel.running.workers import render_operator, worker
 
 if TYPE_CHECKING:
     from pytest_windtunnel.parsing.live_bag import DagFinder
@@ -150,7 +150,7 @@ class OtherDags:
                 isolated(task, f"Task {ti.task_id!r}"),
                 worker().context_of(ti, fresh_copy(task), self._session) as context,
             ):
-                operator = worker().render(context["ti"], context)
+                operator = render_operator(context["ti"], context)
                 dates = ()
                 if waits_for_a_dag(task):
                     dates = names.read(operator, "dates_to_wait_for")(context)

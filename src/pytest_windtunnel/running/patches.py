@@ -25,7 +25,13 @@ from pytest_windtunnel.compat.operators import definer
 from pytest_windtunnel.compat.patching import replaced
 from pytest_windtunnel.compat.processor import GENERATED
 from pytest_windtunnel.running.undo import are_identical
-from pytest_windtunnel.running.user_modules import is_running_test, is_test_module, is_users, real_path, users_file
+from pytest_windtunnel.running.user_modules import (
+    is_running_test,
+    is_test_module,
+    is_users,
+    real_path,
+    users_file,
+)
 from pytest_windtunnel.sandbox.home import Sandbox
 
 _Globals = dict[str, object]

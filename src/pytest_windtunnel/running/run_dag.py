@@ -192,9 +192,11 @@ def _run_scheduled(
 
 def _first_run(prepared: _PreparedDag, earliest: date | str) -> DagRunInfo:
     __tracebackhide__ = True
-    for info in schedules.runs_from(prepared.stored, _first_moment(earliest)):
-        return info
-    raise _no_run(prepared.authored, f"on or after {earliest}")
+    later_runs = schedules.runs_from(prepared.stored, _first_moment(earliest))
+    first = next(later_runs, None)
+    if first is None:
+        raise _no_run(prepared.authored, f"on or after {earliest}")
+    return first
 
 
 def _runs_between(prepared: _PreparedDag, start: date | str, end: date | str) -> list[DagRunInfo]:

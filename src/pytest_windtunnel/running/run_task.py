@@ -21,7 +21,7 @@ from pytest_windtunnel.running.outcomes import TaskRunResult
 from pytest_windtunnel.running.runs import UNSET
 from pytest_windtunnel.running.task_inputs import TaskInputs, XComKey
 from pytest_windtunnel.running.undo import changes_undone
-from pytest_windtunnel.running.workers import prepare_models, worker
+from pytest_windtunnel.running.workers import prepare_models, render_operator, worker
 from pytest_windtunnel.sandbox import database
 from pytest_windtunnel.sandbox.home import Sandbox
 from pytest_windtunnel.sandbox.seeds import variable_for
@@ -270,7 +270,7 @@ class TaskContext:
             context = ti.get_template_context()
             context.update(context_overrides or {})
             if render:
-                worker().render(ti, context)
+                render_operator(ti, context)
             else:
                 ti.task = ti.task.prepare_for_execution()
                 context["task"] = ti.task

@@ -312,15 +312,16 @@ def scheduled_run(dag: SchedulerDag, info: AirflowObject, given: Arguments) -> A
     chosen = sorted(stated.keys() & {*run, "run_after"})
     if chosen:
         raise ValueError(f"The schedule gives a scheduled run its {', '.join(chosen)}: leave that out.")
-    of_id = {"run_type": run["run_type"], "data_interval": info.data_interval}
+    id_parts = {"run_type": run["run_type"], "data_interval": info.data_interval}
     if AIRFLOW >= (3, 0):
-        run["run_after"] = of_id["run_after"] = info.run_after
+        id_parts["run_after"] = info.run_after
+        run["run_after"] = info.run_after
         run["triggered_by"] = "timetable"
     else:
-        of_id["logical_date"] = info.logical_date
+        id_parts["logical_date"] = info.logical_date
     if AIRFLOW >= (3, 2):
-        of_id["partition_key"] = info.partition_key
-    run["run_id"] = dag.timetable.generate_run_id(**of_id)
+        id_parts["partition_key"] = info.partition_key
+    run["run_id"] = dag.timetable.generate_run_id(**id_parts)
     run["start_date"] = now()
     return run | stated
 

@@ -14,7 +14,7 @@ from sqlalchemy.orm.attributes import set_committed_value
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import wrapped
-from pytest_windtunnel.compat.run_protocols import Arguments, DagRun, TaskInstance
+from pytest_windtunnel.compat.run_protocols import Arguments, DagRun, SchedulerDag, TaskInstance
 from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.running.clock import now
 
@@ -124,20 +124,25 @@ def waits_for_earlier_run(ti: TaskInstance, session: Session) -> bool:
 def clear(run: DagRun, chosen: list[str | tuple[str, int]], session: Session) -> None:
     """Clear tasks, or single instances by their map index, and all downstream of them. The run is then running."""
     dag = run.dag
-    named_ids = set()
-    for one in chosen:
-        if isinstance(one, tuple):
-            one, _ = one
-        named_ids.add(one)
-    # As in the UI, this takes in the setups and teardowns around them.
-    subset = dag.partial_subset(named_ids, include_downstream=True, include_upstream=False)
-    task_ids = [*chosen, *(subset.task_dict.keys() - named_ids)]
+    whole_tasks = {target for target in chosen if isinstance(target, str)}
+    task_ids: list[str | tuple[str, int]] = [*_with_downstream(dag, whole_tasks)]
+    for target in chosen:
+        if isinstance(target, tuple):
+            task_id, _ = target
+            task_ids.append(target)
+            task_ids += _with_downstream(dag, {task_id}) - {task_id}
     which_run: Arguments = {"run_id": run.run_id}
     if AIRFLOW < (3, 0):
         which_run = {"start_date": run.logical_date, "end_date": run.logical_date}
         which_run.update(include_subdags=False, include_parentdag=False)
     dag.clear(task_ids=task_ids, dag_run_state=names.DagRunState.RUNNING, session=session, **which_run)
     session.commit()
+
+
+def _with_downstream(dag: SchedulerDag, task_ids: set[str]) -> set[str]:
+    """The tasks and all downstream of them. As in the UI, that takes in the setups and teardowns around them."""
+    subset = dag.partial_subset(task_ids, include_downstream=True, include_upstream=False)
+    return set(subset.task_dict)
 
 
 def admit(ti: TaskInstance, session: Session, **ignored: bool) -> bool:

@@ -25,7 +25,7 @@ from pytest_windtunnel.running.guard.doors import guarded
 from pytest_windtunnel.running.guard.exits import task_code
 from pytest_windtunnel.running.isolation import isolated
 from pytest_windtunnel.running.outcomes import task_key
-from pytest_windtunnel.running.user_modules import dag_folder, real_path, users_file
+from pytest_windtunnel.running.user_modules import dag_folder, is_running_test, real_path, users_file
 from pytest_windtunnel.running.workers import worker
 from pytest_windtunnel.sandbox import lifecycle
 
@@ -175,7 +175,7 @@ def _is_off_the_triggerers_path(module: str, package: str) -> bool:
     if folder in _production_import_path(test.config):
         return False
     file = users_file(module)
-    if file == str(test.path):
+    if is_running_test(file):
         return False
     return real_path(file).startswith((f"{folder}{package}{os.sep}", f"{folder}{package}.py"))
 

@@ -79,9 +79,8 @@ def _run_raw_task(ti: TaskInstance, session: Session) -> BaseException | None:
     ):
         try:
             names.run_raw_task(ti, session=session)
-        except (
-            BaseException
-        ) as error:  # Airflow has recorded the failure. The caller passes on what is pytest's.
+        except BaseException as error:
+            # Airflow has recorded the failure. The caller passes on what is pytest's.
             return error
     return None
 
@@ -111,14 +110,6 @@ def context_of(
 def lasting_context(ti: AirflowObject, task: Operator, session: Session) -> TemplateContext:
     ti.task = task
     return ti.get_template_context(session=session)
-
-
-def render(ti: RunningInstance, context: TemplateContext) -> Operator:
-    ti.task = ti.task.prepare_for_execution()
-    context["task"] = ti.task
-    with current_context(context):
-        ti.render_templates(context=context)
-    return ti.task
 
 
 def as_received(event: AirflowObject) -> AirflowObject:

@@ -133,14 +133,6 @@ def _report_lost_try(ti: RunningInstance, error: BaseException) -> _RunnerReport
     return _RunnerReport(state, msg, error)
 
 
-def render(ti: RunningInstance, context: TemplateContext) -> Operator:
-    ti.task = ti.task.prepare_for_execution()
-    context["task"] = ti.task
-    with task_runner.set_current_context(context):
-        ti.render_templates(context=context)
-    return ti.task
-
-
 class _Relay(names.InProcessSupervisor):
     """Passes the messages that come over a socket on to whoever answers the task itself."""
 
@@ -464,7 +456,6 @@ def decode(stored: object) -> object:
         if AIRFLOW < (3, 4):
             return backend.deserialize_value(row)
         return names.read(backend, "load_xcom")(row)
-    except (
-        ImportError
-    ):  # Its class is not in allowed_deserialization_classes, which fails only a task that pulls it.
+    except ImportError:
+        # Its class is not in allowed_deserialization_classes, which fails only a task that pulls it.
         return stored

@@ -135,37 +135,33 @@ class _PlainNotifier:
         vars(self).update(fields)
 
 
-class _Pickled(NamedTuple):
-    """A value, and what to use if the test's process cannot load it. It may lack the module of its class."""
+class _PickledValue:
+    """Arrives in the test's process as the value that it holds, or as `otherwise` if that cannot be loaded there."""
 
-    data: bytes
-    otherwise: object
+    def __init__(self, value: object, otherwise: object) -> None:
+        self._data = pickle.dumps(value)
+        self._otherwise = otherwise
 
-    def load(self) -> Any:
-        try:
-            return pickle.loads(self.data)
-        except Exception:
-            return self.otherwise
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickled, (self._data, self._otherwise)
 
 
-def _portable(value: object, otherwise: object = None) -> Any:
-    """An object that arrives in the test as the value if that can be pickled, and else as `otherwise` or its repr."""
-    if otherwise is None:
-        otherwise = repr(value)
+def _unpickled(data: bytes, otherwise: object) -> object:
     try:
-        return _Arriving(_Pickled(pickle.dumps(value), otherwise))
+        return pickle.loads(data)
     except Exception:
+        # The test's process may lack the module of its class.
         return otherwise
 
 
-class _Arriving:
-    """Unpickles as the value that it holds."""
-
-    def __init__(self, pickled: _Pickled) -> None:
-        self._pickled = pickled
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _Pickled.load, (self._pickled,)
+def _portable(value: object, otherwise: object = None) -> Any:
+    """What to send for a value. One that cannot be pickled arrives as `otherwise`, by default its repr."""
+    if otherwise is None:
+        otherwise = repr(value)
+    try:
+        return _PickledValue(value, otherwise)
+    except Exception:
+        return otherwise
 
 
 def _portable_error(error: BaseException) -> tuple[object, str]:

@@ -73,9 +73,6 @@ class Worker(Protocol):
     def current_context(self, context: TemplateContext) -> AbstractContextManager[object]:
         """Make this the context that `get_current_context()` returns within the block."""
 
-    def render(self, ti: RunningInstance, context: TemplateContext) -> Operator:
-        """Render the instance's task, and return the rendered operator."""
-
     def noting_callback_errors(self, note: Callable[[BaseException], None]) -> AbstractContextManager[None]:
         """Pass `note` each error that a task's callback raises within the block."""
 
@@ -109,6 +106,15 @@ def worker() -> Worker:
     with _loading():
         module = importlib.import_module(f"{__package__}.{name}")
     return cast(Worker, module)
+
+
+def render_operator(ti: RunningInstance, context: TemplateContext) -> Operator:
+    """Render the instance's task, and return the rendered operator."""
+    ti.task = ti.task.prepare_for_execution()
+    context["task"] = ti.task
+    with worker().current_context(context):
+        ti.render_templates(context=context)
+    return ti.task
 
 
 @functools.cache

@@ -193,9 +193,8 @@ class Guard:
 
 
 def innermost_open_guard() -> Guard | None:
-    for guard in reversed(_open_guards):
-        return guard
-    return None
+    # In one step, since another thread may be closing it.
+    return next(reversed(_open_guards), None)
 
 
 def guard_of_thread() -> Guard | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import email
 import email.policy
 from collections.abc import Callable, Iterable
+from email.utils import parseaddr
 from typing import TYPE_CHECKING, Any
 
 from pytest_windtunnel.compat.library_patches import LibraryWrappers
@@ -86,8 +87,10 @@ def _as_message(text: str | bytes, recipients: list[str]) -> EmailMessage:
     if isinstance(text, str):
         text = text.encode()
     message = email.message_from_bytes(text, policy=email.policy.default)
-    named = " ".join(str(message.get(header, "")) for header in ("To", "Cc", "Bcc"))
-    hidden = [recipient for recipient in recipients if recipient not in named]
+    named: set[str] = set()
+    for header in (*message.get_all("To", []), *message.get_all("Cc", [])):
+        named.update(address.addr_spec for address in header.addresses)
+    hidden = [recipient for recipient in recipients if parseaddr(recipient)[1] not in named]
     if hidden and "Bcc" not in message:
         message["Bcc"] = ", ".join(hidden)
     return message
