@@ -50,9 +50,16 @@ def pytest_configure(config: pytest.Config) -> None:
 def _on_open(config: pytest.Config, sandbox: Sandbox) -> None:
     from pytest_windtunnel.fixtures.explanation import ExplanationPlugin
     from pytest_windtunnel.fixtures.output import OutputPlugin
+    from pytest_windtunnel.fixtures.overwrites import OverwritesPlugin
     from pytest_windtunnel.items.timeouts import TimeoutPlugin
 
-    for plugin in (TimeoutPlugin(), ExplanationPlugin(config, sandbox), OutputPlugin(config, sandbox)):
+    plugins = (
+        TimeoutPlugin(),
+        ExplanationPlugin(config, sandbox),
+        OutputPlugin(config, sandbox),
+        OverwritesPlugin(sandbox.copies),
+    )
+    for plugin in plugins:
         config.pluginmanager.register(plugin)
 
 

@@ -93,10 +93,26 @@ def test_many_small_files_take_no_more_room_than_a_few_large_ones(project):
     assert len(list(project.temp.glob("include/*"))) == 60
 
 
-def test_a_run_copies_only_what_its_dag_files_and_tests_change(project):
+def test_a_run_copies_what_may_change_and_reports_a_write_that_it_missed(project):
     change = "import os; open(os.environ['AIRFLOW_HOME'] + '/include/parsed', 'w').close()"
     test = """
         import os
+        from airflow.decorators import task
+        from conftest import write_natively
+
+        INCLUDE = os.environ["AIRFLOW_HOME"] + "/include"
+
+        def test_handed_to_a_task(dag_maker):
+            with dag_maker():
+                task(task_id="save")(lambda paths: write_natively(paths["model"]))({"model": INCLUDE + "/handed"})
+            assert dag_maker.run()
+
+        def test_changed_on_purpose():
+            open("include/meant", "w").close()
+            assert os.path.getsize(INCLUDE + "/meant")
+
+        def test_unseen():
+            write_natively(INCLUDE + "/unseen")
 
         def test_home(dag_maker):
             with dag_maker():
@@ -104,7 +120,19 @@ def test_a_run_copies_only_what_its_dag_files_and_tests_change(project):
             links = [entry.name for entry in os.scandir(os.environ["AIRFLOW_HOME"] + "/include") if entry.is_symlink()]
             assert "unread" in links
     """
-    project.write({"dags/a.py": healthy("a", change), "test_home.py": test})
-    project.write({"include/parsed": LARGE, "include/unread": LARGE})
-    project.smoke("-k", "integrity or test_home").expect(0)
+    conftest = """
+        import ctypes
+
+        def write_natively(path):
+            # Python's own handle, since loading a library would have every link copied.
+            assert ctypes.pythonapi.truncate(path.encode(), ctypes.c_long(1)) == 0
+    """
+    project.write({"dags/a.py": healthy("a", change), "test_home.py": test, "conftest.py": conftest})
+    project.write({f"include/{name}": LARGE for name in ("parsed", "unread", "handed", "meant", "unseen")})
+
+    run = project.smoke("-k", "integrity or test_home").expect(1)
+
+    assert list(run.failures) == ["test_unseen"]
+    assert f"Your own {project.path}/include/unseen changed during this run" in run.failures["test_unseen"]
     assert (project.path / "include/parsed").read_bytes() == LARGE
+    assert (project.path / "include/handed").read_bytes() == LARGE

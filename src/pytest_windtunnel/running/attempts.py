@@ -20,6 +20,7 @@ from pytest_windtunnel.running.guard.exits import task_code
 from pytest_windtunnel.running.isolation import isolated, unshared
 from pytest_windtunnel.running.outcomes import TaskAttempt
 from pytest_windtunnel.running.workers import worker
+from pytest_windtunnel.sandbox import linked_files
 
 log = logging.getLogger("airflow.task")
 
@@ -71,6 +72,9 @@ class _AttemptObserver:
                 self._build_pod(ti.task, kwargs.get("context") or args[0])
             if self._adjust:
                 self._adjust(ti.task)
+            # A stub or a stand-in is in that place, and opens no file.
+            if "execute" not in vars(ti.task):
+                linked_files.copy_those_named_in(self.rendered)
         return result
 
     def _build_pod(self, operator: Operator, context: Any) -> None:

@@ -58,6 +58,13 @@ class _Placed(NamedTuple):
     copy: _FileState
 
 
+class _Linked(NamedTuple):
+    """The file that a link stands for."""
+
+    original: str
+    status: os.stat_result
+
+
 class Copies:
     """Made before any of the team's code runs, and mended before Dag files are parsed after a test."""
 
@@ -72,6 +79,23 @@ class Copies:
     @property
     def originals(self) -> list[Path]:
         return [original for original in self._originals.values() if original]
+
+    @property
+    def link_count(self) -> int:
+        return len(self._mirror.linked)
+
+    def take_overwritten(self) -> list[str]:
+        """The originals that have changed in place behind a link, since they were linked or last taken."""
+        overwritten = []
+        for place, (original, before) in list(self._mirror.linked.items()):
+            with suppress(OSError):
+                after = os.stat(original)
+                if not _is_overwritten(before, after):
+                    continue
+                self._mirror.linked[place] = _Linked(original, after)
+                if linked_files.is_link(place):
+                    overwritten.append(original)
+        return overwritten
 
     def make(self, originals: Mapping[str, Path | None]) -> None:
         """A folder with no original is empty. With the same originals as before, nothing is done."""
@@ -147,9 +171,10 @@ class _Mirror:
         self.sources: dict[str, bytes] = {}
         # Holds the protection of links, from the first one on.
         self.protection = ExitStack()
+        # By the link's place.
+        self.linked: dict[str, _Linked] = {}
         self._home = home
         self._placed: dict[str, _Placed] = {}
-        self._has_links = False
         self._budget = _BUDGET
 
     def place_folder(
@@ -187,7 +212,7 @@ class _Mirror:
             if keeps_source:
                 self.sources[place] = content
         elif not self._copy_if_small(original, place, status):
-            self._link(original, place)
+            self._link(original, place, status)
         self._placed[place] = _Placed(_FileState.of(status), _FileState.of(posix.lstat(place)))
 
     def _copy_if_small(self, original: str, place: str, status: os.stat_result) -> bool:
@@ -207,12 +232,19 @@ class _Mirror:
             return False
         return True
 
-    def _link(self, original: str, place: str) -> None:
-        if not self._has_links:
-            self._has_links = True
+    def _link(self, original: str, place: str, status: os.stat_result) -> None:
+        if not self.linked:
             linked_files.announce_links(self._home)
             self.protection.enter_context(linked_files.links_protected(self._home))
         linked_files.link(original, place)
+        self.linked[place] = _Linked(original, status)
+
+
+def _is_overwritten(before: os.stat_result, after: os.stat_result) -> bool:
+    """Whether the same file has new content. git and most editors put a new file in its place."""
+    if after.st_ino != before.st_ino:
+        return False
+    return after.st_mtime_ns != before.st_mtime_ns or after.st_size != before.st_size
 
 
 def _copy_file(original: str, place: str, status: os.stat_result) -> bytes:

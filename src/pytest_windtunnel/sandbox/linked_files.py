@@ -2,7 +2,8 @@
 
 Reading a link costs nothing, and deleting or moving one leaves the original alone. Before anything else, the link
 becomes a copy. Python says when it is about to change a file. A program does not, so every link is copied before
-one starts.
+one starts. Nor does native code, so a link is also copied when its path is among a task's arguments. For a path that
+such code gets in another way, `Copies.take_overwritten` tells afterwards.
 """
 
 from __future__ import annotations
@@ -14,9 +15,11 @@ import stat
 import sys
 import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from itertools import chain
+from pathlib import Path, PurePath
 from types import FrameType
 
 from pytest_windtunnel.compat.audit_events import Listener, listening
@@ -41,6 +44,8 @@ _GO_BETWEENS = (
 _EXPANDING_WRITERS = ("pyarrow.", "polars.")
 
 _protected_homes: set[str] = set()
+# The places of the links that this process has made, by the inode of their original.
+_places: defaultdict[int, set[str]] = defaultdict(set)
 
 
 def has_links(home: Path) -> bool:
@@ -54,6 +59,23 @@ def announce_links(home: Path) -> None:
 
 def link(original: str, place: str) -> None:
     os.symlink(_SIGN + original, place)
+    with suppress(OSError):
+        _places[posix.stat(original).st_ino].add(place)
+
+
+def copy_those_named_in(value: object) -> None:
+    """Copies each link whose path is in the value: a path, a command or a query, or a list or dict of such."""
+    if not _protected_homes:
+        return
+    if type(value) is dict:
+        value = list(value.values())
+    if type(value) is list or type(value) is tuple:
+        for member in value:
+            copy_those_named_in(member)
+    elif isinstance(value, str | PurePath) and any(home in str(value) for home in _protected_homes):
+        for place in chain.from_iterable(_places.values()):
+            if place in str(value) and is_link(place):
+                _replace_with_copy(place)
 
 
 @contextmanager
@@ -93,7 +115,7 @@ class _Protector:
         """Shows a link as the file that it stands for, so that `Path.resolve` stays in the sandbox."""
         __tracebackhide__ = True
         status = real(path, **kwargs)
-        if stat.S_ISLNK(status.st_mode) and kwargs.get("dir_fd") is None and _is_ours(os.fsdecode(path)):
+        if stat.S_ISLNK(status.st_mode) and kwargs.get("dir_fd") is None and is_link(os.fsdecode(path)):
             with suppress(OSError):
                 return posix.stat(path)
         return status
@@ -126,8 +148,10 @@ class _Protector:
         place = os.fsdecode(path)
         if _link_text(place):
             place = os.path.realpath(place)
-            if _is_ours(place):
-                _replace_with_copy(place)
+        if is_link(place):
+            _replace_with_copy(place)
+        else:
+            _copy_links_to(place)
 
     def _before_program(self, *arguments: object) -> None:
         if _is_started_for_the_project():
@@ -139,11 +163,20 @@ class _Protector:
         for folder, _, names in os.walk(top):
             for name in names:
                 place = os.path.join(folder, name)
-                if _is_ours(place):
+                if is_link(place):
                     _replace_or_leave_out(place)
 
 
-def _is_ours(path: str) -> bool:
+def _copy_links_to(original: str) -> None:
+    """A test may change an original on purpose. The sandbox keeps what the file held, as it does for a small one."""
+    with suppress(OSError, ValueError):
+        for place in _places.get(posix.stat(original).st_ino, ()):
+            if is_link(place) and os.path.samefile(place, original):
+                _replace_with_copy(place)
+
+
+def is_link(path: str) -> bool:
+    """Whether the path is one of our links."""
     return _link_text(path).startswith(_SIGN)
 
 

@@ -91,6 +91,32 @@ def obstore_s3(store, host, port):
     asyncio.run(bucket.put_async("key", b"1"))
 
 
+def arrow_s3(fs, host, port):
+    fs.S3FileSystem(endpoint_override=f"{host}:{port}", scheme="http", region="test", anonymous=True)
+
+
+def pandas_parquet(parquet, host, port):
+    uri = f"s3://key:secret@bucket/a.parquet?endpoint_override={host}:{port}&scheme=http&region=test"
+    pytest.importorskip("pandas").DataFrame({"a": [1]}).to_parquet(uri)
+
+
+def polars_parquet(polars, host, port):
+    options = {"aws_endpoint_url": f"http://{host}:{port}", "aws_region": "test", "skip_signature": "true"}
+    polars.DataFrame({"a": [1]}).write_parquet("s3://bucket/a.parquet", storage_options=options)
+
+
+def polars_scan(polars, host, port):
+    polars.scan_csv([f"http://{host}:{port}/a.csv"]).collect()
+
+
+# Where they are allowed, these connect only later, or go on trying for minutes.
+ONLY_REFUSED = [
+    ("uvloop", uvloop_endpoint),
+    ("pyarrow.fs", arrow_s3),
+    ("pyarrow.parquet", pandas_parquet),
+    ("polars", polars_parquet),
+    ("polars", polars_scan),
+]
 STREAMS = [
     ("grpc", async_grpc),
     ("grpc", grpc_readiness),
@@ -105,7 +131,7 @@ STREAMS = [
 ]
 
 
-@pytest.mark.parametrize(("module", "client"), [*STREAMS, ("uvloop", uvloop_endpoint)])
+@pytest.mark.parametrize(("module", "client"), [*STREAMS, *ONLY_REFUSED])
 def test_a_client_is_stopped_before_it_connects(run_task, server, address, module, client):
     library = pytest.importorskip(module)
     with pytest.raises(Refused, match=rf"clients.py:\d+: Task 'work' tried to reach 127.0.0.2:{address[1]}"):
@@ -131,6 +157,13 @@ def test_pymongo_does_not_wait_out_its_timeout(run_task, server, address):
     with pytest.raises(Refused, match=r"tried to reach 127\.0\.0\.2"):
         run_task(task_doing(ping))
     assert not was_reached(server)
+
+
+@pytest.mark.allow_network("127.0.0.2")
+def test_pyarrow_gets_a_file_system_that_is_local_or_allowed(run_task, address, tmp_path):
+    fs = pytest.importorskip("pyarrow.fs")
+    assert run_task(task_doing(fs.FileSystem.from_uri, tmp_path.as_uri()))
+    assert run_task(task_doing(arrow_s3, fs, *address))
 
 
 def test_a_store_in_memory_is_free(run_task):

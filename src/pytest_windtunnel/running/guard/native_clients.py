@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import socket
 import sys
 from collections.abc import Callable, Mapping
@@ -13,29 +12,15 @@ from urllib.parse import urlsplit
 from pytest_windtunnel.compat.library_patches import LibraryWrappers
 from pytest_windtunnel.parsing.spies.network_spies import NetworkSpy
 from pytest_windtunnel.running.guard.guards import current_guard
+from pytest_windtunnel.running.guard.object_stores import store_wrappers
 
 __tracebackhide__ = True
 
 _DEFAULT_PORTS = {"http": 80, "https": 443, "ftp": 21, "sftp": 22}
-_OBSTORE_CALLS = (
-    "copy",
-    "delete",
-    "get",
-    "get_range",
-    "get_ranges",
-    "head",
-    "list",
-    "list_with_delimiter",
-    "open_reader",
-    "open_writer",
-    "put",
-    "rename",
-)
 
 
 def client_wrappers(spy: NetworkSpy) -> LibraryWrappers:
     clients = _NativeClients(spy)
-    obstore_calls = [*_OBSTORE_CALLS, *(f"{name}_async" for name in _OBSTORE_CALLS)]
     return {
         "grpc.aio._channel": {"Channel.__init__": clients.on_async_grpc_channel},
         "grpc._channel": {"Channel.subscribe": clients.on_grpc_subscribe},
@@ -57,7 +42,7 @@ def client_wrappers(spy: NetworkSpy) -> LibraryWrappers:
             "ShareConsumer.__init__": clients.on_kafka_client,
             "_AdminClientImpl.__init__": clients.on_kafka_client,
         },
-        "obstore": dict.fromkeys(obstore_calls, clients.on_obstore_call),
+        **store_wrappers(clients.note_url),
     }
 
 
@@ -129,24 +114,18 @@ class _NativeClients:
                 config.update(given)
         brokers = config.get("bootstrap.servers") or config.get("metadata.broker.list") or ""
         for broker in str(brokers).replace(",", " ").split():
-            self._note_url(broker.rpartition("://")[2], default_port=9092)
+            self.note_url(broker.rpartition("://")[2], default_port=9092)
         real(client, *args, **kwargs)
 
-    def on_obstore_call(
-        self, real: Callable[..., object], store: Any, *args: object, **kwargs: object
-    ) -> object:
-        self._note_url(_obstore_url(store))
-        return real(store, *args, **kwargs)
-
     def _note_curl(self, curl: Any) -> None:
-        self._note_url(curl.getinfo(sys.modules["pycurl"].EFFECTIVE_URL) or "")
+        self.note_url(curl.getinfo(sys.modules["pycurl"].EFFECTIVE_URL) or "")
 
     def _note_address(self, address: object) -> None:
         if isinstance(address, tuple):
             host, port, *_ = address
             self._spy.note_connection(host, port)
 
-    def _note_url(self, url: str, default_port: int | None = None) -> None:
+    def note_url(self, url: str, default_port: int | None = None) -> None:
         if current_guard() is None:
             return
         if "://" not in url:
@@ -162,20 +141,3 @@ def _on_uvloop_lookup(real: Callable[..., object], loop: Any, *args: Any, **kwar
     if current_guard() is None:
         return real(loop, *args, **kwargs)
     return loop.run_in_executor(None, functools.partial(socket.getaddrinfo, *args, **kwargs))
-
-
-def _obstore_url(store: Any) -> str:
-    """Where a store of obstore's connects to. Empty for one that is on disk or in memory."""
-    kinds = {kind.__name__ for kind in type(store).__mro__}
-    if "HTTPStore" in kinds:
-        return str(store.url)
-    config = getattr(store, "config", {})
-    endpoint = config.get("endpoint") or config.get("base_url")
-    if "S3Store" in kinds:
-        from_environment = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT")
-        return endpoint or from_environment or "https://s3.amazonaws.com"
-    if "GCSStore" in kinds:
-        return endpoint or "https://storage.googleapis.com"
-    if "AzureStore" in kinds:
-        return endpoint or f"https://{config.get('account_name')}.blob.core.windows.net"
-    return ""
