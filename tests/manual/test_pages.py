@@ -1,5 +1,6 @@
 """The manual's examples run, and its generated page is current."""
 
+import functools
 import re
 import runpy
 import shlex
@@ -29,17 +30,46 @@ def section(name, title):
     return (DOCS / "checks" / f"{name}.md").read_text().partition(f"\n## {title}\n")[2].partition("\n## ")[0]
 
 
-@newest_only
-@every_check
-def test_the_bad_example_of_a_check_fails_it(project, name):
-    assert project.write(files_in(section(name, "Bad"))).smoke(f"::smoke::{name}").outcomes == {
-        name: "failed"
-    }
+def shares_a_run(name, title):
+    """A file's verdict does not depend on its neighbours, so the examples of a single file can be judged together."""
+    return list(files_in(section(name, title))) == ["dags/orders.py"]
+
+
+@pytest.fixture(scope="module")
+def shared_run(new_project):
+    """Call it with "Bad" or "Good" for one run of all those examples."""
+
+    @functools.cache
+    def run(title):
+        project = new_project()
+        for check in CATALOG:
+            if shares_a_run(check.name, title):
+                source = files_in(section(check.name, title))["dags/orders.py"]
+                project.write(
+                    {f"dags/{check.name}_dag.py": re.sub(r"\borders\b", f"orders_{check.name}", source)}
+                )
+        return project.smoke("::smoke")
+
+    return run
 
 
 @newest_only
 @every_check
-def test_the_good_example_of_a_check_passes_the_whole_catalog(project, name):
+def test_the_bad_example_of_a_check_fails_it(project, shared_run, name):
+    if shares_a_run(name, "Bad"):
+        run = shared_run("Bad")
+        assert f"dags/{name}_dag.py" in run.failures[name]
+    else:
+        run = project.write(files_in(section(name, "Bad"))).smoke(f"::smoke::{name}")
+    assert run.outcomes[name] == "failed"
+
+
+@newest_only
+@every_check
+def test_the_good_example_of_a_check_passes_the_whole_catalog(project, shared_run, name):
+    if shares_a_run(name, "Good"):
+        assert shared_run("Good").expect(0).outcomes[name] == "passed"
+        return
     text = section(name, "Good")
     project.write(files_in(text))
     if "--airflow-smoke-update" in text:
