@@ -19,6 +19,7 @@ FILES = {
     "dags/shared/stage.py": "import os\nSTAGE = os.environ.get('STAGE', 'dev')\nTOKEN = os.getenv('NO_TOKEN')",
 }
 UNKNOWN = "context['ti'].try_number > 1"
+ANSWER = "answer = context['ti'].xcom_pull()\n"
 REGIONS = "REGIONS = Variable.get('regions', None)"
 
 FAILING = {
@@ -45,6 +46,8 @@ FAILING = {
     "local_before_its_assignment": work("'total', which this task has not set", "print(total)\ntotal = 1"),
     "local_that_hides_a_global": work("'count', which this task has not set", "count += 1", "count = 0"),
     "local_that_only_a_loop_adds_to": work("'total'", "for n in context['ti'].xcom_pull(): total += n"),
+    "local_that_was_deleted": work("'rows', which this task has not set", "rows = 1\ndel rows\nprint(rows)"),
+    "error_after_its_handler": work("'error'", "try: open('x')\nexcept OSError as error: pass\nprint(error)"),
     "local_behind_an_argument": work(
         "'aisle'", "if options: aisle = 1\nprint(aisle)", parameters="options", arguments="None"
     ),
@@ -73,6 +76,11 @@ WARNING = {
         applies=ON_3,
     ),
     "local_set_for_some_data": work("only some of the paths", f"if {UNKNOWN}: rows = 1\nprint(rows)"),
+    "local_that_an_arm_only_logs_about": work(
+        "only some of the paths",
+        f"{ANSWER}if answer.ok: rows = answer.json()\nelse: tell(answer)\nos.mkdir('a')\nprint(rows)",
+        "import logging, os\ndef tell(answer): logging.error(answer)",
+    ),
     "local_that_a_handler_leaves_unset": work(
         "only some of the paths", "try: rows = open('x')\nexcept OSError: print('no')\nprint(rows)"
     ),
@@ -122,6 +130,24 @@ SILENT = {
     "local_read_after_an_exit": silent(f"if {UNKNOWN}: rows = 1\nelse: sys.exit(1)\nprint(rows)"),
     "local_read_after_a_helper_that_raises": silent(
         "try: rows = open('x')\nexcept OSError: stop()\nprint(rows)", "def stop(): raise ValueError"
+    ),
+    "local_after_a_call_that_may_raise": silent(
+        f"{ANSWER}if answer.ok: rows = 1\nelse:\n    answer.verify()\n    print('no')\nprint(rows)"
+    ),
+    "local_after_a_later_call_that_may_raise": silent(
+        f"{ANSWER}if answer.ok: rows = 1\nanswer.verify()\nprint(rows)"
+    ),
+    "local_after_a_helper_that_may_raise": silent(
+        f"{ANSWER}try: rows = answer.json()\nexcept OSError: verify(answer)\nprint(rows)",
+        "def verify(answer):\n    if not answer.ok: raise ValueError",
+    ),
+    "local_after_an_assertion": silent(f"if {UNKNOWN}: rows = 1\nelse: assert False\nprint(rows)"),
+    "local_deleted_in_each_turn": silent(
+        f"{ANSWER}for n in answer:\n    row = n\n    print(row)\n    del row"
+    ),
+    "none_from_a_case_for_this_stage": silent(
+        "match STAGE:\n    case 'dev': client = None\n    case _: client = context['ti']\nclient.try_number",
+        "from shared.stage import STAGE",
     ),
     "local_of_an_earlier_turn": silent(
         "for n in context['ti'].xcom_pull():\n    if n: print(last)\n    last = n"

@@ -17,6 +17,13 @@ FILES = {
         class Store(Base):
             def __init__(self): super().__init__()
             def put(self, row): ...
+        import functools
+        from parcels import with_hook
+        class Lazy:
+            @with_hook
+            def put(self, hook=None): hook.connect()
+            @functools.cached_property
+            def largest(self): return max
     """,
     "site-packages/parcels.py": """
         class Base:
@@ -48,6 +55,9 @@ PATH = "from pathlib import Path\nimport os\nHERE = Path(__file__).parent"
 CLIENT = (
     "class Client:\n    size = 1\n    def __init__(self): self.host = 'h'\n    def fetch(self, path): ...\n"
 )
+JOB = "from typing import NamedTuple\nclass Job(NamedTuple): table: str\n"
+STEPS = "import abc\nclass Step(abc.ABC):\n    @abc.abstractmethod\n    def run(self): ...\n"
+FETCH = "import asyncio\nasync def fetch(): return {'a': 1}\n"
 
 
 def operator(says, body, more=""):
@@ -91,7 +101,43 @@ FAILING = {
     "attribute_through_an_item": work(
         ".etag", "Row()['etag']", "class Row:\n    def __getitem__(self, name): return getattr(self, name)"
     ),
+    "field_of_a_named_tuple": work(".tble", "Job('a').tble", JOB),
+    "argument_of_a_named_tuple": work("cannot call Job()", "Job()", JOB),
+    "argument_without_a_constructor": work("cannot call Job()", "Job(1)", "class Job: ..."),
+    "abstract_class": work("does not implement run", "Step()", STEPS),
+    "keyword_of_a_partial": work("'dya'", "partial(load, dya=1)", "def load(table, day): ..."),
+    "too_many_for_a_builtin": work("cannot call getcwd()", "os.getcwd(1)", "import os"),
+    "method_of_a_logger": work(
+        "Did you mean 'info'?", "log.inf('a')", "import logging\nlog = logging.getLogger()"
+    ),
+    "attribute_of_each_member": work(
+        ".tabe", "for job in JOBS: job.tabe", JOB + "JOBS = [Job('a'), Job('b')]"
+    ),
+    "param_with_a_dot": work("no attribute 'table'", "params.table", parameters="params"),
     # Operations.
+    "key_of_each_member": work(
+        "Did you mean 'name'?", "for t in ALL: t['nmae']", "ALL = [{'name': 1}, {'name': 2}]"
+    ),
+    "keys_unpacked_as_items": work(
+        "expected 2 values", "for a, b in ALL: pass", "ALL = {'orders': 1, 'users': 2}"
+    ),
+    "index_of_keys": work("not subscriptable", "ALL.keys()[0]", "ALL = {'a': 1}"),
+    "items_without_a_call": work("not iterable", "for a, b in ALL.items: pass", "ALL = {'a': 1}"),
+    "method_without_a_call": work("not subscriptable", "Client().fetch[0]", CLIENT),
+    "property_with_a_call": work(
+        "not callable", "A().n()", "class A:\n    @property\n    def n(self): return 3"
+    ),
+    "result_of_sort": work("not iterable", "rows = [2, 1]\nfor row in rows.sort(): pass"),
+    "result_that_is_not_awaited": work("not subscriptable", "fetch()['a']", FETCH),
+    "with_of_a_plain_object": work("no context manager", "with Client(): pass", CLIENT),
+    "join_of_numbers": work("expected str instance", "','.join(IDS)", "IDS = [1, 2]"),
+    "environment_as_a_number": work("can only concatenate", "os.environ['N'] + 1", "import os"),
+    "environment_with_a_default": work("'>' not supported", "os.getenv('N', '3') > 1", "import os"),
+    "variable_as_seconds": work("no number of seconds", "time.sleep(Variable.get('n'))", "import time"),
+    "pattern_that_is_broken": work("unterminated", f"re.search('(a', {DATA})", "import re"),
+    "hash_of_text": work("must be encoded", "hashlib.md5(ds)", "import hashlib", parameters="ds"),
+    "text_with_a_numbers_format": work("Unknown format code", "f'{n:.2f}'", parameters="n", arguments="'3'"),
+    "text_for_percent_d": work("%d format", "'%d' % ds", parameters="ds"),
     "method_of_none": work("`limits.get`", "limits.get('a')", parameters="limits", arguments="None"),
     "item_of_none": work("item assignment", "def fill(**kwargs): kwargs.get('a')['b'] = 1\nfill()"),
     "loop_over_none": work("not iterable", "def rows(): print(1)\nfor row in rows(): pass"),
@@ -223,7 +269,38 @@ SILENT = {
         f"last = {{'row': None}}\nfor row in {DATA}:\n    if row: last['row'].id\n    last['row'] = row"
     ),
     "key_that_a_library_adds": silent("d = {'a': 1}\nequip(d)\nd['b']", "from parcels import equip"),
-    "list_extended_by_a_tuple": silent("rows = [1]\nrows += (2,)"),
+    "list_extended_by_a_tuple": silent("rows = [1]\nrows += (2,)\nby_day = {'a': [1]}\nby_day['a'] += (2,)"),
+    "decorated_methods_imported_late": silent(
+        "from shared.late import Lazy\nLazy().put(), Lazy().largest(1, 2)"
+    ),
+    "classes_called_rightly": silent(
+        "Job('a')._asdict(), Copy().run(), Problem('a')",
+        JOB + STEPS + "class Copy(Step):\n    def run(self): ...\nclass Problem(Exception): ...",
+    ),
+    "attribute_from_its_dict": silent(f"c = Client()\nc.__dict__.update({DATA})\nc.extra", CLIENT),
+    "attribute_behind_an_abstract_class": silent(
+        "c = Client()\nif isinstance(c, Step): c.run()", CLIENT + STEPS
+    ),
+    "attribute_behind_a_case": silent(
+        "match t:\n    case dict(): t.items()", parameters="t", arguments="'a'"
+    ),
+    "key_that_is_required_first": silent(
+        "need(t)\nALL[t]",
+        "ALL = {'a': 1}\ndef need(t):\n    if t not in ALL: raise ValueError",
+        parameters="t",
+        arguments="'b'",
+    ),
+    "key_that_an_earlier_loop_adds": silent(
+        "for t in ALL: t['z'] = 1\nfor u in ALL: u['z']", "ALL = [{'a': 1}, {'a': 2}]"
+    ),
+    "none_in_a_loop_over_nothing": silent(
+        "for row in rows: to.put(row)", parameters="rows, to", arguments="[], None"
+    ),
+    "result_that_is_awaited": silent("async def main(): (await fetch())['a']\nasyncio.run(main())", FETCH),
+    "pattern_with_a_comment": silent(f"re.sub('a # (', '', {DATA}, flags=re.X)", "import re"),
+    "formats_that_fit": silent(
+        f"n = len({DATA})\nf'{{n:,}} {{n / 3:.2%}} {{n:999999999999}}', '%05d %s' % (n, None)"
+    ),
     "text_plus_a_column": silent(f"('a' + {DATA}).str.lower()"),
     "dates_used_rightly": silent(
         "day = datetime.strptime(ds, '%Y-%m-%d') - timedelta(1)\nint(ds[:4]), f'{day:%Y}', day < datetime.now()\n"

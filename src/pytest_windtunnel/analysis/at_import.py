@@ -28,6 +28,7 @@ from pytest_windtunnel.analysis.interpreter import Comprehension, Interpreter
 from pytest_windtunnel.analysis.program import Program
 from pytest_windtunnel.analysis.syntax import (
     compares_name_with_main,
+    defaults_of,
     first_line,
     is_generator,
     is_name,
@@ -450,10 +451,8 @@ class ImportWalker(Interpreter):
 
     def _define(self, function: Function) -> None:
         # The defaults are computed where the function is defined.
-        spec = function.node.args
-        for default in (*spec.defaults, *spec.kw_defaults):
-            if default:
-                self.value(default)
+        for default in defaults_of(function.node).values():
+            self.value(default)
         self._defined[function.node] = function
 
     def run_ClassDef(self, node: ast.ClassDef) -> bool:

@@ -9,8 +9,18 @@ from contextlib import suppress
 from types import FunctionType, MemberDescriptorType
 from typing import Any
 
-from pytest_windtunnel.analysis.syntax import is_name
-from pytest_windtunnel.analysis.values import Bound, Class, Function, Made, Named, Super, Vague, is_class
+from pytest_windtunnel.analysis.syntax import last_name
+from pytest_windtunnel.analysis.values import (
+    UNKNOWN,
+    Bound,
+    Class,
+    Function,
+    Made,
+    Named,
+    Super,
+    Vague,
+    is_class,
+)
 
 _ABSENT = object()
 
@@ -118,16 +128,21 @@ def member_of_class(cls: type, name: str, default: object = None) -> object:
     return default
 
 
+def is_named_tuple(cls: type) -> bool:
+    """Whether `namedtuple` or `NamedTuple` made this very class."""
+    return tuple in cls.__bases__ and "_fields" in vars(cls)
+
+
 def _method_in_source(cls: Class, node: ast.FunctionDef, instance: Made | None) -> object:
-    function = Function(node, cls.scope)
-    if _has_decorator(node, "classmethod"):
-        return Bound(function, cls)
-    if _has_decorator(node, "property"):
+    decorators = set(map(last_name, node.decorator_list))
+    if decorators & {"property", "cached_property"}:
         return Vague.ANYTHING
-    if instance is None or _has_decorator(node, "staticmethod"):
+    function = Function(node, cls.scope)
+    # Any other decorator may call it with other arguments.
+    if decorators - {"classmethod", "staticmethod"}:
+        function.decorators = UNKNOWN
+    if "classmethod" in decorators:
+        return Bound(function, cls)
+    if instance is None or "staticmethod" in decorators:
         return function
     return Bound(function, instance)
-
-
-def _has_decorator(node: ast.FunctionDef, name: str) -> bool:
-    return any(is_name(decorator, name) for decorator in node.decorator_list)

@@ -12,8 +12,9 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from pytest_windtunnel.analysis.interpreter import Interpreter
 from pytest_windtunnel.analysis.origins import parses_versions, tells_version
+from pytest_windtunnel.analysis.program import file_of_module
 from pytest_windtunnel.analysis.real_values import is_data
-from pytest_windtunnel.analysis.syntax import last_name, names_set_by, names_set_in, words_in
+from pytest_windtunnel.analysis.syntax import last_name, names_set_by, names_set_in, statements, words_in
 from pytest_windtunnel.analysis.task_events import Event, Site, UndefinedName, UnsetLocal
 from pytest_windtunnel.analysis.users_modules import UsersModules
 from pytest_windtunnel.analysis.values import (
@@ -38,6 +39,7 @@ from pytest_windtunnel.analysis.values import (
     Value,
     VersionValue,
     is_class,
+    is_sure,
     marked,
     only,
     stronger,
@@ -86,6 +88,11 @@ class BranchWalker(Interpreter):
         self._test_mark: Mark = tuple
         # The names and attributes that stand in undecided tests.
         self._tested: set[str] = set()
+        # Whether an arm of one has ended the function or the task.
+        self._has_ended_arm = False
+        # How often the walk has come to something that may end the task, and the statements in which it has.
+        self._stops = 0
+        self._may_stop: set[ast.AST] = set()
         # These four are of the running function.
         self._locals: Collection[str] = ()
         self._began_elsewhere = False
@@ -111,7 +118,7 @@ class BranchWalker(Interpreter):
         value = super().value(node)
         if self.mark is not tuple:
             value = _made_from(self.mark, node, value)
-        if self.doubt.conditional and last_name(node) in self._tested and any(map(is_data, value)):
+        if self.is_behind_test and last_name(node) in self._tested and any(map(is_data, value)):
             # The test may have been whether the value is fit for what follows.
             value = marked(value, UnsureValue)
         self.node, self.mark = outer_node, outer_mark
@@ -189,8 +196,7 @@ class BranchWalker(Interpreter):
     def is_users_class(self, cls: object) -> bool:
         if not is_class(cls):
             return type(cls) is Class
-        module = sys.modules.get(cls.__module__)
-        return str(getattr(module, "__dict__", {}).get("__file__")) in self.program.user_code
+        return file_of_module(sys.modules.get(cls.__module__)) in self.program.user_code
 
     def bind(self, target: ast.expr, value: Value) -> None:
         super().bind(target, self._as_flag(value))
@@ -229,6 +235,21 @@ class BranchWalker(Interpreter):
             self._note_tested(test)
         return truth
 
+    @property
+    def is_behind_test(self) -> bool:
+        """Whether an undecided test may keep a run from the code at hand."""
+        return self.doubt.conditional or self._has_ended_arm
+
+    def matched(self, node: ast.Match) -> Value:
+        subject = super().matched(node)
+        self._note_tested(node.subject)
+        for case in node.cases:
+            if case.guard:
+                self._note_tested(case.guard)
+        if is_sure(subject):
+            return subject
+        return UNKNOWN
+
     def is_tested(self, node: ast.expr) -> bool:
         """Whether a name or an attribute in the expression has stood in an undecided test."""
         return not self._tested.isdisjoint(words_in(node))
@@ -265,11 +286,13 @@ class BranchWalker(Interpreter):
 
     def _run_undecided(self, node: ast.If) -> bool:
         doubt = self.doubt_behind_test()
-        set_in_one_arm = _names_set_in_one_arm(node).difference(self.scope.names)
+        in_body = names_set_in(node.body).difference(self.scope.names)
+        in_else = names_set_in(node.orelse).difference(self.scope.names)
         exits = self._exits
         goes_on = self.run_arms([node.body, node.orelse], doubt)
         if self._exits == exits and not doubt.muted:
-            self._set_in_part(set_in_one_arm)
+            self._leave_unset(in_body - in_else, node.orelse)
+            self._leave_unset(in_else - in_body, node.body)
         return goes_on
 
     def _run_with_other_arm(self, taken: list[ast.stmt], other: list[ast.stmt]) -> bool:
@@ -302,14 +325,40 @@ class BranchWalker(Interpreter):
     def merged(self, ends: list[dict[str, Value]], *, is_whole: bool) -> dict[str, Value]:
         if not is_whole:
             self._exits += 1
+            self._has_ended_arm = True
         return super().merged(ends, is_whole=is_whole)
 
     # Code that ends the task.
 
     def run_Expr(self, node: ast.Expr) -> bool:
-        if type(node.value) is ast.Call:
-            return self.value(node.value) is not NEVER
-        return super().run_Expr(node)
+        if type(node.value) is not ast.Call:
+            return super().run_Expr(node)
+        stops = self._stops
+        result = self.value(node.value)
+        # A call that is made for its effect alone, and is not seen to return, may be there to raise.
+        if self._stops > stops or only(result) is not None:
+            self._note_stop(node, node.value)
+        return result is not NEVER
+
+    def run_Assert(self, node: ast.Assert) -> bool:
+        self.value(node.test)
+        if node.msg:
+            with self.doubting(IN_BRANCH):
+                self.value(node.msg)
+        self._note_stop(node, node.test)
+        return True
+
+    def run_Raise(self, node: ast.Raise) -> bool:
+        self._stops += 1
+        return self.run_other(node)
+
+    def _note_stop(self, statement: ast.stmt, test: ast.expr) -> None:
+        self._stops += 1
+        self._may_stop.add(statement)
+        for name, value in self.scope.names.items():
+            # It looks at what was tested, and so may let through only the path that set the variable.
+            if type(value) is _PartlySet and self.is_tested(test):
+                self.scope.names[name] = UnsureValue(value)
 
     def ends_in_error(self, block: list[ast.stmt]) -> bool:
         return _ends_in_error(self, block, self.scope, depth=0)
@@ -364,7 +413,10 @@ class BranchWalker(Interpreter):
         is_guarded = self._depth > value.depth or self._exits > value.exits or self.doubt.optional
         return not is_guarded and not is_in_comprehension
 
-    def _set_in_part(self, names: set[str]) -> None:
+    def _leave_unset(self, names: set[str], block: list[ast.stmt]) -> None:
+        """Notes that a path through the block leaves these without a value, unless the task may end there."""
+        if not names or not self._may_stop.isdisjoint(statements(block)):
+            return
         for name in names:
             value = _PartlySet(self.scope.names.get(name, UNKNOWN))
             value.depth = self._depth
@@ -380,8 +432,15 @@ class BranchWalker(Interpreter):
     run_AsyncFor = run_While = run_For
 
     def run_Try(self, node: ast.Try) -> bool:
+        errors = {handler.name for handler in node.handlers if handler.name}
+        for block in (node.body, node.orelse, node.finalbody, *(handler.body for handler in node.handlers)):
+            errors -= names_set_in(block)
+        errors -= self.scope.names.keys()
         goes_on = super().run_Try(node)
         self._may_have_set(names_set_in(node.handlers))
+        # Python deletes the name of an exception at the end of its handler.
+        for name in errors:
+            del self.scope.names[name]
         return goes_on
 
     run_TryStar = run_Try
@@ -401,8 +460,14 @@ class BranchWalker(Interpreter):
         last = statement.body[-1]
         if recovers and isinstance(last, ast.Assign) and type(last.value) is ast.Call:
             set_elsewhere = names_set_in([*statement.body[:-1], *statement.handlers, *statement.finalbody])
-            self._set_in_part(set(names_set_by(last)) - set_elsewhere - names_before.keys())
+            self._leave_unset(set(names_set_by(last)) - set_elsewhere - names_before.keys(), handler.body)
         return recovers
+
+    def run_Delete(self, node: ast.Delete) -> bool:
+        for name in names_set_by(node):
+            if name in self._locals:
+                self.scope.names.pop(name, None)
+        return super().run_Delete(node)
 
     def _may_have_set(self, names: set[str]) -> None:
         for name in names:
@@ -430,11 +495,6 @@ def names_in_reach(scope: Scope | None) -> list[str]:
 @functools.cache
 def _words_of(test: ast.expr) -> set[str]:
     return words_in(test) - {""}
-
-
-@functools.cache
-def _names_set_in_one_arm(node: ast.If) -> set[str]:
-    return names_set_in(node.body) ^ names_set_in(node.orelse)
 
 
 def _module_of(scope: Scope) -> Scope:

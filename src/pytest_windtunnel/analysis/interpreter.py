@@ -16,7 +16,15 @@ from typing import Any
 from pytest_windtunnel.analysis import operations
 from pytest_windtunnel.analysis.attributes import class_member, live_attribute
 from pytest_windtunnel.analysis.program import Program, imported_names, module_name
-from pytest_windtunnel.analysis.syntax import names_bound_by, names_set_in, statements, targets_of, words_in
+from pytest_windtunnel.analysis.syntax import (
+    defaults_of,
+    handles_import_errors,
+    names_bound_by,
+    names_set_in,
+    statements,
+    targets_of,
+    variables_in,
+)
 from pytest_windtunnel.analysis.values import (
     CONDITIONAL,
     IN_BRANCH,
@@ -143,7 +151,7 @@ class Interpreter:
         """The doubt about the operands of `and` or `or` that follow an undecided one."""
         return _AFTER_UNDECIDED_OPERAND
 
-    def entered(self, manager: Value) -> Value:
+    def entered(self, manager: Value, node: ast.expr) -> Value:
         """What `with manager as name` binds. An instance is taken to give itself, as a Dag does."""
         if type(only(manager)) is Made:
             return manager
@@ -152,6 +160,10 @@ class Interpreter:
     def iterated(self, node: ast.expr) -> Value:
         """What a loop over the expression may give."""
         return members(self.value(node))
+
+    def matched(self, node: ast.Match) -> Value:
+        """The subject of a `match`, as far as it may decide which case runs."""
+        return self.value(node.subject)
 
     def returned(self, value: Value) -> None:
         """Called with each value that the running function may return."""
@@ -213,7 +225,7 @@ class Interpreter:
         """Whether a test that guards other code holds. If that is not known, the variables in it become vague."""
         truth = self.condition(test)
         if truth is None:
-            for name in _variables_in(test):
+            for name in variables_in(test):
                 self._blur(name)
         return truth
 
@@ -718,7 +730,7 @@ class Interpreter:
         return self.run(node.orelse)
 
     def run_Match(self, node: ast.Match) -> bool:
-        subject = only(self.value(node.subject))
+        subject = only(self.matched(node))
         arms = []
         is_exhaustive = False
         for case in node.cases:
@@ -798,7 +810,7 @@ class Interpreter:
         for item in node.items:
             manager = self.value(item.context_expr)
             suppressed += _suppressed_by(only(manager))
-            given = self.entered(manager)
+            given = self.entered(manager, item.context_expr)
             if item.optional_vars:
                 self.bind(item.optional_vars, given)
         if not suppressed:
@@ -850,7 +862,7 @@ class Interpreter:
         if handler.name:
             self.scope.names[handler.name] = UNKNOWN
         # A fallback import is for another version, and its names are not those that a run here gets.
-        is_fallback = _handles_import_errors(handler)
+        is_fallback = handles_import_errors(handler)
         with self.doubting(_IN_HANDLER._replace(muted=is_fallback)):
             recovers = self.run(handler.body)
         if recovers and not is_fallback:
@@ -1010,7 +1022,7 @@ class Interpreter:
         if live:
             defaults = _live_defaults(live, by_position)
         else:
-            defaults = self._defaults_in_source(spec)
+            defaults = {name: self.value(default) for name, default in defaults_of(node).items()}
         bound = dict(zip(by_position, given.positional, strict=False))
         for name in by_position[len(bound) :] + by_keyword:
             if name in given.named.items:
@@ -1024,17 +1036,6 @@ class Interpreter:
         if spec.kwarg:
             bound[spec.kwarg.arg] = (_other_keywords(given, taken=bound),)
         return bound
-
-    def _defaults_in_source(self, spec: ast.arguments) -> dict[str, Value]:
-        defaults = {}
-        # The defaults belong to the last parameters.
-        by_position = spec.posonlyargs + spec.args
-        for parameter, default in zip(reversed(by_position), reversed(spec.defaults), strict=False):
-            defaults[parameter.arg] = self.value(default)
-        for parameter, keyword_default in zip(spec.kwonlyargs, spec.kw_defaults, strict=True):
-            if keyword_default:
-                defaults[parameter.arg] = self.value(keyword_default)
-        return defaults
 
     def omitted(self, name: str, default: Value | None, given: Arguments, live: FunctionType | None) -> Value:
         """The value of a parameter for which the call has no argument."""
@@ -1091,11 +1092,6 @@ def _dotted_name_of_module(thing: Any) -> str | None:
     return None
 
 
-@functools.cache
-def _variables_in(test: ast.expr) -> list[str]:
-    return [node.id for node in ast.walk(test) if type(node) is ast.Name]
-
-
 def _may_leave_early(block: list[ast.stmt]) -> bool:
     return any(map(_holds_jump, block))
 
@@ -1115,12 +1111,6 @@ def _suppressed_by(manager: object) -> tuple[type, ...]:
     if manager.arguments.is_open:
         return (BaseException,)
     return tuple(map(_as_exception, manager.arguments.everything()))
-
-
-def _handles_import_errors(handler: ast.ExceptHandler) -> bool:
-    if handler.type is None:
-        return False
-    return bool(words_in(handler.type) & {"ImportError", "ModuleNotFoundError"})
 
 
 def _as_exception(handled: object) -> type:

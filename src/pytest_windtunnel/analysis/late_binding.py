@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from pytest_windtunnel.analysis.module_names import operations_in
 from pytest_windtunnel.analysis.program import Program
-from pytest_windtunnel.analysis.syntax import DEFINITIONS, lines_of, names_set_by, statements
-from pytest_windtunnel.analysis.users_modules import live_program
+from pytest_windtunnel.analysis.syntax import DEFINITIONS, lines_of, names_set_by, statements, variables_in
+from pytest_windtunnel.analysis.users_modules import live_program, place_of_task
 from pytest_windtunnel.analysis.values import Place
 from pytest_windtunnel.compat import operators
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
@@ -55,9 +55,7 @@ def late_reads(file: ParsedFile) -> Iterator[LateRead]:
 def _function_uses(file: ParsedFile) -> Iterator[FunctionUse]:
     for dag in file.dags:
         for task in dag.tasks:
-            origin = file.origin(task)
-            innermost = origin.via or origin
-            place = Place(innermost.path, innermost.line or 0)
+            place = place_of_task(file, task)
             given = [
                 ("python_callable", function) for function in operators.values_of(task, "python_callable")
             ]
@@ -130,15 +128,11 @@ def _loops_around(tree: ast.Module, line: int) -> list[tuple[ast.AST, bool]]:
 def _varying_names(loop: ast.AST) -> set[str]:
     """The loop's own variables, and those that its body makes from them."""
     if isinstance(loop, _COMPREHENSIONS):
-        return {name for generator in loop.generators for name in _names_in(generator.target)}
+        return {name for generator in loop.generators for name in variables_in(generator.target)}
     assert isinstance(loop, ast.For)
-    varying = _names_in(loop.target)
+    varying = set(variables_in(loop.target))
     for statement in statements(loop.body, into_definitions=False):
         source = getattr(statement, "value", None) or getattr(statement, "iter", None)
-        if source and _names_in(source) & varying:
+        if source and not varying.isdisjoint(variables_in(source)):
             varying.update(names_set_by(statement))
     return varying
-
-
-def _names_in(node: ast.AST) -> set[str]:
-    return {inner.id for inner in ast.walk(node) if type(inner) is ast.Name}

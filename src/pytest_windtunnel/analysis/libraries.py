@@ -16,10 +16,10 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 
 from pytest_windtunnel.analysis.interpreter import Interpreter
-from pytest_windtunnel.analysis.program import Program, module_name
+from pytest_windtunnel.analysis.program import Program, file_of_module, module_name
 from pytest_windtunnel.analysis.values import Class, Deferred, Named, Scope, only
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
-from pytest_windtunnel.parsing.user_code import read_source
+from pytest_windtunnel.parsing.user_code import module_variables, read_source
 
 # Importing one opens a browser, and the other prints a poem.
 _NEVER_IMPORTED = ("antigravity", "this")
@@ -140,7 +140,7 @@ class Libraries:
 
     def _members_without(self, name: str, dotted: str, module: object, *, is_module: bool) -> set[str] | None:
         """The members of a module that is sure to lack the name, or else None."""
-        if isinstance(module, ModuleType) and _file_of(module) not in self._user_code:
+        if isinstance(module, ModuleType) and file_of_module(module) not in self._user_code:
             if _library_has(module, name, is_module=is_module):
                 return None
             return set(dir(module))
@@ -152,7 +152,7 @@ class Libraries:
     def _members_of_users_module(self, dotted: str, module: object) -> set[str] | None:
         """The names that a module of the user's may have, or None if they may be any."""
         scope = self._source.resolve(dotted)
-        path = _file_of(module)
+        path = file_of_module(module)
         if not path and type(scope) is Scope:
             path = scope.path
         if not path:
@@ -169,13 +169,13 @@ class Libraries:
         # Only a module that has run shows what its star import gave it.
         if names.has_star_import and not module:
             return None
-        return {*names.bound, *_namespace_of(module), *_NAMES_OF_EVERY_MODULE}
+        return {*names.bound, *module_variables(module), *_NAMES_OF_EVERY_MODULE}
 
     def _is_shared_package(self, module: object, folders: list[str]) -> bool:
         """Whether it is a namespace that several distributions fill, as `google.cloud` is."""
         if not module or not folders or folders[0] in self._user_code:
             return False
-        source = read_source(_file_of(module))
+        source = read_source(file_of_module(module))
         return not source or b"extend_path" in source or b"declare_namespace" in source
 
 
@@ -196,7 +196,7 @@ def _submodule_folders(dotted: str) -> list[str] | None:
     """The folders of a module's submodules, found without importing it. None if there is no such module on disk."""
     module = sys.modules.get(dotted)
     if module:
-        return list(getattr(module, "__dict__", {}).get("__path__", ()))
+        return list(module_variables(module).get("__path__", ()))
     parent, _, name = dotted.rpartition(".")
     folders: list[str] | None = sys.path
     if parent:
@@ -209,15 +209,6 @@ def _submodule_folders(dotted: str) -> list[str] | None:
         return None
     found = spec.submodule_search_locations
     return list(getattr(found, "_path", found) or ())
-
-
-def _namespace_of(module: object) -> dict[str, object]:
-    """The names of a module, read so that a lazy one is not loaded. Anything else has none."""
-    return getattr(module, "__dict__", {})
-
-
-def _file_of(module: object) -> str:
-    return str(_namespace_of(module).get("__file__") or "")
 
 
 def _library_has(module: ModuleType, name: str, *, is_module: bool) -> bool:

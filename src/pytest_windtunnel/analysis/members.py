@@ -8,10 +8,11 @@ import enum
 import sys
 from abc import ABCMeta
 from collections.abc import Iterator
-from types import FunctionType, GeneratorType
+from types import CoroutineType, FunctionType, GeneratorType
 
-from pytest_windtunnel.analysis.attributes import member_of_class
+from pytest_windtunnel.analysis.attributes import is_named_tuple, member_of_class
 from pytest_windtunnel.analysis.libraries import Libraries, MissingName
+from pytest_windtunnel.analysis.program import file_of_module
 from pytest_windtunnel.analysis.syntax import (
     attributes_set_in,
     calls_in,
@@ -20,6 +21,7 @@ from pytest_windtunnel.analysis.syntax import (
     last_name,
     names_set_in,
     statements,
+    variables_in,
 )
 from pytest_windtunnel.analysis.users_modules import UsersModules
 from pytest_windtunnel.analysis.value_walker import class_of
@@ -162,10 +164,14 @@ class Members:
 
     def _names_set_by_code(self, base: type, cls: type, *, is_built: bool) -> set[str] | None:
         """The attributes that the code of one of a class's bases may set."""
-        is_builtin = vars(builtins).get(base.__name__) is base or base in (FunctionType, GeneratorType)
-        if is_builtin or base.__module__ in _PLAIN_MODULES:
+        is_builtin = vars(builtins).get(base.__name__) is base or base in (
+            FunctionType,
+            GeneratorType,
+            CoroutineType,
+        )
+        if is_builtin or base.__module__ in _PLAIN_MODULES or is_named_tuple(base):
             return set()
-        path = str(getattr(sys.modules.get(base.__module__), "__dict__", {}).get("__file__"))
+        path = file_of_module(sys.modules.get(base.__module__))
         if not path.endswith(".py"):
             return None
         tree = self._modules.program.tree(path)
@@ -206,11 +212,24 @@ def _may_set_any(node: ast.ClassDef, cls: type | None, *, is_built: bool) -> boo
         is_constructor = method.name in ("__init__", "__post_init__")
         if (is_constructor and is_built) or method.name in ("__setstate__", "__getstate__", "__deepcopy__"):
             continue
-        if any(last_name(inner) in ("__dict__", "vars") for inner in ast.walk(method)):
+        if _opens_own_dict(method):
             return True
         for call in calls_in(method):
             if _sets_unknown_name(call, cls) or (is_constructor and _hands_self_out(call, method)):
                 return True
+    return False
+
+
+def _opens_own_dict(method: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Whether it reads `self.__dict__` or `vars(self)`."""
+    for node in ast.walk(method):
+        owners = []
+        if type(node) is ast.Attribute and node.attr == "__dict__":
+            owners = [node.value]
+        elif type(node) is ast.Call and is_name(node.func, "vars"):
+            owners = node.args
+        if owners and method.args.args and method.args.args[0].arg in variables_in(owners[0]):
+            return True
     return False
 
 

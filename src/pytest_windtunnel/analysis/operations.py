@@ -249,6 +249,8 @@ def _call_list_method(owner: KnownList, name: str, arguments: Arguments) -> Valu
         owner.items = [*owner.items, members(arguments.first)]
         return NONE
     owner.items = [UNKNOWN]
+    if name in ("sort", "reverse", "insert", "remove", "discard", "clear"):
+        return NONE
     return UNKNOWN
 
 
@@ -260,4 +262,6 @@ def _call_dict_method(owner: KnownDict, name: str) -> Value:
         owner.is_open = True
         if not owner.role:
             owner.items = {}
+    if name in ("update", "clear"):
+        return NONE
     return UNKNOWN

@@ -23,13 +23,14 @@ from pytest_windtunnel.analysis.syntax import (
     assigned_by,
     attributes_set_in,
     calls_in,
+    defaults_of,
     definitions_around,
     dotted_parts,
+    handles_import_errors,
     last_name,
     lines_of,
     root_name,
     statements,
-    words_in,
 )
 from pytest_windtunnel.analysis.values import (
     Mark,
@@ -41,6 +42,7 @@ from pytest_windtunnel.analysis.values import (
     only,
     stronger,
 )
+from pytest_windtunnel.parsing.user_code import module_variables
 
 # These names, and all that is within them, tell what is installed. So does a library's `__version__`.
 _TELLING_VERSIONS = (
@@ -216,7 +218,7 @@ class Origins:
                 return self.of_name(module, parts[count])
         parent, _, name = dotted.rpartition(".")
         # A library's flag, such as `AIRFLOW_V_3_0_PLUS`, is set by what is installed.
-        is_flag = type(getattr(sys.modules.get(parent), "__dict__", {}).get(name)) is bool
+        is_flag = type(module_variables(sys.modules.get(parent)).get(name)) is bool
         if is_flag or tells_version(dotted):
             return VersionValue
         if f"{dotted}.".startswith(_REPEATABLE):
@@ -255,8 +257,7 @@ class Origins:
             # A subclass passes its arguments on with `super().__init__(...)`.
             for caller, call in self._calls_by_name.get("__init__", ()):
                 marks += [self._of_expression(caller, argument) for argument in (*call.args, *call.keywords)]
-        defaults = filter(None, [*function.args.defaults, *function.args.kw_defaults])
-        marks += [self._of_expression(frame.outer, default) for default in defaults]
+        marks += [self._of_expression(frame.outer, default) for default in defaults_of(function).values()]
         return _no_version(_strongest(marks))
 
     def _of_argument(self, place: Place, key: str | int) -> Mark:
@@ -479,9 +480,8 @@ def _guards_of(node: ast.AST) -> tuple[_Source, ...]:
         return (node.subject,)
     if not isinstance(node, ast.Try) or not node.handlers:
         return ()
-    for handler in node.handlers:
-        if handler.type and words_in(handler.type) & {"ImportError", "ModuleNotFoundError"}:
-            return (VersionValue,)
+    if any(map(handles_import_errors, node.handlers)):
+        return (VersionValue,)
     return (UnsureValue,)
 
 

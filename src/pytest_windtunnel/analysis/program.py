@@ -32,7 +32,7 @@ from pytest_windtunnel.analysis.values import (
     Value,
     only,
 )
-from pytest_windtunnel.parsing.user_code import UserCode, read_source, shared_tree
+from pytest_windtunnel.parsing.user_code import UserCode, module_variables, read_source, shared_tree
 
 
 class Program:
@@ -78,7 +78,7 @@ class Program:
         module = self._loaded(dotted)
         if module is None and self.may_be_users(dotted):
             return self._module_on_disk(dotted)
-        module_globals = getattr(module, "__dict__", {})
+        module_globals = module_variables(module)
         path = module_globals.get("__file__")
         if type(path) is str and path.endswith(".py") and path in self.user_code:
             return live_scope(path, module_globals)
@@ -140,14 +140,15 @@ class Program:
         module = self._loaded(dotted)
         if module:
             # A package may bind a submodule's name to the class within it.
-            return getattr(self._loaded(parent), "__dict__", {}).get(name, module)
+            return module_variables(self._loaded(parent)).get(name, module)
         owner: object = None
         if parent:
             owner = self._loaded(parent) or self._module_on_disk(parent) or self.resolve(parent)
         if type(owner) is Scope:
             return self._find_in_source(owner, dotted)
-        if isinstance(owner, ModuleType) and name in vars(owner):
-            return vars(owner)[name]
+        variables = module_variables(owner)
+        if name in variables:
+            return variables[name]
         return self._module_on_disk(dotted) or self._from_library(dotted)
 
     def _find_in_source(self, module: Scope, dotted: str) -> object:
@@ -249,6 +250,11 @@ def _lambda_at(tree: ast.Module, line: int) -> ast.Lambda | None:
     if len(found) == 1:
         return found[0]
     return None
+
+
+def file_of_module(module: object) -> str:
+    """The path of a loaded module. Anything else has none."""
+    return str(module_variables(module).get("__file__") or "")
 
 
 def live_scope(path: str, module_globals: dict[str, object]) -> Scope:

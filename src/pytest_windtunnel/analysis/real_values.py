@@ -6,7 +6,9 @@ Only strings, numbers, dates, paths and containers of these take part, so none o
 from __future__ import annotations
 
 import ast
+import base64
 import datetime
+import hashlib
 import json
 import math
 import operator
@@ -52,6 +54,7 @@ _PARSERS = ("int", "float", "strptime", "fromisoformat", "from_format", "format"
 _PURE_FUNCTIONS = (
     *(abs, float, int, len, max, min, range, sum),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, pathlib.Path),
+    *(base64.b64encode, hashlib.md5, hashlib.sha1, hashlib.sha256, math.ceil, math.floor),
     *(json.dumps, json.loads, re.compile),
     *(os.path.abspath, os.path.basename, os.path.dirname, os.path.join, os.path.realpath),
 )
@@ -206,6 +209,8 @@ class _Operands:
                 return _NO_EXAMPLE
             members = {key: self._member(value, depth) for key, value in thing.items.items()}
             return {key: member for key, member in members.items() if member is not _NO_EXAMPLE}
+        if type(thing) in (list, tuple) and not depth:
+            return type(thing)(filter(is_scalar, thing[:_MOST_MEMBERS]))
         if type(thing) is not KnownList:
             return type(thing)()
         if thing.kind not in CONTAINERS:
@@ -227,7 +232,10 @@ class _Operands:
         """Whether the true values would be refused as their examples were."""
         if self.is_exact or type(error) is TypeError:
             return True
-        return self._has_fixed_form and type(error) is ValueError and function.__name__ in _PARSERS
+        if type(error) is not ValueError:
+            return False
+        # Which formats a value takes, its type decides.
+        return function is format or (self._has_fixed_form and function.__name__ in _PARSERS)
 
 
 def _may_fill_memory(arguments: list[Any]) -> bool:
@@ -264,6 +272,11 @@ def _value_of(result: Any, *, is_exact: bool) -> Value:
     return (Sample(result),)
 
 
+def without_widths(pattern: str) -> str:
+    """A format that takes the same values, and whose result cannot fill the memory."""
+    return re.sub(r"\d+", "1", pattern)
+
+
 def refusal_of_format(text: str, positional: Sequence[Value], named: dict[str, Value]) -> Exception | None:
     """The error of `text.format(...)` if its fields are not those of the arguments, whatever their values."""
     try:
@@ -275,10 +288,8 @@ def refusal_of_format(text: str, positional: Sequence[Value], named: dict[str, V
 
 def refusal_of_percent(text: str, count: int) -> Exception | None:
     """The error of `text % arguments` if it has no places for so many arguments, whatever their values."""
-    # A width is left out, since it could fill the memory.
-    pattern = re.sub(r"\d+", "1", text)
     try:
-        pattern % ((0,) * count)
+        without_widths(text) % ((0,) * count)
     except (TypeError, ValueError) as error:
         return error
     return None

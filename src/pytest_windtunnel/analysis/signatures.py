@@ -10,9 +10,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
-from pytest_windtunnel.analysis.attributes import class_member, member_of_class
+from pytest_windtunnel.analysis.attributes import class_member, is_named_tuple, member_of_class
 from pytest_windtunnel.analysis.libraries import Libraries
+from pytest_windtunnel.analysis.syntax import constructor_in, defaults_of
 from pytest_windtunnel.analysis.values import (
     UNKNOWN,
     Arguments,
@@ -79,7 +81,7 @@ def _load_if_suspect(libraries: Libraries, dotted: str, arguments: Arguments) ->
         return libraries.load(dotted)
     node = libraries.definition(dotted)
     if isinstance(node, ast.ClassDef):
-        node = _constructor_in(node)
+        node = constructor_in(node)
         arguments = arguments.after(UNKNOWN)
     if isinstance(node, ast.FunctionDef) and _problem(_signature_in_source(node), arguments):
         return libraries.load(dotted)
@@ -103,24 +105,25 @@ def _load_method_if_suspect(libraries: Libraries, dotted: str, arguments: Argume
     return None
 
 
-def _constructor_in(cls: ast.ClassDef) -> ast.FunctionDef | None:
-    for node in cls.body:
-        if isinstance(node, ast.FunctionDef) and node.name == "__init__":
-            return node
-    return None
-
-
 def _misfit_of_class(file: ParsedFile, cls: type, arguments: Arguments) -> Misfit | None:
-    constructor = inspect.getattr_static(cls, "__init__")
-    has_usual_metaclass = operators.definer(type(cls), "__call__") is type
-    if has_usual_metaclass and type(constructor) is FunctionType:
-        # The walk enters the constructor of the user's own class, and that call is judged.
-        if constructor.__code__.co_filename in file.user_code:
-            return None
-        return _misfit_of_live_function(file, constructor, arguments.after(UNKNOWN))
     if cls.__module__ == "datetime":
         return _misfit_of_date_class(cls, arguments)
-    return None
+    # A metaclass may do anything with the arguments.
+    if operators.definer(type(cls), "__call__") is not type:
+        return None
+    constructor = member_of_class(cls, "__init__")
+    allocator = operators.definer(cls, "__new__")
+    if allocator is object and inspect.isabstract(cls):
+        missing = ", ".join(sorted(vars(cls)["__abstractmethods__"]))
+        return Misfit(cls.__name__, f"it does not implement {missing}", cls.__name__, parameters=None)
+    if allocator is object and constructor is object.__init__:
+        return _misfit_of_signature(cls.__name__, Signature(), arguments)
+    if allocator and is_named_tuple(allocator):
+        return _misfit_of_signature(cls.__name__, inspect.signature(cls), arguments)
+    # The walk enters the constructor of the user's own class, and that call is judged.
+    if type(constructor) is not FunctionType or constructor.__code__.co_filename in file.user_code:
+        return None
+    return _misfit_of_live_function(file, constructor, arguments.after(UNKNOWN))
 
 
 def _misfit_of_date_class(cls: type, arguments: Arguments) -> Misfit | None:
@@ -167,12 +170,16 @@ def _name_in_code(function: FunctionType) -> str:
     return function.__name__
 
 
-def _without_our_patches(callee: object) -> object:
-    while type(callee).__module__ == patching.__name__ or getattr(callee, "__globals__", None) is vars(
-        patching
-    ):
-        callee = callee.__wrapped__  # type: ignore[attr-defined]
+def _without_our_patches(callee: Any) -> object:
+    while _is_our_patch(callee):
+        callee = callee.__wrapped__
     return callee
+
+
+def _is_our_patch(callee: object) -> bool:
+    if type(callee) is FunctionType:
+        return callee.__globals__ is vars(patching)
+    return type(callee).__module__ == patching.__name__
 
 
 def _misfit_of_signature(name: str, signature: Signature | None, arguments: Arguments) -> Misfit | None:
@@ -223,18 +230,19 @@ def _builtin_signature(function: BuiltinFunctionType) -> Signature | None:
 def _signature_in_source(node: FunctionNode) -> Signature:
     """The signature of a function that was never run. Each default is given as None."""
     spec = node.args
-    parameters = [Parameter(arg.arg, Parameter.POSITIONAL_ONLY) for arg in spec.posonlyargs]
-    parameters += [Parameter(arg.arg, Parameter.POSITIONAL_OR_KEYWORD) for arg in spec.args]
-    # The defaults belong to the last of these.
-    for index in range(len(parameters) - len(spec.defaults), len(parameters)):
-        parameters[index] = parameters[index].replace(default=None)
-    if spec.vararg:
-        parameters.append(Parameter(spec.vararg.arg, Parameter.VAR_POSITIONAL))
-    for arg, default in zip(spec.kwonlyargs, spec.kw_defaults, strict=True):
-        if default:
-            parameters.append(Parameter(arg.arg, Parameter.KEYWORD_ONLY, default=None))
-        else:
-            parameters.append(Parameter(arg.arg, Parameter.KEYWORD_ONLY))
-    if spec.kwarg:
-        parameters.append(Parameter(spec.kwarg.arg, Parameter.VAR_KEYWORD))
+    with_default = defaults_of(node)
+    groups: dict[Any, Iterable[ast.arg]] = {
+        Parameter.POSITIONAL_ONLY: spec.posonlyargs,
+        Parameter.POSITIONAL_OR_KEYWORD: spec.args,
+        Parameter.VAR_POSITIONAL: filter(None, [spec.vararg]),
+        Parameter.KEYWORD_ONLY: spec.kwonlyargs,
+        Parameter.VAR_KEYWORD: filter(None, [spec.kwarg]),
+    }
+    parameters = []
+    for kind, group in groups.items():
+        for written in group:
+            parameter = Parameter(written.arg, kind)
+            if written.arg in with_default:
+                parameter = parameter.replace(default=None)
+            parameters.append(parameter)
     return Signature(parameters)

@@ -104,6 +104,34 @@ def words_in(node: ast.AST) -> set[str]:
     return {last_name(inner) for inner in ast.walk(node)}
 
 
+@functools.cache
+def variables_in(node: ast.AST) -> tuple[str, ...]:
+    """The plain names that stand anywhere in an expression."""
+    return tuple(inner.id for inner in ast.walk(node) if type(inner) is ast.Name)
+
+
+def handles_import_errors(handler: ast.ExceptHandler) -> bool:
+    if handler.type is None:
+        return False
+    return bool(words_in(handler.type) & {"ImportError", "ModuleNotFoundError"})
+
+
+def defaults_of(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> dict[str, ast.expr]:
+    """The default of each parameter that has one."""
+    spec = function.args
+    # The defaults belong to the last parameters.
+    by_position = zip(reversed(spec.posonlyargs + spec.args), reversed(spec.defaults), strict=False)
+    by_keyword = zip(spec.kwonlyargs, spec.kw_defaults, strict=True)
+    return {parameter.arg: default for parameter, default in (*by_position, *by_keyword) if default}
+
+
+def constructor_in(cls: ast.ClassDef) -> ast.FunctionDef | None:
+    for node in cls.body:
+        if isinstance(node, ast.FunctionDef) and node.name == "__init__":
+            return node
+    return None
+
+
 def names_bound_by(node: ast.AST) -> list[str]:
     """The names that this very node binds, leaving aside the nodes within it."""
     if type(node) is ast.Name:

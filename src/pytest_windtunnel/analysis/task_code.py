@@ -33,7 +33,7 @@ from pytest_windtunnel.analysis.task_events import (
     Unbound,
 )
 from pytest_windtunnel.analysis.task_walker import Invocation, TaskWalker, rendered
-from pytest_windtunnel.analysis.users_modules import UsersModules
+from pytest_windtunnel.analysis.users_modules import UsersModules, place_of_task
 from pytest_windtunnel.analysis.values import (
     UNKNOWN,
     Arguments,
@@ -328,9 +328,7 @@ class TaskCode:
 
     def _with_marks(self, task: Operator, given: Arguments, whole: KnownDict) -> Arguments:
         """The task's `op_args` and `op_kwargs`, each marked with where it came from."""
-        origin = self._file.origin(task)
-        innermost = origin.via or origin
-        place = Place(innermost.path, innermost.line or 0)
+        place = place_of_task(self._file, task)
 
         def with_mark(key: str | int, value: Value) -> Value:
             if value is UNKNOWN:

@@ -251,6 +251,9 @@ class TaskWalker(VariableWalker):
             return (Method(owner, name),)
         if name == "xcom_push":
             self.body.pushes.is_open = True
+        if type(owner) is KnownDict and owner.role and self._is_no_method_of_context(name):
+            error = AttributeError(f"'dict' object has no attribute {name!r}")
+            self.refuse(error, (owner,))
         if type(owner) is Runtime:
             return self._runtime_attribute(owner, name)
         return self._setup_method(owner, name) or self._other_attribute(owner, name)
@@ -261,6 +264,11 @@ class TaskWalker(VariableWalker):
         # Code that reaches for the task's arguments may change them.
         if name in ("op_args", "op_kwargs"):
             self._context.is_open = True
+
+    def _is_no_method_of_context(self, name: str) -> bool:
+        """Whether neither the context nor its params have it. Only a template reads their keys with a dot."""
+        is_there = hasattr(dict, name) or hasattr(type(self._dag.params), name)
+        return not is_there and not name.startswith("_") and not self.was_asked_for(name)
 
     def _has_known_attributes(self, owner: object) -> bool:
         kind = type(owner)
@@ -501,11 +509,11 @@ class TaskWalker(VariableWalker):
 
     # Values that go where they cannot be followed.
 
-    def entered(self, manager: Value) -> Value:
+    def entered(self, manager: Value, node: ast.expr) -> Value:
         # Its `__exit__` may push, if it is not followed or is followed only in part.
         if not all(map(_is_of_standard_library, manager)):
             self.is_complete = False
-        return super().entered(manager)
+        return super().entered(manager, node)
 
     def _has_unseen_methods(self, thing: object) -> bool:
         """Whether it is of a class of the user's whose methods Python may call by itself, as it does `__iter__`."""

@@ -12,7 +12,7 @@ from pytest_windtunnel.analysis.module_names import module_names
 from pytest_windtunnel.analysis.origins import Origins
 from pytest_windtunnel.analysis.program import Program, imported_module
 from pytest_windtunnel.analysis.syntax import attributes_set_in, calls_in, definitions_in, import_statements
-from pytest_windtunnel.analysis.values import Named, Scope
+from pytest_windtunnel.analysis.values import Named, Place, Scope
 from pytest_windtunnel.compat import library
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.user_code import read_source, shared_tree
@@ -21,6 +21,13 @@ from pytest_windtunnel.parsing.user_code import read_source, shared_tree
 def live_program(file: ParsedFile) -> Program:
     """The user's code as a task finds it, with its real globals and libraries. Use it through `file.shared`."""
     return Program(file.user_code, sys.path, load=library.load)
+
+
+def place_of_task(file: ParsedFile, task: object) -> Place:
+    """The line that made the task, which may be in a helper."""
+    origin = file.origin(task)
+    innermost = origin.via or origin
+    return Place(innermost.path, innermost.line or 0)
 
 
 def read_ahead(source: bytes) -> None:

@@ -14,19 +14,29 @@ import operator
 import os
 import pathlib
 import re
-from collections.abc import Callable, Iterator
-from types import FunctionType, GeneratorType, MemberDescriptorType, ModuleType
+import time
+from collections.abc import Callable, Iterator, Mapping
+from types import (
+    BuiltinMethodType,
+    CoroutineType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import pendulum
 
 from pytest_windtunnel.analysis import real_values
-from pytest_windtunnel.analysis.attributes import inherited_member, member_of_class
+from pytest_windtunnel.analysis.attributes import inherited_member, is_named_tuple, member_of_class
 from pytest_windtunnel.analysis.branch_walker import BranchWalker
 from pytest_windtunnel.analysis.real_values import CONTAINERS, MOMENT, example_of, has_example, is_data
 from pytest_windtunnel.analysis.syntax import (
     assigned_by,
     calls_in,
+    defaults_of,
     is_generator,
     root_name,
     statements,
@@ -35,6 +45,7 @@ from pytest_windtunnel.analysis.syntax import (
 from pytest_windtunnel.analysis.task_events import (
     Body,
     Call,
+    Event,
     FileRead,
     LostLogLine,
     MemberRead,
@@ -80,6 +91,8 @@ _METHODS_OF_LOGGERS = {id(getattr(logging.Logger, name)) for name in _LOG_METHOD
 # What these give, whatever they are given.
 _RESULTS: dict[int, object] = {id(len): 7, id(int): 7, id(float): 7.5}
 _PENDULUM_MOMENT = pendulum.instance(MOMENT)
+_TAKING_PATTERNS = (re.findall, re.finditer, re.fullmatch, re.match, re.search, re.split, re.sub)
+_VIEWS = {"keys": type({}.keys()), "values": type({}.values()), "items": type({}.items())}
 _CLOCKS = ("now", "utcnow", "today")
 _ABSENT = object()
 
@@ -100,22 +113,35 @@ class ValueWalker(BranchWalker):
         self._omitted: set[str] = set()
         # The attributes that the code has asked for with `hasattr` or `getattr`.
         self._asked_for: set[object] = set()
-        # Whether the owner of the attribute at hand is only one of the things that an expression may be.
-        self._is_one_of_several = False
+        # The faults of each expression that is being tried on several choices in turn.
+        self._held: dict[ast.expr | None, list[Event]] = {}
 
     def refuse(self, error: Exception, operands: Value, name: str = "", known: tuple[str, ...] = ()) -> None:
         """Notes that the expression at hand raises, unless one of its values may be another in a real run."""
-        if not self.node or self.mark is not tuple or self._is_one_of_several:
+        if not self.node or self.mark is not tuple:
             return
         is_of_none = any(thing is None for thing in operands)
         # Of two optional parameters a caller may give either, and a test of the one then guards the other.
-        if (
-            is_of_none
-            and (self.doubt.branched or self.doubt.optional)
-            and self._omitted & words_in(self.node)
-        ):
+        is_guarded = self.doubt.branched or self.doubt.optional
+        if is_of_none and is_guarded and self._omitted & words_in(self.node):
             return
-        self.note(Refusal(self.site, _source_of(self.node), error, is_of_none, name, known))
+        self.note_fault(Refusal(self.site, _source_of(self.node), error, is_of_none, name, known))
+
+    def note_fault(self, fault: Event) -> None:
+        """Notes a fault of the expression at hand, or holds it back while other choices are still to be tried."""
+        self._held.get(self.node, self.body.events).append(fault)
+
+    @contextlib.contextmanager
+    def _trying_each(self, choices: Value) -> Iterator[None]:
+        """Within it, a fault counts only if every choice has it."""
+        node = self.node
+        outer = self._held
+        faults: list[Event] = []
+        self._held = {node: faults}
+        yield
+        self._held = outer
+        if len(faults) == len(choices) and len(set(map(_kind_of_choice, choices))) == 1:
+            self.note(faults[0])
 
     def attempt(self, function: Callable[..., object], arguments: Arguments) -> Value:
         """The result of a pure function. If Python refuses the call, that is noted."""
@@ -129,6 +155,9 @@ class ValueWalker(BranchWalker):
             self.refuse(trial.error, operands)
         return trial.result
 
+    def was_asked_for(self, attribute: str) -> bool:
+        return attribute in self._asked_for
+
     def may_have_changed(self, thing: object) -> bool:
         """Whether it is a container that may no longer hold what the walk has seen it hold."""
         return id(thing) in self._changed
@@ -137,7 +166,7 @@ class ValueWalker(BranchWalker):
         """Notes a refusal if the value's class has none of these special methods."""
         if value is UNKNOWN or not is_sure(value):
             return
-        cls = class_of(only(value))
+        cls = self._class_or_method(only(value))
         if cls is None:
             return
         for method in methods:
@@ -145,7 +174,23 @@ class ValueWalker(BranchWalker):
                 return
         self.refuse(TypeError(problem.format(repr(cls.__name__))), value)
 
+    def _class_or_method(self, thing: Any) -> type | None:
+        """`class_of`, which here also knows a method whose call was forgotten."""
+        if type(thing) is Method and class_of(thing.owner) in (str, *CONTAINERS):
+            return BuiltinMethodType
+        if type(thing) is Bound and type(thing.function) is FunctionType and self.is_users_method(thing):
+            is_replaced = self.modules.origins.sets_attribute(thing.function.__name__)
+            if not is_replaced:
+                return MethodType
+        return class_of(thing)
+
     # Conditions.
+
+    def matched(self, node: ast.Match) -> Value:
+        subject = super().matched(node)
+        # A case may have asked for its class.
+        self._hand_out(subject)
+        return subject
 
     def plain_truth(self, value: Value) -> bool | None:
         if self.trusts_conditions and is_sure(value) and self._is_true(only(value)):
@@ -180,18 +225,23 @@ class ValueWalker(BranchWalker):
         cls = class_of(only(arguments.first))
         classes = flattened(arguments.get(1, "", UNKNOWN))
         # A proxy gives another class as its own, and a metaclass may have its own idea of what is an instance.
-        if cls is None or member_of_class(cls, "__class__") is not vars(object)["__class__"]:
-            return UNKNOWN
-        if all(type(wanted) is type for wanted in classes):
+        is_plain = cls is not None and member_of_class(cls, "__class__") is vars(object)["__class__"]
+        if cls and is_plain and all(type(wanted) is type for wanted in classes):
             return (any(wanted in cls.__mro__ for wanted in classes),)
+        # What follows may be written for another class.
+        self._hand_out(arguments.first)
         return UNKNOWN
 
     # Operators.
 
     def combine(self, kind: ast.operator, left: Value, right: Value) -> Value:
         result = super().combine(kind, left, right)
+        # `+=` extends a list with any iterable, which `+` would refuse.
+        if _is_in_place(self.node) and class_of(only(left)) in (list, set, dict):
+            self._change(left)
+            return marked(result, UnsureValue)
         if isinstance(kind, ast.Mod) and class_of(only(left)) is str:
-            self._check_percent(only(left), only(right))
+            self._check_percent(only(left), right)
             return result
         if type(kind) not in real_values.OPERATORS or is_scalar(result[0]):
             return result
@@ -207,20 +257,19 @@ class ValueWalker(BranchWalker):
             return UnsureValue(result)
         return result
 
-    def _check_percent(self, text: object, right: object) -> None:
-        if type(text) is str and type(right) is KnownList and right.kind is tuple and right.is_exact:
-            error = real_values.refusal_of_percent(text, len(right.items))
+    def _check_percent(self, text: object, right: Value) -> None:
+        if type(text) is not str:
+            return
+        values = [right]
+        sequence = only(right)
+        if type(sequence) is KnownList and sequence.kind is tuple and sequence.is_exact:
+            values = sequence.items
+            error = real_values.refusal_of_percent(text, len(values))
             if error:
                 self.refuse(error, (text,))
-
-    def run_AugAssign(self, node: ast.AugAssign) -> bool:
-        if type(node.target) is ast.Name:
-            current = self.scope.names.get(node.target.id, UNKNOWN)
-            # `+=` extends a list with any iterable, which `+` would refuse.
-            if class_of(only(current)) in (list, set, dict):
-                self._change(current)
-                self.scope.names[node.target.id] = marked(current, UnsureValue)
-        return super().run_AugAssign(node)
+                return
+        if all(is_sure(value) and has_example(only(value)) for value in values):
+            self.attempt(operator.mod, Arguments([(real_values.without_widths(text),), right]))
 
     def eval_FormattedValue(self, node: ast.FormattedValue) -> Value:
         spec = node.format_spec
@@ -229,9 +278,8 @@ class ValueWalker(BranchWalker):
         value = self.value(node.value)
         self.use(value, needed=True)
         pattern = only(self.value(spec))
-        # Only a date's format, since a width could fill the memory.
-        if type(pattern) is str and pattern.startswith("%"):
-            self.attempt(format, Arguments([value, (pattern,)]))
+        if type(pattern) is str:
+            self.attempt(format, Arguments([value, (real_values.without_widths(pattern),)]))
         return TEXT
 
     def joined(self, parts: list[Value]) -> Value:
@@ -243,6 +291,8 @@ class ValueWalker(BranchWalker):
         if owners is UNKNOWN:
             return UNKNOWN
         owner = only(owners)
+        if owner is os.environ:
+            return self._text_from_environment()
         if not is_class(owner):
             self._require(owners, "{} object is not subscriptable", "__getitem__")
         if type(node.slice) is ast.Slice:
@@ -254,6 +304,8 @@ class ValueWalker(BranchWalker):
             self._check_index(owner, only(key))
         elif type(owner) is dict or type(owner) is KnownDict:
             self.check_key(owner, only(key))
+        elif len(owners) > 1:
+            self._check_key_of_each(owners, only(key))
         elif _is_object(owner) and not is_class(owner):
             getter = member_of_class(class_of(owner) or object, "__getitem__")
             if self.is_users_function(getter):
@@ -263,14 +315,25 @@ class ValueWalker(BranchWalker):
             return marked(value, UnsureValue)
         return value
 
+    def _text_from_environment(self) -> Value:
+        # Whatever it holds in production, that is text.
+        self.mark = tuple
+        return TEXT
+
+    def _check_key_of_each(self, owners: Value, key: object) -> None:
+        with self._trying_each(owners):
+            for owner in owners:
+                if type(owner) is dict or type(owner) is KnownDict:
+                    self.check_key(owner, key)
+
     def _length_of(self, thing: Any) -> int | None:
-        """The length of a list or a tuple, if it is sure to be the same in a run."""
+        """The length of a list, a tuple or a string, if it is sure to be the same in a run."""
         if self.may_have_changed(thing):
             return None
         if type(thing) is KnownList and thing.is_exact and thing.kind in (list, tuple):
             return len(thing.items)
         # Code that was not followed may have added to a module's list.
-        if type(thing) is tuple or (type(thing) is list and self.is_complete):
+        if type(thing) in (tuple, str) or (type(thing) is list and self.is_complete):
             return len(thing)
         return None
 
@@ -287,12 +350,15 @@ class ValueWalker(BranchWalker):
 
     def _check_unpacking(self, target: ast.Tuple | ast.List, value: Value) -> None:
         self._require_of(target, value, "cannot unpack non-iterable {} object", "__iter__", "__getitem__")
-        length = self._length_of(only(value))
         has_star = any(type(part) is ast.Starred for part in target.elts)
-        if length in (None, len(target.elts)) or has_star or not is_sure(value) or self.doubt.branched:
+        if has_star or not is_sure(value) or self.doubt.branched:
             return
-        with self._at(target):
-            self.refuse(ValueError(f"expected {len(target.elts)} values to unpack, got {length}"), value)
+        lengths = [self._length_of(choice) for choice in value]
+        if None not in lengths and len(target.elts) not in lengths:
+            with self._at(target):
+                self.refuse(
+                    ValueError(f"expected {len(target.elts)} values to unpack, got {lengths[0]}"), value
+                )
 
     def check_key(self, owner: dict[object, object] | KnownDict, key: object) -> None:
         if not is_scalar(key) or id(owner) in self._changed:
@@ -324,13 +390,16 @@ class ValueWalker(BranchWalker):
     def iterated(self, node: ast.expr) -> Value:
         value = self.value(node)
         self._require_of(node, value, "{} object is not iterable", "__iter__", "__getitem__", "__aiter__")
-        if id(only(value)) in self._changed:
+        if any(map(self.may_have_changed, value)):
             return marked(members(value), UnsureValue)
+        if self.trusts_conditions and _is_empty(only(value)):
+            # Only other values lead into the loop. Whoever runs it ends this doubt.
+            self.doubt = self.doubt.plus(Doubt(elsewhere=True))
         return members(value)
 
     def _require_of(self, node: ast.expr, value: Value, problem: str, *methods: str) -> None:
         """`_require`, for the part of a statement that is no expression of its own."""
-        if class_of(only(value)):
+        if self._class_or_method(only(value)):
             with self._at(node):
                 self._require(value, problem, *methods)
 
@@ -357,18 +426,22 @@ class ValueWalker(BranchWalker):
             value = self.scope.names.get(name)
             if value and class_of(only(value)) in (list, set, dict):
                 self.scope.names[name] = marked(value, UnsureValue)
-        return super().run_For(node)
+        was_elsewhere = self.doubt.elsewhere
+        goes_on = super().run_For(node)
+        self.doubt = self.doubt._replace(elsewhere=was_elsewhere)
+        return goes_on
 
     run_AsyncFor = run_While = run_For
 
     # Attributes.
 
     def attribute_of_any(self, owners: Value, name: str) -> Value:
-        was_one_of_several = self._is_one_of_several
-        self._is_one_of_several = len(owners) > 1
-        value = super().attribute_of_any(owners, name)
-        self._is_one_of_several = was_one_of_several
-        return value
+        if name == "__dict__":
+            self._hand_out(owners)
+        if len(owners) == 1:
+            return super().attribute_of_any(owners, name)
+        with self._trying_each(owners):
+            return super().attribute_of_any(owners, name)
 
     def attribute(self, owner: object, name: str) -> Value:
         if owner is Vague.ANYTHING:
@@ -418,8 +491,8 @@ class ValueWalker(BranchWalker):
             member = member_of_class(cls, name, _ABSENT)
         if member is _ABSENT:
             may_be_there = id(owner) in self._handed_out or name in self._asked_for or name.startswith("__")
-            if not may_be_there and not self._is_one_of_several:
-                self.note(MemberRead(self.site, owner, name))
+            if not may_be_there:
+                self.note_fault(MemberRead(self.site, owner, name))
             return None
         getter: object = None
         if type(member) is property:
@@ -429,6 +502,8 @@ class ValueWalker(BranchWalker):
         if not self.is_users_function(getter):
             return None
         result = self.call(getter, Arguments([(owner,)]))
+        if type(member) is property and member.fset is None:
+            return result
         # A setter, or an assignment to a cached one, may have given it another value.
         return UnsureValue(result)
 
@@ -462,6 +537,14 @@ class ValueWalker(BranchWalker):
             return (Made(open, arguments),)
         if callee is str and real_values.is_pure_class(type(only(arguments.first))):
             return _as_text(arguments.first)
+        if _reads_environment(callee, arguments):
+            return self._text_from_environment()
+        if type(callee) is FunctionType and callee in _TAKING_PATTERNS:
+            self._check_pattern(callee, arguments)
+        if callee is functools.partial and arguments.positional:
+            self._note_partial(arguments)
+        if callee is time.sleep:
+            self._require(arguments.first, "{} object is no number of seconds", "__float__", "__index__")
         if callee is pendulum.now:
             return (Sample(_PENDULUM_MOMENT, is_true=True),)
         if callee is logging.getLogger:
@@ -471,6 +554,17 @@ class ValueWalker(BranchWalker):
         if callee is hasattr or callee is getattr:
             return self._ask_for_attribute(callee, arguments) or super().call(callee, arguments)
         return super().call(callee, arguments)
+
+    def _check_pattern(self, function: Callable[..., object], arguments: Arguments) -> None:
+        """The pattern is only compiled, since a search may take for ever."""
+        flags = arguments.get(function.__code__.co_varnames.index("flags"), "flags", (0,))
+        self.attempt(re.compile, Arguments([arguments.get(0, "pattern", UNKNOWN), flags]))
+
+    def _note_partial(self, arguments: Arguments) -> None:
+        """Its keywords must fit the function, whatever a later call adds."""
+        if is_sure(arguments.first):
+            named = KnownDict(arguments.named.items, is_open=True, role=arguments.named.role)
+            self.note(Call(self.site, only(arguments.first), Arguments(named=named, is_open=True)))
 
     def _ask_for_attribute(self, function: object, arguments: Arguments) -> Value | None:
         """The result of `hasattr` or `getattr`, if it can be told."""
@@ -557,6 +651,8 @@ class ValueWalker(BranchWalker):
             if type(owner) in CONTAINERS:
                 self._change((owner,))
         result = super().call(method, arguments)
+        if method.name in _VIEWS and class_of(owner) is dict:
+            return (Made(_VIEWS[method.name], arguments),)
         if was_changed or (type(owner) is KnownDict and owner.is_open):
             return marked(result, UnsureValue)
         return result
@@ -593,12 +689,24 @@ class ValueWalker(BranchWalker):
     def enter(self, function: Function, arguments: Arguments, live: FunctionType | None) -> Value:
         result = super().enter(function, arguments, live)
         node = function.node
-        is_async = isinstance(node, ast.AsyncFunctionDef)
-        if is_generator(node):
+        if isinstance(node, ast.AsyncFunctionDef):
+            result = self.through_decorator(result)
+            if is_generator(node):
+                return UNKNOWN
+            # Airflow itself awaits the function that it calls.
+            if self.running:
+                result = (Made(CoroutineType, Arguments([result])),)
+        elif is_generator(node):
             result = (Made(GeneratorType, Arguments()),)
-        if is_async or (live is None and getattr(node, "decorator_list", None)):
+        if live is None and getattr(node, "decorator_list", None):
             return self.through_decorator(result)
         return result
+
+    def eval_Await(self, node: ast.Await) -> Value:
+        awaited = only(self.value(node.value))
+        if type(awaited) is Made and awaited.maker is CoroutineType:
+            return awaited.arguments.first
+        return UNKNOWN
 
     def omitted(self, name: str, default: Value | None, given: Arguments, live: FunctionType | None) -> Value:
         if not default:
@@ -607,12 +715,12 @@ class ValueWalker(BranchWalker):
         if live is None or not is_data(default[0]):
             return default
         # A default may have been read from a Variable, and one that is a container is shared by all calls.
-        node = _default_node(self.running[-1], name)
-        if type(node) is ast.Constant:
+        if type(defaults_of(self.running[-1]).get(name)) is ast.Constant:
             return default
         return marked(default, UnsureValue)
 
-    def entered(self, manager: Value) -> Value:
+    def entered(self, manager: Value, node: ast.expr) -> Value:
+        self._require_of(node, manager, "{} object is no context manager", "__enter__", "__aenter__")
         owner = only(manager)
         if not _is_object(owner) or is_class(owner):
             return UNKNOWN
@@ -652,6 +760,12 @@ class ValueWalker(BranchWalker):
             if class_of(thing) in (list, set, dict):
                 self._changed[id(thing)] = thing
 
+    def _hand_out(self, value: Value) -> None:
+        """From here on, these objects may have any attribute."""
+        for thing in value:
+            if type(thing) is not Vague and type(thing) is not str:
+                self._handed_out[id(thing)] = thing
+
     def escape(self, value: Value) -> None:
         for thing in value:
             if type(thing) is str or type(thing) is pathlib.PosixPath:
@@ -664,9 +778,7 @@ class ValueWalker(BranchWalker):
         # What a method does to its own object, its class shows.
         if _is_method_of(callee, arguments.first[0]):
             given = given[1:]
-        for thing in given:
-            if type(thing) is not Vague and type(thing) is not str:
-                self._handed_out[id(thing)] = thing
+        self._hand_out(given)
         if type(callee) is FunctionType and _gives_generator(callee):
             self.escape(arguments.everything())
             return (Made(GeneratorType, arguments),)
@@ -702,9 +814,41 @@ def _class_made_by(maker: object) -> type | None:
         return None
     if type(member_of_class(type(maker), "__call__")) is FunctionType:
         return None
-    if type(member_of_class(maker, "__new__")) is staticmethod:
-        return None
+    for base in maker.__mro__:
+        if type(vars(base).get("__new__")) is staticmethod and not is_named_tuple(base):
+            return None
     return maker
+
+
+def _kind_of_choice(thing: object) -> int:
+    """The same number for the instances of one class."""
+    if type(thing) is Made:
+        return id(thing.maker)
+    return id(class_of(thing))
+
+
+def _is_in_place(node: ast.expr | None) -> bool:
+    """Whether it is the operation of an assignment such as `+=`."""
+    return type(node) is ast.BinOp and type(getattr(node.left, "ctx", None)) is ast.Store
+
+
+def _is_empty(thing: Any) -> bool:
+    if type(thing) is KnownList:
+        return thing.is_exact and not thing.items
+    if type(thing) is KnownDict:
+        return not thing.is_open and not thing.items
+    return type(thing) in CONTAINERS and not thing
+
+
+def _reads_environment(callee: object, arguments: Arguments) -> bool:
+    """Whether it is `os.getenv` or `os.environ.get`, with text for its default."""
+    if callee is os.getenv:
+        default = arguments.get(1, "default", UNKNOWN)
+    elif callee is Mapping.get and only(arguments.first) is os.environ:
+        default = arguments.get(2, "default", UNKNOWN)
+    else:
+        return False
+    return is_sure(default) and class_of(only(default)) is str
 
 
 def _is_object(thing: object) -> bool:
@@ -721,11 +865,11 @@ def _has_attribute(thing: object, name: str) -> bool:
         return False
     if type(member_of_class(cls, name)) is FunctionType:
         return True
-    is_live = cls is type(thing)
-    return is_live and type(inspect.getattr_static(thing, name, property())) not in (
-        property,
-        MemberDescriptorType,
-    )
+    if cls is not type(thing):
+        return False
+    found = inspect.getattr_static(thing, name, _ABSENT)
+    # A property may raise, and a slot may be empty.
+    return found is not _ABSENT and type(found) not in (property, MemberDescriptorType)
 
 
 def _is_not_none(thing: object) -> bool:
@@ -799,18 +943,6 @@ def _returns_self(method: object) -> bool:
         if instruction.opname.startswith("RETURN_"):
             returned.add(before.opname.startswith("LOAD_FAST") and before.argval)
     return returned == {method.__code__.co_varnames[0]}
-
-
-def _default_node(
-    function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, name: str
-) -> ast.expr | None:
-    spec = function.args
-    # The defaults belong to the last parameters.
-    by_position = zip(reversed(spec.posonlyargs + spec.args), reversed(spec.defaults), strict=False)
-    for parameter, default in (*by_position, *zip(spec.kwonlyargs, spec.kw_defaults, strict=True)):
-        if parameter.arg == name:
-            return default
-    return None
 
 
 def _as_text(value: Value) -> Value:

@@ -205,9 +205,9 @@ class VariableWalker(ValueWalker):
             keys = list(owner.items)
         else:
             keys = list(owner)
-        is_asked_for = self.doubt.conditional and self.node and self.is_tested(self.node)
+        is_asked_for = self.is_behind_test and self.node and self.is_tested(self.node)
         if type(key) is str and key not in keys and not self.may_have_changed(owner) and not is_asked_for:
-            self.note(AbsentJsonKey(self.site, variable, key, tuple(map(str, keys))))
+            self.note_fault(AbsentJsonKey(self.site, variable, key, tuple(map(str, keys))))
 
     # `except KeyError`.
 

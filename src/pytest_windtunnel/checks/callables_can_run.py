@@ -655,7 +655,7 @@ def _wrong_arguments(file: ParsedFile, call: Call) -> _CodeFault | None:
     misfit = find_misfit(file, call.callee, call.arguments)
     if not misfit:
         return None
-    fix = "Correct the keyword."
+    fix = "Correct the call."
     if misfit.parameters is not None:
         fix = f"It takes ({', '.join(misfit.parameters)})."
         if "unexpected" in misfit.problem:

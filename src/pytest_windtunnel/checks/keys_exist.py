@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 from pytest_windtunnel.analysis import jinja
 from pytest_windtunnel.analysis.jinja import Reach
 from pytest_windtunnel.analysis.libraries import Libraries
+from pytest_windtunnel.analysis.syntax import constructor_in
 from pytest_windtunnel.analysis.task_code import TaskCode
 from pytest_windtunnel.analysis.task_events import Call
 from pytest_windtunnel.analysis.task_templates import TaskTemplates
@@ -349,10 +350,12 @@ def _positional_parameters(file: ParsedFile, hook: object) -> list[str]:
 
 
 def _positional_parameters_in(definition: ast.stmt | None) -> list[str]:
-    for statement in getattr(definition, "body", ()):
-        if isinstance(statement, ast.FunctionDef) and statement.name == "__init__":
-            return [argument.arg for argument in statement.args.args[1:]]
-    return []
+    if not isinstance(definition, ast.ClassDef):
+        return []
+    constructor = constructor_in(definition)
+    if constructor is None:
+        return []
+    return [argument.arg for argument in constructor.args.args[1:]]
 
 
 def _airflows_name(callee: object) -> str:
