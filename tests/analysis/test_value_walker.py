@@ -55,7 +55,7 @@ PATH = "from pathlib import Path\nimport os\nHERE = Path(__file__).parent"
 CLIENT = (
     "class Client:\n    size = 1\n    def __init__(self): self.host = 'h'\n    def fetch(self, path): ...\n"
 )
-JOB = "from typing import NamedTuple\nclass Job(NamedTuple): table: str\n"
+JOB = "from typing import NamedTuple\nclass Job(NamedTuple): source: str\n"
 STEPS = "import abc\nclass Step(abc.ABC):\n    @abc.abstractmethod\n    def run(self): ...\n"
 FETCH = "import asyncio\nasync def fetch(): return {'a': 1}\n"
 
@@ -101,7 +101,7 @@ FAILING = {
     "attribute_through_an_item": work(
         ".etag", "Row()['etag']", "class Row:\n    def __getitem__(self, name): return getattr(self, name)"
     ),
-    "field_of_a_named_tuple": work(".tble", "Job('a').tble", JOB),
+    "field_of_a_named_tuple": work("Did you mean 'source'?", "Job('a').sorce", JOB),
     "argument_of_a_named_tuple": work("cannot call Job()", "Job()", JOB),
     "argument_without_a_constructor": work("cannot call Job()", "Job(1)", "class Job: ..."),
     "abstract_class": work("does not implement run", "Step()", STEPS),
@@ -111,7 +111,7 @@ FAILING = {
         "Did you mean 'info'?", "log.inf('a')", "import logging\nlog = logging.getLogger()"
     ),
     "attribute_of_each_member": work(
-        ".tabe", "for job in JOBS: job.tabe", JOB + "JOBS = [Job('a'), Job('b')]"
+        ".soruce", "for job in JOBS: job.soruce", JOB + "JOBS = [Job('a'), Job('b')]"
     ),
     "param_with_a_dot": work("no attribute 'table'", "params.table", parameters="params"),
     # Operations.
