@@ -297,7 +297,7 @@ def test_what_production_needs_is_named_with_the_nearest_in_use(run):
 
 
 def test_downstream_dags_are_found_through_sensors_triggers_and_assets(run):
-    assert "Downstream of Dag 'orders': Dags 'waiter', 'consumer', 'last'" in run.consequences
+    assert "Downstream of Dag 'orders': Dags 'consumer', 'waiter', 'last'" in run.consequences
 
 
 def test_a_dag_shows_its_arguments_and_its_rendered_queries(run):

@@ -47,12 +47,15 @@ DOCS = textwrap.dedent("OLD words")
 def make(name, command):
     return BashOperator(task_id=name, bash_command=command)
 
-with DAG("steady", schedule=None, doc_md=DOCS) as dag:
+with DAG("steady", schedule=None, doc_md=DOCS, on_failure_callback=lambda context: 1) as dag:
     make("copy", f"cp {BUCKETS[os.getenv('STAGE', 'here')]} {REGION}").doc_md = "OLD"
     make("spaced", "run --all # OLD")
     PythonOperator(task_id="client", python_callable=lambda: Client().used())
     if settings.IS_PRODUCTION:
         PythonOperator(task_id="due", python_callable=is_due)
+        make("hidden", "COMMAND")  # told
+    make("first", "load first")
+    make("second", "load second")
 
 if __name__ == "__main__":
     print("OLD")
@@ -61,6 +64,14 @@ DIFFERING = """
 IS_PRODUCTION = "PRODUCTION" in os.environ
 WORD = "OLD".lower()
 LIMIT = "OLD"  # told
+
+if "OLD":
+    STEADY = 1 if IS_PRODUCTION else 2
+    print(STEADY)
+
+if IS_PRODUCTION:
+    INSERTED  # told
+    LATER = 1
 
 def build():
     BashOperator(task_id="shown", bash_command=f"echo {WORD} OLD")
@@ -95,8 +106,21 @@ FILES = {
     "dags/unused/docstring.py": '"""OLD"""\nA = 1\n',
     "dags/unused/changed.sql": "SELECT 'OLD'",
 }
-BEFORE = {"FIRST": "open(1)", "SECOND": "close(1)", "LOST": "print('two')"}
-AFTER = {"OLD": "NEW", "FIRST": "close(1)", "SECOND": "open(1)", "LOST": "pass"}
+BEFORE = {
+    "COMMAND": "load first",
+    "FIRST": "open(1)",
+    "SECOND": "close(1)",
+    "LOST": "print('two')",
+    "INSERTED": "pass",
+}
+AFTER = {
+    "COMMAND": "load second",
+    "OLD": "NEW",
+    "FIRST": "close(1)",
+    "SECOND": "open(1)",
+    "LOST": "pass",
+    "INSERTED": "import json; json.loads(str(STEADY))",
+}
 IDLE_FUNCTION = "def idle():\n    return 1\n"
 
 

@@ -42,7 +42,7 @@ class BaseCheckout:
         if not self.changed.files:
             return
         self.tree.make(self.changed, [self._settings.root, self._config.invocation_params.dir])
-        # Even a comment there may decide which files Airflow lists.
+        # A comment in the Dag folder counts too, since Airflow lists only files with the words "airflow" and "dag".
         root = bundle_root(self._provider.folder).resolve()
         is_needed = any(Path(path).is_relative_to(root) for path in self.changed.files)
         self.changed = self.changed.without(only_reworded(self.changed, self.tree))
@@ -82,7 +82,7 @@ class BaseCheckout:
     def _send(self, request: BaseRequest) -> None:
         if not self._process:
             dag_folder = self.tree.path_of(self._old_dag_folder())
-            # Its paths first become the working tree's, since a Dag may also spell those out.
+            # The copy's paths become the checkout's before they get labels, since a Dag may spell the latter out.
             moves = (
                 (str(dag_folder), str(self._provider.folder)),
                 (str(self.tree.copy), str(self.tree.original)),

@@ -24,10 +24,11 @@ from pytest_windtunnel.parsing.records import FileRecord
 from pytest_windtunnel.plan.base_tree import BaseTree
 from pytest_windtunnel.plan.notes import Viewpoint
 
-# These would make it repeat this run's work, share its directory, or measure coverage.
+# These variables would make the base repeat this run's work, share its directory, or measure coverage.
 _OF_THIS_RUN = ("PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST", "PYTEST_WINDTUNNEL_", "COV_CORE_")
-_NOT_THE_PROJECTS = ("HOME", "PATH", "TMPDIR")
-# The base need not have what these name, and has no use for them.
+# These variables stay as they are, even if they lead into the checkout.
+_NEVER_MOVED = ("HOME", "PATH", "TMPDIR")
+# The base may lack the paths that these options name, and has no use for them.
 _UNSET_KEYS = ("airflow_smoke_skip_files", "airflow_collect_dags_folder", "airflow_home_retention_policy")
 _LAST_LINES = 5
 _SECONDS_TO_END = 5
@@ -91,7 +92,7 @@ class BaseProcess:
         try:
             answer: BaseAnswer = self._line.recv()
         except (EOFError, OSError):
-            raise WindtunnelError(f"pytest does not start at the base: {self._last_words()}") from None
+            raise WindtunnelError(f"pytest does not start at the base: {self._end_of_output()}") from None
         self._has_answered = True
         if answer.error:
             raise WindtunnelError(f"at the base, {answer.error}")
@@ -108,10 +109,10 @@ class BaseProcess:
             self._process.wait()
         self._output.close()
 
-    def _last_words(self) -> str:
+    def _end_of_output(self) -> str:
         self._output.seek(0)
         lines = self._output.read().decode(errors="replace").strip().splitlines()
-        return "\n".join(lines[-_LAST_LINES:]) or "it ended without a word"
+        return "\n".join(lines[-_LAST_LINES:]) or "it printed nothing"
 
 
 def _program() -> str:
@@ -130,7 +131,7 @@ def _environment(config: pytest.Config, tree: BaseTree) -> dict[str, str]:
         if value is None or name.startswith(_OF_THIS_RUN):
             continue
         environ[name] = value
-        if name not in _NOT_THE_PROJECTS:
+        if name not in _NEVER_MOVED:
             environ[name] = tree.moved(value)
     return environ
 

@@ -69,13 +69,13 @@ _OTHER_TASK_ARGUMENTS = ("task_id", "dag", "task_group", "default_args", "params
 
 @contextmanager
 def watch(file: ParsedFile) -> Iterator[None]:
-    """Gives both sides the same clock, the same dice, and the same order of sets and of folders."""
+    """Gives both sides the same clock, the same random values, and the same order of sets and of folders."""
     viewpoint: Viewpoint = file.job.argument
     ticks = itertools.count()
     draws = itertools.count()
 
     def hold_still(place: Location) -> float:
-        """Takes back what the rigged clock has gained, so that one more reading moves no other."""
+        """The rigged clock gains a tick at each reading. Undo that, or a new reading would move all later ones."""
         gained = min(next(ticks), _STILL_READINGS)
         if ("chance", place) in file.unsteady:
             return next(draws) - gained
@@ -83,7 +83,7 @@ def watch(file: ParsedFile) -> Iterator[None]:
 
     file.clock_shift = hold_still
     random.seed(0)
-    # A conftest's copy of a helper was made before any of this.
+    # A helper that a conftest has imported read the real clock, so it must run again.
     reset_process.prefer_fresh_helpers()
     with ExitStack() as stack:
         stack.enter_context(clock_spies.rigged(int(viewpoint.moment.timestamp())))
@@ -199,7 +199,7 @@ class _Describer:
         arguments["downstream_task_ids"] = sorted(task.downstream_task_ids)
         if any(field.name == "pod" and field.text for field in rendered):
             arguments = {name: value for name, value in arguments.items() if name not in pods.FIELDS}
-        # Only for the code in them.
+        # The results are dropped: converting a value also collects its functions and classes in `values.code`.
         values.of([operators.class_of(task), operators.values_of(task, "python_callable")])
         templates = list(self._file.shared(TaskTemplates).of(dag, task))
         values.of(_macros_named_in(dag, [template.text for _, template in templates]))

@@ -236,7 +236,7 @@ class CodeReach:
         for chain in source_forms.bases_of(definition):
             for base in self._resolve(path, chain):
                 if base.methods is not None and base in node.leads:
-                    # In its place, the base without the methods that this class replaces.
+                    # Lead to a copy of the base that has no methods, and inherit those that are not replaced.
                     node.leads.remove(base)
                     node.leads.append(_Node(base.part, base.leads, base.attributes))
                     methods += [method for method in base.methods if method.name not in replaced]

@@ -30,6 +30,7 @@ class Sight(enum.Enum):
     COMPARED = enum.auto()
     # As much as of the steps that use the name which it binds.
     VALUE = enum.auto()
+    # Of a library. It counts only if idle code is all that uses its name.
     IMPORT = enum.auto()
     # It ran at import, and may do more than the Dags show.
     RAN = enum.auto()
@@ -37,6 +38,17 @@ class Sight(enum.Enum):
     CHOICE = enum.auto()
     # Nothing: it did not run, and no task reaches it.
     IDLE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A block that runs only under a condition."""
+
+    # The head of its `if`, `except` or `case`.
+    text: str
+    # "body" or "orelse".
+    block: str
+    line: int = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -48,10 +60,10 @@ class Step:
     # The function or class that it stands in, such as `Store.read`.
     owner: str = ""
     is_in_function: bool = False
-    conditions: tuple[str, ...] = ()
-    # Comments, layout and the place of the code play no role in these.
+    conditions: tuple[Branch, ...] = ()
+    # Comments, layout and the place of the code play no role in it.
     text: str = ""
-    text_before: str = ""
+    node: ast.AST | None = field(default=None, compare=False)
     binds: frozenset[str] = frozenset()
     uses: frozenset[str] = frozenset()
 
@@ -77,11 +89,10 @@ class FileSight:
 class FileSteps:
     """The steps of one file."""
 
-    def __init__(self, path: str, seen: FileSight, modules: set[str], templates: str) -> None:
-        """`modules` has the names of the user's modules. `templates` is all that the tasks have in templated fields."""
+    def __init__(self, path: str, seen: FileSight, modules: set[str]) -> None:
+        """`modules` has the names of the user's modules."""
         self._seen = seen
         self._modules = modules
-        self._templates = templates
         self._imports: dict[str, ImportNode] = {}
         self.names_in_documentation: set[str] = set()
         try:
@@ -95,7 +106,7 @@ class FileSteps:
         form = source_forms.trimmed(tree)
         self._imports = form.imports
         form.drop_modules(self._modules_in)
-        cleaner = _WithoutTexts(self._templates)
+        cleaner = _WithoutDocumentation()
         cleaner.visit(tree)
         self.names_in_documentation = cleaner.names_in_documentation
         steps = [self._import_step(name, node) for name, node in form.imports.items()]
@@ -125,16 +136,11 @@ class FileSteps:
         self, block: Sequence[Any], around: Step, *, is_sure_to_run: bool = False
     ) -> Iterator[Step]:
         """The top of a loaded module is sure to run, though that may be before the parse, or only in a task."""
-        text_before = ""
         for node in block:
             head = _head_of(node)
-            step = replace(
-                around, line=_lines_of(node).start, text=ast.unparse(head), text_before=text_before
-            )
+            step = replace(around, line=_lines_of(node).start, text=ast.unparse(head), node=head)
             if isinstance(node, syntax.DEFINITIONS):
-                step = replace(step, owner=f"{around.owner}.{node.name}".removeprefix("."), text_before="")
-            else:
-                text_before = step.text
+                step = replace(step, owner=f"{around.owner}.{node.name}".removeprefix("."))
             step = replace(step, sight=self._sight_of(node, around, is_sure_to_run))
             yield from self._in_head(head, step)
             for name in _BLOCKS:
@@ -142,7 +148,7 @@ class FileSteps:
                 if isinstance(node, _FUNCTIONS):
                     inner = replace(step, is_in_function=True)
                 elif isinstance(node, _CONDITIONS):
-                    inner = replace(step, conditions=(*step.conditions, step.text, name))
+                    inner = replace(step, conditions=(*step.conditions, Branch(step.text, name, step.line)))
                 is_class = is_sure_to_run and isinstance(node, ast.ClassDef)
                 yield from self._in_block(getattr(node, name, ()), inner, is_sure_to_run=is_class)
 
@@ -150,9 +156,8 @@ class FileSteps:
         is_function = isinstance(node, _FUNCTIONS)
         # A class is reached without its methods.
         is_method = is_function and not around.is_in_function
-        if getattr(node, "lineno", 0) in self._seen.reached or (
-            around.sight is Sight.COMPARED and not is_method
-        ):
+        is_in_reached_code = around.sight is Sight.COMPARED and not is_method
+        if is_in_reached_code or getattr(node, "lineno", None) in self._seen.reached:
             return Sight.COMPARED
         lines = _lines_of(node)
         if is_function and node.body:
@@ -179,15 +184,9 @@ class FileSteps:
         if _sets_import_path(head):
             return
         for selection in selections:
-            yield replace(step, text=ast.unparse(selection), uses=self._names_in(selection, []))
-        # The decorator of a task is no part of the code that the task reaches.
-        if step.sight is Sight.RAN or (
-            step.sight is Sight.COMPARED and getattr(head, "decorator_list", None)
-        ):
-            step = replace(step, sight=Sight.CHOICE)
-        for choice in ast.walk(head):
-            if isinstance(choice, ast.IfExp):
-                yield replace(step, line=choice.lineno, text=f"choice {ast.unparse(choice)}")
+            uses = self._names_in(selection, [])
+            yield replace(step, text=ast.unparse(selection), node=selection, uses=uses)
+        yield from _choices_in(head, step)
 
     def _builds(self, node: ast.AST) -> bool:
         return isinstance(node, ast.Call) and not self._seen.building.isdisjoint(syntax.lines_of(node))
@@ -203,11 +202,8 @@ class FileSteps:
         return frozenset(names)
 
 
-class _WithoutTexts(ast.NodeTransformer):
-    """Takes out documentation, and the queries and commands that are compared as a task's fields."""
-
-    def __init__(self, templates: str) -> None:
-        self._templates = templates
+class _WithoutDocumentation(ast.NodeTransformer):
+    def __init__(self) -> None:
         self.names_in_documentation: set[str] = set()
 
     def visit_keyword(self, node: ast.keyword) -> ast.AST | None:
@@ -222,18 +218,43 @@ class _WithoutTexts(ast.NodeTransformer):
             return None
         return self.generic_visit(node)
 
-    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        """Its text may stand in a task's field only by the other branch."""
-        return node
+
+class _WithoutFields(ast.NodeTransformer):
+    def __init__(self, fields: str) -> None:
+        self._fields = fields
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        # A single word stands there by chance as well.
         words = []
         if isinstance(node.value, str):
             words = node.value.split()
-        if len(words) > 1 and " ".join(words) in self._templates:
-            return ast.Constant("compared")
+        # A single word could stand there by chance.
+        if len(words) > 1 and " ".join(words) in self._fields:
+            return ast.Constant("field")
         return node
+
+
+def text_without_fields(step: Step, fields: str) -> str:
+    """The step's text, less the strings that stand in `fields`: all that the tasks have in templated fields."""
+    if step.node is None:
+        return step.text
+    return ast.unparse(_WithoutFields(fields).visit(copy.deepcopy(step.node)))
+
+
+def _choices_in(head: ast.AST, step: Step) -> Iterator[Step]:
+    """The statement's `a if c else b`. Each is the same under whatever conditions the statement stands."""
+    # The decorator of a task is no part of the code that the task reaches.
+    is_decorated = bool(getattr(head, "decorator_list", None))
+    # In idle or reached code, the statement's own step is enough.
+    sight = Sight.COMPARED
+    if step.sight is Sight.RAN or (step.sight is Sight.COMPARED and is_decorated):
+        sight = Sight.CHOICE
+    waiting = [head]
+    for node in waiting:
+        if isinstance(node, ast.IfExp):
+            text = f"choice {ast.unparse(node)}"
+            yield replace(step, sight=sight, line=node.lineno, conditions=(), text=text, node=None)
+        elif not isinstance(node, ast.Lambda):
+            waiting += ast.iter_child_nodes(node)
 
 
 def _head_of(node: Any) -> Any:

@@ -199,7 +199,7 @@ def _downstream_of(dag_ids: list[str], followers: Mapping[str, Mapping[str, str]
     found: dict[str, str] = {}
     waiting = list(dag_ids)
     for upstream in waiting:
-        for follower, how in followers.get(upstream, {}).items():
+        for follower, how in sorted(followers.get(upstream, {}).items()):
             if follower not in found and follower != upstream and [follower] != dag_ids:
                 found[follower] = how
                 waiting.append(follower)

@@ -73,7 +73,9 @@ class DagComparer:
             differences += _told(dag_diff.diff({"tasks": [old_task]}, {"tasks": [new_task]}).changes)
         same = {task_id: task_id for task_id in pair.before.tasks if task_id in pair.after.tasks}
         for old_id, new_id in (same | renamed).items():
-            found = self._beyond_the_form(pair, pair.before.tasks[old_id], pair.after.tasks[new_id])
+            found = self._in_templates_code_and_files(
+                pair, pair.before.tasks[old_id], pair.after.tasks[new_id]
+            )
             differences += [OwnedDifference(new_id, difference) for difference in found]
         graph = dag_graph.flowchart(before, after, [owned.task_id for owned in differences if owned.task_id])
         return DagChanges(pair, diff, differences, renamed, graph)
@@ -85,7 +87,7 @@ class DagComparer:
                 yield Difference(field.name, text_diff.changed_lines("", self._text_of(field)))
 
     def _form_of(self, dag: DescribedDag, old_tasks: dict[str, TaskBehaviour]) -> dict[str, Any]:
-        """The Dag as `dag_diff` reads it. A text that does the same as in `old_tasks` stands as it did there."""
+        """The Dag as `dag_diff` reads it. A text with only new comments or layout is taken from `old_tasks`."""
         tasks = []
         for task in dag.behaviour.tasks:
             old_fields = {}
@@ -108,7 +110,9 @@ class DagComparer:
             text = inspect.cleandoc(text).rstrip()
         return Lines(text)
 
-    def _beyond_the_form(self, pair: DagPair, old: TaskBehaviour, new: TaskBehaviour) -> Iterator[Difference]:
+    def _in_templates_code_and_files(
+        self, pair: DagPair, old: TaskBehaviour, new: TaskBehaviour
+    ) -> Iterator[Difference]:
         yield from self._as_written(old, new)
         new_code = pair.after.code_of(new)
         yield from self._in_code(pair.before.code_of(old), new_code)

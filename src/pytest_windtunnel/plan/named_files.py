@@ -52,7 +52,7 @@ class NamedFiles:
             for path in self._by_name.get(name, ()):
                 if folder in ("", ".", "..", Path(path).parent.name):
                     paths.add(path)
-        # What changed in it has been compared.
+        # A task may name its own Dag file, whose changes are compared as Dags.
         paths.discard(os.path.realpath(dag_file))
         for path in sorted(paths):
             self.named.add(path)

@@ -116,7 +116,7 @@ class Planner:
         """By the path in the Dag folder."""
         if not self._provider.settings.dag_folder:
             raise self._provider.emptiness(0)
-        # The folder goes with its last file.
+        # A Dag folder that only the base has is no error: git removes a folder with its last file.
         if not self._base.tree.path_of(self._provider.folder).exists():
             self._provider.require_folder()
         records = {record.path: record for record in self._provider.corpus().folder.files}
@@ -129,7 +129,7 @@ class Planner:
         self._base.ask(reached, frozenset(folder))
         records = self._describe(folder, reached)
         answer = self._base.answer() or BaseAnswer(frozenset(folder), {})
-        # As after a change of `.airflowignore`.
+        # A change of `.airflowignore` brings files in that no changed path reaches.
         newly_listed = frozenset(checked - answer.listing - reached)
         records |= self._describe(folder, newly_listed)
 

@@ -75,7 +75,7 @@ class ChangeReach:
     def stray_reads(self, base_record: FileRecord) -> list[str]:
         """The changed files of the working tree that a parse for the base read."""
         usage = usage_of(base_record)
-        # The links of the copy that stand for files lead to unchanged ones.
+        # A link in the copy leads only to an unchanged file, so following links gives no false alarm.
         read = {os.path.realpath(path) for path in (*base_record.sources, *usage.read)}
         stray = read & self._files
         stray |= {os.path.realpath(path) for path in usage.listed} & self._listings

@@ -43,3 +43,9 @@ def test_a_new_param_is_one_change():
         "Dag: params.debug added",
         '    + {"default": false, "schema": {"type": "boolean"}}',
     ]
+
+
+def test_a_param_whose_default_becomes_none_says_so():
+    before = dag(params=[["day", {"default": "monday", "schema": {}}]])
+    after = dag(params=[["day", {"default": None, "schema": {}}]])
+    assert dag_diff.diff(before, after).in_words() == ['Dag: params.day.default "monday" to None']

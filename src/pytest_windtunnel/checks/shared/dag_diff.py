@@ -65,13 +65,19 @@ class Change(NamedTuple):
             return Difference(f"{field} removed", (f"- {_shown(self.before)}",))
         if not _needs_lines(self.before) and not _needs_lines(self.after):
             before, after = text_diff.around_difference(
-                _shown(self.before), _shown(self.after), _LONGEST_VALUE
+                self._in_words(self.before), self._in_words(self.after), _LONGEST_VALUE
             )
             return Difference(f"{field} {before} to {after}")
         lines = text_diff.changed_lines(_as_lines(self.before), _as_lines(self.after))
         if not lines:
             return Difference(f"{field} changed only in its line ends or its type")
         return Difference(f"{field} changed", lines)
+
+    def _in_words(self, value: object) -> str:
+        # A param's default cannot itself be "default".
+        if value is None and self.path[-1] == "default":
+            return "None"
+        return _shown(value)
 
 
 @dataclass

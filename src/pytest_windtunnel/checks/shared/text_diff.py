@@ -41,8 +41,16 @@ def _margin_of(lines: Iterable[str]) -> int:
 
 def _replacement(went: list[str], came: list[str]) -> list[str]:
     for index in range(min(len(went), len(came))):
+        # A space at the end can matter: after a backslash, it ends a shell's command.
+        if went[index].rstrip() == came[index].rstrip():
+            went[index] = _with_visible_end(went[index])
+            came[index] = _with_visible_end(came[index])
         went[index], came[index] = around_difference(went[index], came[index], _LONGEST_LINE)
     return [*(f"- {line}" for line in went), *(f"+ {line}" for line in came)]
+
+
+def _with_visible_end(line: str) -> str:
+    return line.rstrip().ljust(len(line), "␣")
 
 
 def _cut(line: str) -> str:
