@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from sqlalchemy import inspect, select
+from sqlalchemy import bindparam, inspect, select
 from sqlalchemy.orm import Session, make_transient, make_transient_to_detached
 from sqlalchemy.orm.attributes import set_committed_value
+from sqlalchemy.sql import Update
 
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import wrapped
@@ -19,6 +21,9 @@ from pytest_windtunnel.compat.version import AIRFLOW
 from pytest_windtunnel.running.clock import now
 
 log = logging.getLogger("airflow.task")
+_INSTANCE_KEY = ["dag_id", "run_id", "task_id", "map_index"]
+if AIRFLOW >= (3, 4):
+    _INSTANCE_KEY = ["id"]
 
 
 class RunEnding(NamedTuple):
@@ -176,15 +181,19 @@ def mark_success(ti: TaskInstance, session: Session) -> None:
 
 def update(ti: TaskInstance, session: Session, **values: object) -> None:
     """Write columns straight to the row, since the object may have left its session."""
-    table = names.TaskInstance.__table__
-    key = ["dag_id", "run_id", "task_id", "map_index"]
-    if AIRFLOW >= (3, 4):
-        key = ["id"]
-    is_own_row = [table.c[name] == getattr(ti, name) for name in key]
-    session.execute(table.update().where(*is_own_row).values(**values))
+    own_row = {f"own_{name}": getattr(ti, name) for name in _INSTANCE_KEY}
+    session.execute(_update_of_one_row(), own_row | values)
     session.commit()
     for name, value in values.items():
         set_committed_value(ti, name, value)
+
+
+@functools.cache
+def _update_of_one_row() -> Update:
+    """It runs before every attempt, and building it costs more than running it."""
+    table = names.TaskInstance.__table__
+    is_own_row = [table.c[name] == bindparam(f"own_{name}") for name in _INSTANCE_KEY]
+    return table.update().where(*is_own_row)
 
 
 def refresh(ti: TaskInstance, session: Session) -> None:
