@@ -121,7 +121,8 @@ def defaults_of(params: Params | None) -> dict[str, object]:
 def refusal_of_text_keys(inlet_events: Any) -> TypeError | None:
     """The error with which the context's `inlet_events` refuses a URI as its key, if it does."""
     try:
-        inlet_events["sample://inlet"]
+        # With a scheme, Airflow 2 would import every provider that knows one.
+        inlet_events["inlet"]
     except TypeError as error:
         return error
     except Exception:
