@@ -107,7 +107,7 @@ REPOSITORIES = {
         variables="airflow_variables_dev.json",
         shared="stellar_etl_airflow/default.py",
     ),
-    # The peer cannot make its database on Airflow 2 with a newer cryptography than these two are given.
+    # The peer cannot make its database on Airflow 2 with a newer cryptography than these four are given.
     # cityofaustin/atd-airflow at 16c7a08
     "austin": Repository(
         "3.11",
@@ -116,29 +116,46 @@ REPOSITORIES = {
         70,
         "atd_knack_signals.py",
     ),
-    # GovHub-br/data-application-gov-hub at e0c154f
-    "govhub": Repository(
+    # Ferlab-Ste-Justine/unic-dag at 445edb34
+    "unic": Repository(
+        "3.12",
+        ("apache-airflow==2.11.2 cryptography<45 -r requirements.txt",),
+        "dags",
+        30,
+        "curated_philips.py",
+        path=("plugins",),
+        environment={"AIRFLOW_VAR_DAGS_PATH": "{dags}"},
+        variables="variables.json",
+    ),
+    # Ferlab-Ste-Justine/clin-pipelines-dags at fee8a79
+    "clin": Repository(
         "3.11",
         (
             (
-                "apache-airflow==2.10.5 apache-airflow-providers-postgres<6 pandas<2.2 astronomer-cosmos==1.9.0 "
-                "imap-tools==1.10.0 zeep==4.3.1 chardet cryptography<45"
+                "apache-airflow==2.10.5 apache-airflow-providers-amazon==8.25.0 cryptography<45 "
+                "apache-airflow-providers-cncf-kubernetes==8.3.3 pandas~=2.1.4 deltalake==0.24.0 "
+                "phenopackets==2.0.2.post4 virtualenv"
             ),
         ),
-        "airflow_lappis/dags",
-        30,
-        "data_ingest/compras_gov/contratos_ingest_dag.py",
-        path=("airflow_lappis/plugins", "airflow_lappis/helpers"),
-    ),
-    # gip-inclusion/pilotage-airflow at 4f69095
-    "pilotage": Repository(
-        "3.12",
-        # The peer refuses the 2.11.1 that is pinned there.
-        ("--no-deps -r requirements/base.txt", "--no-deps apache-airflow==2.11.2"),
         "dags",
-        30,
-        "dbt_daily.py",
+        40,
+        "etl.py",
+        variables="variables.json",
+    ),
+    # harper-concierge/airflow-dags at 72ac6e9
+    "harper": Repository(
+        "3.11",
+        (
+            (
+                "apache-airflow==2.10.5 cryptography<45 apache-airflow-providers-google<11 "
+                "apache-airflow-providers-mongo==4.0.0 apache-airflow-providers-postgres==5.10.1 "
+                "apache-airflow-providers-slack==8.7.0 google-analytics-data matplotlib pandas<2.2 "
+                "ShopifyAPI stripe tabulate python-bsonjs"
+            ),
+        ),
+        "dags",
+        15,
+        "30_create_dimensions_dag.py",
         path=(".",),
-        variables="dag-variables.json",
     ),
 }

@@ -304,7 +304,8 @@ class Batch:
         # Loading takes longest, so one branch keeps ahead of the parses. More would only hold memory.
         is_ahead = bool(self._loading) or len(to_parse) > self._setup.width
         if to_open and not (to_parse and is_ahead):
-            self._open(to_open[0])
+            # A slow one that came last would leave the other cores idle.
+            self._open(max(to_open, key=_seconds_to_load))
         elif to_parse:
             self._parse_next(to_parse[0])
         return bool(to_open or to_parse)
@@ -529,3 +530,8 @@ def _enqueue(work: _ServerWork, file: _WaitingFile) -> None:
 
 def _can_be_opened(branch: ServerHandle) -> bool:
     return not branch.is_open and branch.parent is not None and branch.parent.is_ready
+
+
+def _seconds_to_load(branch: ServerHandle) -> float:
+    assert branch.parent
+    return branch.seconds - branch.parent.seconds
