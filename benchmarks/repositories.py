@@ -12,6 +12,10 @@ def pytest_airflow_wrap_parse(path):
     if path.stem in ("sal3_items", "full_dump_retrieval"):
         return mock.patch("psycopg2.pool.SimpleConnectionPool")
 """
+_ROCKFLOW_VARIABLES = """
+    APOLLO_HOST APOLLO_PORT BUCKET_NAME BUCKET_NAME_AVATAR CONTAINER_REPO DW_CONNECTOR_VERSION DW_RAW_VERSION
+    DW_USERRISK_VERSION MQ_CONNECTOR_VERSION OPTION_ALGO_VERSION PROXY_PORT PROXY_URL REGION SPIDER_VERSION
+"""
 
 
 @dataclass
@@ -129,7 +133,7 @@ REPOSITORIES = {
     ),
     # Ferlab-Ste-Justine/clin-pipelines-dags at fee8a79
     "clin": Repository(
-        "3.11",
+        "3.12",
         (
             (
                 "apache-airflow==2.10.5 apache-airflow-providers-amazon==8.25.0 cryptography<45 "
@@ -142,20 +146,21 @@ REPOSITORIES = {
         "etl.py",
         variables="variables.json",
     ),
-    # harper-concierge/airflow-dags at 72ac6e9
-    "harper": Repository(
+    # RockFlow-AI/airflow-dags at 3242e74
+    "rockflow": Repository(
         "3.11",
         (
             (
-                "apache-airflow==2.10.5 cryptography<45 apache-airflow-providers-google<11 "
-                "apache-airflow-providers-mongo==4.0.0 apache-airflow-providers-postgres==5.10.1 "
-                "apache-airflow-providers-slack==8.7.0 google-analytics-data matplotlib pandas<2.2 "
-                "ShopifyAPI stripe tabulate python-bsonjs"
+                "apache-airflow==2.10.5 cryptography<45 apache-airflow-providers-http<5 "
+                "apache-airflow-providers-alibaba<3 apache-airflow-providers-cncf-kubernetes<9 "
+                "apache-airflow-providers-elasticsearch<6 apache-airflow-providers-ssh<4 "
+                "apache-airflow-providers-mysql<6 pandas<2.2 beautifulsoup4 pangres pypinyin stringcase "
+                "paramiko<4 python-dotenv"
             ),
         ),
         "dags",
-        15,
-        "30_create_dimensions_dag.py",
-        path=(".",),
+        50,
+        "rockflow/dags/symbol.py",
+        environment={f"AIRFLOW_VAR_{key}": "1" for key in _ROCKFLOW_VARIABLES.split()},
     ),
 }
