@@ -107,7 +107,7 @@ SILENT = {
     ),
     "windows_line_ends": bash(None, "if true; then\r\n  ls\r\nfi\r\n"),
     "backslashes_in_quotes": bash(None, "echo 'a \\ \nb' # c \\ \nls a\\ b"),
-    "member_broken_across_lines": pod(None, "arguments=['s3://bucket/'\n'orders', 'a' + 'b']"),
+    "member_broken_across_lines": pod(None, "arguments=['s3://bucket/'\n'orders', 'a' + 'b', '-m' 'load']"),
     "path_broken_across_lines": written(None, "'load --from=/data/'\n'orders -m'\n'module long'\n'-name'"),
     "braces_of_other_tools": written(
         None, "'ls | xargs -I {name} mv {name} ${name} | awk {print} {other}'", before="name = 1"

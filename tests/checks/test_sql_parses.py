@@ -54,7 +54,9 @@ FILES = {
                 super().__init__(**kwargs)
                 self.sql = sql
             def execute(self, context):
-                LocalHook().run(self.sql)
+                self.log.info(f"Running {self.sql}")
+                if not LocalHook().run(self.sql):
+                    raise ValueError(f"No rows from {self.sql}")
 
         class Formats(SQLExecuteQueryOperator):
             def execute(self, context):

@@ -138,6 +138,7 @@ FAILING = {
         "Airflow's own DagParam",
         "e = EmptyOperator(task_id='e')\nBashOperator(task_id='t', bash_command=f'{e.dag.param(\"a\", 1)}')",
     ),
+    "file_by_an_absolute_path": Spelling("takes no absolute one", bash("/jobs/load.sh")),
     "file_in_another_encoding": Spelling("'sql/latin.sh', which is not saved as UTF-8", bash("sql/latin.sh")),
     "path_as_a_query": Spelling(
         "sql of task 't' of Dag 'path_as_a_query' is of type PosixPath",

@@ -35,8 +35,10 @@ class Seam:
 
     def is_whole_member(self, member: str) -> bool:
         """Whether it makes this member of a list from two words, which is too short to have been broken up."""
-        is_short = len(member) <= _LONGEST_UNBROKEN
-        return is_short and not self.is_sum and member == self.tail + self.head and self.tail[-1].isalnum()
+        if member != self.tail + self.head or len(member) > _LONGEST_UNBROKEN or self.is_sum:
+            return False
+        # A flag of one letter takes its value with or without a space.
+        return self.tail[-1].isalnum() and not _FLAG.fullmatch(self.tail)
 
     def stands_in(self, command: str) -> bool:
         """Whether the rendered command has the joined word."""

@@ -13,19 +13,9 @@ from typing import Any
 from pytest_windtunnel.compat import operators
 from pytest_windtunnel.compat.dag_protocols import Operator
 
-# The functions and methods that send, or show, their argument as it is.
-_PASSING_ON = {
-    "debug",
-    "execute",
-    "get_df",
-    "get_first",
-    "get_pandas_df",
-    "get_records",
-    "info",
-    "print",
-    "run",
-    "warning",
-}
+# The functions and methods that send their argument as it is, and those that only show it.
+_SENDING = {"execute", "get_df", "get_first", "get_pandas_df", "get_records", "run"}
+_SHOWING = {"debug", "error", "exception", "info", "print", "warning"}
 
 
 def may_change(task: Operator, field: str) -> bool:
@@ -120,16 +110,23 @@ def _tree_of(method: FunctionType) -> ast.Module | None:
         return None
 
 
-def _uses(tree: ast.Module, field: str) -> list[ast.Attribute]:
-    return [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node.attr == field]
-
-
 def _only_passes_on(method: FunctionType, field: str) -> bool:
     tree = _tree_of(method)
     if tree is None:
         return False
-    passed_on: list[ast.expr] = []
+    harmless: set[ast.AST] = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _PASSING_ON:
-            passed_on += [*node.args, *(keyword.value for keyword in node.keywords)]
-    return all(use in passed_on for use in _uses(tree, field))
+        if isinstance(node, ast.Raise) or _name_called_by(node) in _SHOWING:
+            harmless.update(ast.walk(node))
+        elif isinstance(node, ast.Call) and _name_called_by(node) in _SENDING:
+            harmless.update(node.args)
+            harmless.update(keyword.value for keyword in node.keywords)
+    uses = {node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node.attr == field}
+    return uses <= harmless
+
+
+def _name_called_by(node: ast.AST) -> str | None:
+    match node:
+        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+            return name
+    return None

@@ -77,6 +77,8 @@ class _TemplateFault:
     error: str = ""
     # Whether it judges a number or a flag, which a placeholder may have been taken for.
     is_about_plain_value: bool = False
+    # Whether one change to the Dag mends it in all tasks.
+    is_of_whole_dag: bool = False
 
 
 def check_file(file: ParsedFile) -> Iterator[Finding]:
@@ -86,12 +88,15 @@ def check_file(file: ParsedFile) -> Iterator[Finding]:
 def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Finding]:
     for field, fault in _faults_by_field(file, dag, task):
         place = file.place(task or dag, fault.places)
+        cause = f"{place} {fault.problem}"
+        if fault.is_of_whole_dag:
+            cause = f"{dag.dag_id} {fault.fix}"
         yield Finding(
             place,
             f"{field} of {wording.subject_of(dag, task)} {fault.problem}",
             fault.fix + _note_on_folder(file, dag, fault.places),
             warning=fault.warning,
-            cause=f"{place} {fault.problem}",
+            cause=cause,
             subject=wording.names_of(dag, task, field, fault.word or fault.absent),
             rests_on=Basis(
                 about=(fault.absent, fault.error),
@@ -217,6 +222,8 @@ def _missing_file(file: ParsedFile, template: Template, environment: jinja2.Envi
     # A folder that is absent, or outside the project, may hold other files where the task runs.
     is_sure = all(_is_in_project(folder, file) for folder in folders) and not template.is_conditional
     fix = "Put it beside the Dag file or on its template_searchpath. If it is no template, add a space after it."
+    if os.path.isabs(name):
+        fix = "Give its path from the Dag file's folder, or from template_searchpath. Airflow takes no absolute one."
     for folder in folders:
         if not os.path.isdir(folder):
             fix += f" The folder {folder} is not on this machine."
@@ -340,8 +347,10 @@ def _conf_of_scheduled_run(dag: Dag, key: str) -> _TemplateFault | None:
         return None
     return _TemplateFault(
         f"reads dag_run.conf[{key!r}], but the runs that Airflow starts have no conf",
-        "Use dag_run.conf.get(...), or declare a param with a default.",
+        "Use dag_run.conf.get(...), or declare a param with a default. If only people start the Dag, "
+        "set schedule=None.",
         warning=True,
+        is_of_whole_dag=True,
     )
 
 
