@@ -134,22 +134,24 @@ def _check_query(file: ParsedFile, task: Operator, part: SentPart) -> Iterator[F
     if _FILE_NAME.fullmatch(text.strip()) and sql_tasks.reads_no_file(task):
         yield _unread_file(file, task, part)
         return
-    refusals_of_grammar = []
-    if target.dialect:
-        refusals_of_grammar = list(_check_syntax(file, task, part, text, target))
+    syntax_error = _syntax_error(file, task, part, text, target)
+    if syntax_error:
+        yield syntax_error
     else:
-        _note_gap(file, task, _NO_DIALECT, _unknown_dialect(target))
-    yield from refusals_of_grammar or _unfilled_fields(file, task, part, text)
+        yield from _unfilled_fields(file, task, part, text)
 
 
-def _check_syntax(
+def _syntax_error(
     file: ParsedFile, task: Operator, part: SentPart, text: SentText, target: Target
-) -> Iterator[Finding]:
+) -> Finding | None:
+    if not target.dialect:
+        _note_gap(file, task, _NO_DIALECT, _unknown_dialect(target))
+        return None
     grammar = grammar_of(target.dialect)
     parse = partial(file.shared(_SqlReader).refusal, grammar, sql_tasks.has_parameters(task))
     refusal = parse(text)
     if refusal is None:
-        return
+        return None
     if target.dialect == "postgres" and not target.is_set and _OF_A_RELATIVE.search(text):
         raise GivenUp("it seems meant for a relative of Postgres; name its dialect in airflow_sql_dialects")
     doubt = refusals.doubt_about(file, text, refusal, parse)
@@ -158,8 +160,8 @@ def _check_syntax(
         file.is_dated = True
     finding = _refused(file, task, part, text, grammar, refusal)
     if doubt:
-        finding = replace(finding, fix=doubt + finding.fix, warning=True)
-    yield finding
+        return replace(finding, fix=doubt + finding.fix, warning=True)
+    return finding
 
 
 def _unread_file(file: ParsedFile, task: Operator, part: SentPart) -> Finding:
