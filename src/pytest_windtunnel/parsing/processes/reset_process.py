@@ -26,7 +26,6 @@ from pytest_windtunnel.parsing.stopwatch import Stopwatch
 from pytest_windtunnel.parsing.user_code import Locator, UserCode, forget_module, module_variables
 from pytest_windtunnel.sandbox.linked_files import has_links, links_protected
 
-WRAP_HOOK = "pytest_airflow_wrap_parse"
 # They are at work in this process, but what they have imported is no reason to keep it.
 _RUNNERS = {"pytest", "_pytest", "pluggy", "coverage"}
 # The patches that last as long as the process.
