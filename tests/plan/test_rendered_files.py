@@ -21,14 +21,16 @@ def test_a_run_writes_each_command_masked(project):
         with DAG("orders", schedule=None):
             BashOperator(task_id="load", bash_command="load {{ var.value.region }} " + Variable.get("token"))
             BashOperator(task_id="call", bash_command=f"curl -H 'Authorization: Basic {header}'")
+            BashOperator(task_id="shout", bash_command="echo " + Variable.get("token").upper())
         """
     project.write({"dags/orders.py": source(dag)})
     env = {"AIRFLOW_VAR_TOKEN": "hunter2-and-more"}
     run = project.run("--airflow-render=out", "--dag-folder=dags", "-k", "pool_ref", env=env).expect(0)
-    assert "Rendered: 2 files in out" in run.output
+    assert "Rendered: 3 files in out" in run.output
     assert files_in(project.path / "out") == {
         "orders/load/bash_command.sh": "load «var.value.region» <Variable token>\n",
         "orders/call/bash_command.sh": "curl -H 'Authorization: Basic base64(me:<Variable token>)'\n",
+        "orders/shout/bash_command.sh": "echo upper(<Variable token>)\n",
     }
 
 

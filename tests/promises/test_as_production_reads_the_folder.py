@@ -62,7 +62,7 @@ def mixed(new_project):
     project.write({f"dags/{name}": text for name, text in {**PASSING, **FAILING, **UNSEEN}.items()})
     project.write(
         {
-            "conftest.py": "import json, os\nos.environ['FROM_CONFTEST'] = json.patched = 'yes'",
+            "conftest.py": "import json, os  # Not sys.path.\nos.environ['FROM_CONFTEST'] = json.patched = 'yes'",
             "test_probe.py": PROBE,
             "elsewhere/linked.py": healthy("linked"),
         }

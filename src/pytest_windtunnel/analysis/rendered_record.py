@@ -198,11 +198,21 @@ class FieldWriter:
     def _masker(self, variables: tuple[str, ...]) -> masking.Masker:
         if variables not in self._maskers:
             secrets = _secrets_of_variables({name: self._environ[name] for name in variables}) | self._secrets
-            self._maskers[variables] = masking.Masker(secrets, self._public_text)
+            self._maskers[variables] = masking.Masker(_in_any_case(secrets), self._public_text)
         return self._maskers[variables]
 
     def _public_text(self) -> str:
         return masking.public_text(self._file.sources, self._file.dags)
+
+
+def _in_any_case(secrets: Secrets) -> Secrets:
+    """The secrets, and the long ones also as `upper()` and `lower()` leave them."""
+    changed = {}
+    for text, label in secrets.items():
+        if len(text) >= LONG:
+            changed[text.upper()] = f"upper({label})"
+            changed[text.lower()] = f"lower({label})"
+    return changed | secrets
 
 
 def _as_text(value: object) -> str:

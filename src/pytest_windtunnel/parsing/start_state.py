@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from pytest_windtunnel.parsing.jobs import StartState
 from pytest_windtunnel.parsing.processes.conftest_replay import describe_call
+from pytest_windtunnel.parsing.user_code import parse_source, read_source
 from pytest_windtunnel.sandbox.home import Sandbox
 from pytest_windtunnel.sandbox.layout import bundle_root
 from pytest_windtunnel.sandbox.seeds import Seeds
@@ -57,7 +59,7 @@ def _conftest_files(config: pytest.Config) -> list[str]:
 
 def _production_path(config: pytest.Config, conftests: list[str]) -> list[str]:
     """`sys.path` without what pytest and `python -m` put there unasked, which production will not have."""
-    if any(b"sys.path" in Path(conftest).read_bytes() for conftest in conftests):
+    if any(map(_uses_sys_path, conftests)):
         return list(sys.path)
     unasked = {str(config.invocation_params.dir), *map(_import_root, conftests)}
     for asked in (*config.getini("pythonpath"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)):
@@ -71,6 +73,15 @@ def _production_path(config: pytest.Config, conftests: list[str]) -> list[str]:
     split = sys.path.index(standard_library)
     before = [path for path in sys.path[:split] if os.path.abspath(path) not in unasked]
     return before + sys.path[split:]
+
+
+def _uses_sys_path(conftest: str) -> bool:
+    """Running it would not tell: a conftest often adds a folder only if pytest has not done so already."""
+    for node in ast.walk(parse_source(read_source(conftest))):
+        match node:
+            case ast.Attribute(value=ast.Name(id="sys") | ast.Attribute(attr="sys"), attr="path"):
+                return True
+    return False
 
 
 def _import_root(conftest: str) -> str:

@@ -41,7 +41,7 @@ class Sight(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Branch:
+class CodeBranch:
     """A block that runs only under a condition."""
 
     # The head of its `if`, `except` or `case`.
@@ -52,7 +52,7 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Step:
+class CodeStep:
     """A statement without its blocks, or an expression in it that selects."""
 
     sight: Sight
@@ -60,7 +60,7 @@ class Step:
     # The function or class that it stands in, such as `Store.read`.
     owner: str = ""
     is_in_function: bool = False
-    conditions: tuple[Branch, ...] = ()
+    conditions: tuple[CodeBranch, ...] = ()
     # Comments, layout and the place of the code play no role in it.
     text: str = ""
     node: ast.AST | None = field(default=None, compare=False)
@@ -99,9 +99,9 @@ class FileSteps:
             self.steps = self._steps_in(parse_source(read_source(path)))
         except RecursionError:
             # As for a sum of a thousand strings. Any change of the file is then told.
-            self.steps = [Step(Sight.IDLE, 1, text=repr(read_source(path)))]
+            self.steps = [CodeStep(Sight.IDLE, 1, text=repr(read_source(path)))]
 
-    def _steps_in(self, tree: ast.Module) -> list[Step]:
+    def _steps_in(self, tree: ast.Module) -> list[CodeStep]:
         tree.body = syntax.imported_body(tree)
         form = source_forms.trimmed(tree)
         self._imports = form.imports
@@ -110,7 +110,7 @@ class FileSteps:
         cleaner.visit(tree)
         self.names_in_documentation = cleaner.names_in_documentation
         steps = [self._import_step(name, node) for name, node in form.imports.items()]
-        steps += self._in_block(tree.body, Step(Sight.RAN, 0), is_sure_to_run=self._seen.is_loaded)
+        steps += self._in_block(tree.body, CodeStep(Sight.RAN, 0), is_sure_to_run=self._seen.is_loaded)
         return steps
 
     def _original_of(self, name: str) -> str:
@@ -124,17 +124,19 @@ class FileSteps:
             return 0
         return len(list(takewhile(self._modules.__contains__, chain[:-1])))
 
-    def _import_step(self, name: str, node: ImportNode) -> Step:
+    def _import_step(self, name: str, node: ImportNode) -> CodeStep:
         original = self._original_of(name)
         module = getattr(node, "module", None) or original
         # The user's own code may move.
         if module.rpartition(".")[2] in self._modules:
-            return Step(Sight.COMPARED, node.lineno)
-        return Step(Sight.IMPORT, node.lineno, text=f"{name} is {module}.{original}", binds=frozenset([name]))
+            return CodeStep(Sight.COMPARED, node.lineno)
+        return CodeStep(
+            Sight.IMPORT, node.lineno, text=f"{name} is {module}.{original}", binds=frozenset([name])
+        )
 
     def _in_block(
-        self, block: Sequence[Any], around: Step, *, is_sure_to_run: bool = False
-    ) -> Iterator[Step]:
+        self, block: Sequence[Any], around: CodeStep, *, is_sure_to_run: bool = False
+    ) -> Iterator[CodeStep]:
         """The top of a loaded module is sure to run, though that may be before the parse, or only in a task."""
         for node in block:
             head = _head_of(node)
@@ -148,11 +150,13 @@ class FileSteps:
                 if isinstance(node, _FUNCTIONS):
                     inner = replace(step, is_in_function=True)
                 elif isinstance(node, _CONDITIONS):
-                    inner = replace(step, conditions=(*step.conditions, Branch(step.text, name, step.line)))
+                    inner = replace(
+                        step, conditions=(*step.conditions, CodeBranch(step.text, name, step.line))
+                    )
                 is_class = is_sure_to_run and isinstance(node, ast.ClassDef)
                 yield from self._in_block(getattr(node, name, ()), inner, is_sure_to_run=is_class)
 
-    def _sight_of(self, node: Any, around: Step, is_sure_to_run: bool) -> Sight:
+    def _sight_of(self, node: Any, around: CodeStep, is_sure_to_run: bool) -> Sight:
         is_function = isinstance(node, _FUNCTIONS)
         # A class is reached without its methods.
         is_method = is_function and not around.is_in_function
@@ -166,7 +170,7 @@ class FileSteps:
             return Sight.RAN
         return Sight.IDLE
 
-    def _in_head(self, head: Any, step: Step) -> Iterator[Step]:
+    def _in_head(self, head: Any, step: CodeStep) -> Iterator[CodeStep]:
         """The statement, and the expressions in it that select."""
         constructors = [call for call in _selections_in(head, []) if self._builds(call)]
         selections = _selections_in(head, constructors)
@@ -233,14 +237,14 @@ class _WithoutFields(ast.NodeTransformer):
         return node
 
 
-def text_without_fields(step: Step, fields: str) -> str:
+def text_without_fields(step: CodeStep, fields: str) -> str:
     """The step's text, less the strings that stand in `fields`: all that the tasks have in templated fields."""
     if step.node is None:
         return step.text
     return ast.unparse(_WithoutFields(fields).visit(copy.deepcopy(step.node)))
 
 
-def _choices_in(head: ast.AST, step: Step) -> Iterator[Step]:
+def _choices_in(head: ast.AST, step: CodeStep) -> Iterator[CodeStep]:
     """The statement's `a if c else b`. Each is the same under whatever conditions the statement stands."""
     # The decorator of a task is no part of the code that the task reaches.
     is_decorated = bool(getattr(head, "decorator_list", None))

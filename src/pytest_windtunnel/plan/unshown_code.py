@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pytest_windtunnel.parsing.records import Location
 from pytest_windtunnel.plan.base_tree import BaseTree
-from pytest_windtunnel.plan.code_steps import FileSight, FileSteps, Sight, Step, text_without_fields
+from pytest_windtunnel.plan.code_steps import CodeStep, FileSight, FileSteps, Sight, text_without_fields
 from pytest_windtunnel.plan.sides import Side
 
 
@@ -38,12 +38,12 @@ class LoadedCode:
     def readers_of(self, path: str) -> set[str]:
         return {name for name, paths in self._reads.items() if path in paths}
 
-    def steps_of(self, path: str) -> list[Step]:
+    def steps_of(self, path: str) -> list[CodeStep]:
         if not self.readers_of(path):
             return []
         return self._file(path).steps
 
-    def users_of(self, step: Step, path: str) -> list[Step]:
+    def users_of(self, step: CodeStep, path: str) -> list[CodeStep]:
         """The steps that use a name which this one binds, in all files that are loaded with its own."""
         paths = {path}
         if not step.is_in_function:
@@ -51,10 +51,10 @@ class LoadedCode:
                 paths.update(other for other in self._reads[name] if other.endswith(".py"))
         return [user for other in paths for user in self._file(other).steps if user.uses & step.binds]
 
-    def is_documentation(self, step: Step, path: str) -> bool:
+    def is_documentation(self, step: CodeStep, path: str) -> bool:
         return bool(step.binds & self._file(path).names_in_documentation)
 
-    def bare_form_of(self, step: Step) -> tuple[object, ...]:
+    def bare_form_of(self, step: CodeStep) -> tuple[object, ...]:
         """The step's form without its queries and commands, which are compared as the tasks' fields."""
         return step.owner, step.conditions, text_without_fields(step, self._fields)
 
@@ -130,7 +130,7 @@ def unshown_code(
                 yield UnshownChange(Location(path, step.line), _name_of(step), is_removed=True)
 
 
-def _first_of_each_part(steps: list[Step]) -> Iterator[Step]:
+def _first_of_each_part(steps: list[CodeStep]) -> Iterator[CodeStep]:
     """One step for each function, class, branch or other statement, and none for the branches within that."""
     owners = set()
     lines: set[int] = set()
@@ -144,12 +144,12 @@ def _first_of_each_part(steps: list[Step]) -> Iterator[Step]:
             yield step
 
 
-def _part_of(step: Step) -> object:
+def _part_of(step: CodeStep) -> object:
     """What the two sides have in common of the part that the step stands in."""
     return _name_of(step) or step.conditions
 
 
-def _not_among(steps: list[Step], others: list[Step]) -> list[Step]:
+def _not_among(steps: list[CodeStep], others: list[CodeStep]) -> list[CodeStep]:
     """The steps that have no match of their own among the others, or that are idle and stand in another order."""
     forms = Counter(other.form for other in others)
     bindings = {(other.binds, other.form) for other in others}
@@ -164,7 +164,7 @@ def _not_among(steps: list[Step], others: list[Step]) -> list[Step]:
     return sorted(left, key=lambda step: step.line)
 
 
-def _out_of_order(steps: list[Step], others: list[Step]) -> Iterator[Step]:
+def _out_of_order(steps: list[CodeStep], others: list[CodeStep]) -> Iterator[CodeStep]:
     """In each function or branch, the first of the steps that both have whose place differs."""
     other_blocks = _by_block(others)
     for block, by_text in _by_block(steps).items():
@@ -176,15 +176,15 @@ def _out_of_order(steps: list[Step], others: list[Step]) -> Iterator[Step]:
                 break
 
 
-def _by_block(steps: list[Step]) -> dict[object, dict[str, Step]]:
-    blocks: dict[object, dict[str, Step]] = {}
+def _by_block(steps: list[CodeStep]) -> dict[object, dict[str, CodeStep]]:
+    blocks: dict[object, dict[str, CodeStep]] = {}
     for step in steps:
         if step.is_in_function or step.conditions:
             blocks.setdefault((step.owner, step.conditions), {}).setdefault(step.text, step)
     return blocks
 
 
-def _name_of(step: Step) -> str:
+def _name_of(step: CodeStep) -> str:
     if step.owner or step.conditions:
         return step.owner
     return min(step.binds, default="")
@@ -195,7 +195,7 @@ class _Counterparts:
     """The changed steps of the same file on the other side."""
 
     code: LoadedCode
-    steps: list[Step]
+    steps: list[CodeStep]
 
     @cached_property
     def bare_forms(self) -> set[tuple[object, ...]]:
@@ -212,7 +212,7 @@ class _StepJudge:
         self._counterparts = counterparts
         self._is_explained = is_explained
 
-    def is_unshown(self, step: Step) -> bool:
+    def is_unshown(self, step: CodeStep) -> bool:
         if step.sight is Sight.COMPARED:
             return False
         if step.sight is Sight.IDLE:
@@ -234,18 +234,18 @@ class _StepJudge:
             return False
         return not self._ends_in_dags(step, set())
 
-    def _may_be_looked_up(self, step: Step) -> bool:
+    def _may_be_looked_up(self, step: CodeStep) -> bool:
         """Whether a name that no code uses has a new value, which `getattr` or Airflow itself may read."""
         if step.sight is Sight.IMPORT or self._code.is_documentation(step, self._path):
             return False
         return self._replaces_a_value(step)
 
-    def _replaces_a_value(self, step: Step) -> bool:
+    def _replaces_a_value(self, step: CodeStep) -> bool:
         """Whether the other side binds the same name to something else."""
         texts = {other.text for other in self._counterparts.steps if other.binds & step.binds}
         return bool(texts) and step.text not in texts
 
-    def _ends_in_dags(self, step: Step, followed: set[Step]) -> bool:
+    def _ends_in_dags(self, step: CodeStep, followed: set[CodeStep]) -> bool:
         """Whether all that the step makes is compared."""
         if step.sight is Sight.COMPARED or step in followed:
             return True

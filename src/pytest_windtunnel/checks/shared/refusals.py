@@ -16,7 +16,7 @@ _IN_ONE_BRANCH = "This is so when the template's condition, which only a run kno
 _SOME_VALUE = " x "
 
 
-class Refusal(Protocol):
+class ParserStop(Protocol):
     """Where a parser stopped, and why."""
 
     @property
@@ -27,10 +27,10 @@ class Refusal(Protocol):
 
 
 # It gives None for a text that it takes, and may raise `GivenUp`.
-Parser = Callable[[str], Refusal | None]
+Parser = Callable[[str], ParserStop | None]
 
 
-def doubt_about(file: ParsedFile, text: str, refusal: Refusal, parse: Parser) -> str:
+def doubt_about(file: ParsedFile, text: str, refusal: ParserStop, parse: Parser) -> str:
     """A sentence on why the refusal is likely and not sure, if so. It raises `GivenUp` if it is not even likely."""
     doubt = ""
     if isinstance(text, SentText) and not _is_refused_both_ways(text, refusal, parse):
@@ -45,7 +45,7 @@ def doubt_about(file: ParsedFile, text: str, refusal: Refusal, parse: Parser) ->
     return doubt
 
 
-def _is_refused_both_ways(text: SentText, refusal: Refusal, parse: Parser) -> bool:
+def _is_refused_both_ways(text: SentText, refusal: ParserStop, parse: Parser) -> bool:
     """Whether the same fault is there when none of the template's conditions holds."""
     if text.other_text is None:
         return True
@@ -62,7 +62,7 @@ def _words_around(text: str, offset: int) -> list[str]:
     return before[-1:] + after[:1]
 
 
-def _is_mended_by_a_value(file: ParsedFile, text: str, refusal: Refusal, parse: Parser) -> bool:
+def _is_mended_by_a_value(file: ParsedFile, text: str, refusal: ParserStop, parse: Parser) -> bool:
     """Whether the parser gets further with a value at one place where Python put something in, or at all of them."""
     joints = empty_values.joints_before(file, text, refusal.offset)
     for offsets in [*([joint] for joint in joints), joints]:
