@@ -64,6 +64,9 @@ UNSTABLE = {
         "task(lambda name: name, task_id='t')(token())",
         before="from shared.clock import token",
     ),
+    "name_of_a_temporary_file": Spelling(
+        "doc_md of task", "EmptyOperator(task_id='t', doc_md=tempfile.mktemp())", before="import tempfile"
+    ),
     "random_choice_of_queue": Spelling(
         "queue of task", "EmptyOperator(task_id='t', queue=random.choice('abc'))", before="import random"
     ),
@@ -240,7 +243,9 @@ def test_a_harmless_reading_costs_no_further_process_and_a_remembered_one_is_sti
         {
             "site-packages/memo.py": "import datetime as d, functools\nnow = functools.cache(lambda: d.datetime.now())",
             "dags/harmless.py": healthy(
-                "harmless", log + "def day(when=datetime.now()): ...\nlist({'a', 'b'})"
+                "harmless",
+                log
+                + "def day(when=datetime.now()): ...\nlist({'a', 'b'})\nimport multiprocessing; multiprocessing.Lock()",
             ),
             "dags/remembers.py": healthy(
                 "remembers", "import memo", "schedule=None, description=str(memo.now())"
@@ -259,6 +264,12 @@ def test_a_harmless_reading_costs_no_further_process_and_a_remembered_one_is_sti
                     "kept_id": "description=keeper.first(uuid.uuid4().hex)",
                 }.items()
             },
+            "site-packages/counter.py": "import itertools; numbers = itertools.count()",
+            "dags/counts.py": healthy(
+                "counts",
+                "import counter; datetime.now()",
+                "schedule=None, description=str(next(counter.numbers))",
+            ),
             "dags/only_once.py": healthy(
                 "only_once", "import os; datetime.now(); hasattr(os, 'seen') and os._exit(1); os.seen = True"
             ),
@@ -271,17 +282,21 @@ def test_a_harmless_reading_costs_no_further_process_and_a_remembered_one_is_sti
     assert "description of Dag 'kept_text' differs" in run.output
     assert "start_date of Dag 'kept_date' differs" in run.output
     assert "description of Dag 'kept_id' differs" in run.output
+    # Each further import in one process counts on, but production has a new process for each parse.
+    assert "counts" not in run.output
     assert "only_once" not in run.output
     assert "harmless.py" not in run.output
 
 
 def test_the_search_for_a_line_ends_once_one_explains_the_difference(project):
-    before = "print(file=open('parses', 'a'), end='.')\n" + "datetime.now()\n" * 5
+    before = "import os; print(os.getpgrp(), file=open('parses', 'a'))\n" + "datetime.now()\n" * 5
     dag = "schedule=None, description=str((lambda: datetime.now())())"
     run = project.write({"dags/a.py": healthy("a", before, dag)}).smoke(f"::smoke::{ITEM}")
     assert run.output.count("reads the clock at") == 1
-    # The first parse, the control, all sources moved, and the last one alone.
-    assert project.read("parses") == "...."
+    # The first parse, all sources moved, the control, the last source alone, and the control again.
+    processes = project.read("parses").split()
+    assert len(processes) == 5
+    assert len(set(processes)) == 1
 
 
 def test_a_set_in_a_zipped_dag_is_found(project):

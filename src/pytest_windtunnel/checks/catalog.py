@@ -13,7 +13,8 @@ In the child that parses one file:
 - `check_file(file)` yields findings from the live Dags of a `ParsedFile`. Most checks need only this.
 - `describe_file(file)` returns a dataclass of plain values, for `check_folder` to read with `facts_of`.
 - `render_file(file)` returns what the file's tasks send. Only `RENDERED_FIELDS` has it.
-- `dismiss(file, fact, import_again)` says whether to drop that dataclass. It runs last, and may import the file again.
+- `follow_up(file, record, import_again)` runs last, and may import the file again. It returns findings to take the
+  place of that dataclass, or None to keep it.
 
 In pytest:
 

@@ -1,10 +1,12 @@
 """A Dag serializes the same in every parse.
 
-The first parse notes why its file could vary: it read the clock, drew a random value, or may iterate over a set. Most
-such files are harmless, so the same child first imports the file again under other conditions. If its Dags stay the
-same, that is the end. Otherwise the file gets trials, each in a child of its own. The control holds the clock, chance
-and the order of sets still. The others "move" them, which means that they give them other values. Where several places
-could be the cause of a difference, each is then moved alone.
+The first parse notes why its file could vary: it read the clock, drew a random value, or may iterate over a set. Such a
+file is imported again, in trials. The control holds the clock, chance and the order of sets still. The others "move"
+them, which means that they give them other values. Where several places could be the cause of a difference, each is
+then moved alone.
+
+The trials are made in the child of the first parse, which is quick. If that parse may have left a mark on the process
+that shows in the Dags, they are made again, each in a child of its own.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ import mmap
 import os
 import random
 import re
+import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,9 +31,9 @@ from pytest_windtunnel.checks.shared import dag_diff
 from pytest_windtunnel.checks.shared.wording import subject
 from pytest_windtunnel.compat import names, operators, processor
 from pytest_windtunnel.compat.dag_protocols import Dag
-from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.compat.version import AIRFLOW
-from pytest_windtunnel.parsing import codec
+from pytest_windtunnel.parsing import codec, masking
 from pytest_windtunnel.parsing.processes import reset_process
 from pytest_windtunnel.parsing.records import FileRecord, Finding, Location
 from pytest_windtunnel.parsing.spies import clock_spies
@@ -55,7 +58,7 @@ _FIX = (
 _ADDRESS = re.compile(r" at (0x[0-9a-f]{6,16})\b")
 # Older versions serialize some of Airflow's own objects by their address, and no Dag author can help it.
 _OWN_OBJECT = re.compile(r"(<airflow\.[\w.]+ object) at 0x\w+>")
-_RANDOM_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}(?![0-9a-f])")
+_RANDOM_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}(?![0-9a-f])")
 _TIMESTAMP = re.compile(r"(?<![0-9])[0-9]{10}")
 _DAY = 86_400
 _RECENT = 45 * _DAY
@@ -67,6 +70,7 @@ _EXCERPT_MARGIN = 30
 _MOST_MOVED_ALONE = 12
 
 Mask = Callable[[str], str]
+ImportAgain = Callable[["VersionTrial"], "ParsedFile"]
 
 
 @dataclass(frozen=True)
@@ -89,8 +93,6 @@ class VersionTrial:
     moved: tuple[VaryingSource, ...] = ()
     # Which of the shifts moves the clock. It is also the seed of `random`.
     step: int = 1
-    # Moves every set, hash and address, wherever it is.
-    moves_all_orders: bool = False
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,9 @@ def _rig(file: ParsedFile, trial: VersionTrial, rigging: ExitStack) -> None:
     random.seed(0)
     if Location(file.path) in moved_draws:
         random.seed(trial.step)
+    # `tempfile` seeds its generators of names anew only when the process id has changed.
+    forgotten = property(lambda sequence: None, lambda sequence, pid: None)
+    rigging.enter_context(replaced(vars(tempfile)["_RandomNameSequence"], "_rng_pid", forgotten))
     file.clock_shift = shift_at
     # A helper that a conftest imported has not met the trial's conditions, so it is imported again.
     reset_process.prefer_fresh_helpers()
@@ -180,13 +185,17 @@ def _is_order_moved(file: ParsedFile, kind: str, place: Location) -> bool:
     source = VaryingSource(kind, place)
     file.shared(_orders_met)[source] = None
     trial = file.job.argument
-    return isinstance(trial, VersionTrial) and (trial.moves_all_orders or source in trial.moved)
+    return isinstance(trial, VersionTrial) and source in trial.moved
 
 
 def describe_file(file: ParsedFile) -> Suspicion | TrialOutcome:
     if not isinstance(file.job.argument, VersionTrial):
         return _suspicion(file)
-    versions = [DagVersion(dag_id, _identity(text), text) for dag_id, text in _texts(file).items()]
+    return _outcome_of_import(file, _texts(file))
+
+
+def _outcome_of_import(file: ParsedFile, texts: dict[str, str]) -> TrialOutcome:
+    versions = [DagVersion(dag_id, _identity(text), text) for dag_id, text in texts.items()]
     return TrialOutcome(tuple(versions), tuple(file.shared(_orders_met)))
 
 
@@ -241,67 +250,122 @@ def _fields_as_text(dag: Dag) -> str:
     return str(values)
 
 
-def dismiss(file: ParsedFile, fact: object, import_again: Callable[[VersionTrial], ParsedFile]) -> bool:
-    """Whether the file's Dags stay the same when this process imports it again with every source moved.
+def follow_up(file: ParsedFile, record: FileRecord, import_again: ImportAgain) -> list[Finding] | None:
+    """The findings of trials in this process, or None if only new processes can tell."""
+    suspicion = record.facts[_NAME]
+    if not isinstance(suspicion, Suspicion) or suspicion == Suspicion() or suspicion.needs_other_processes:
+        return None
+    with suppress(_MarkedProcess):
+        return _TrialsInPlace(file, suspicion, import_again).findings(record)
+    return None
 
-    The first import may have left its mark on the process, so a difference here is no finding.
-    It only leads to trials in new processes.
-    """
-    if not isinstance(fact, Suspicion) or fact == Suspicion() or fact.needs_other_processes:
-        return False
-    first = {}
-    for dag in file.dags:
-        text = file.round_trip(dag).text
-        if text:
-            first[dag.dag_id] = _with_fixed_addresses(text, file)
-    if any(_may_hold_a_draw(text, fact) for text in first.values()):
-        return False
-    for trial in _quick_trials(fact):
-        again = import_again(trial)
+
+class _MarkedProcess(Exception):
+    """An earlier import may have changed what a later one in the same process gives."""
+
+
+class _TrialsInPlace:
+    """Makes each trial once, in the process of the first parse. It raises `_MarkedProcess` at any doubt."""
+
+    def __init__(self, file: ParsedFile, suspicion: Suspicion, import_again: ImportAgain) -> None:
+        self._suspicion = suspicion
+        self._import_again = import_again
+        self._still = _control_for(suspicion)
+        self._imports = [file]
+        self._outcomes: dict[VersionTrial, TrialOutcome] = {}
+        texts = {}
+        for dag in file.dags:
+            text = file.round_trip(dag).text
+            if text:
+                texts[dag.dag_id] = _with_fixed_addresses(text, file)
+        self._first = _outcome_of_import(file, texts)
+
+    def findings(self, record: FileRecord) -> list[Finding]:
+        findings = []
+        if not self._stays_the_same():
+            findings = self._search(record)
+            if not self._is_control_repeatable():
+                raise _MarkedProcess
+        if self._may_keep_a_draw():
+            raise _MarkedProcess
+        return findings
+
+    def _stays_the_same(self) -> bool:
+        """Most suspects are harmless. These few trials and the first parse meet every condition of the search."""
+        draws = self._suspicion.draws
+        next_day = self._outcome_of(replace(self._still, moved=draws))
+        if _variations(self._first, next_day):
+            return False
+        trials = []
+        if draws:
+            trials.append(replace(self._still, moved=(*draws, *next_day.orders), step=2))
+        elif next_day.orders:
+            trials.append(replace(self._still, moved=next_day.orders))
+        # The first parse had the control's clock, but not its seed.
+        if any(source.kind == "chance" for source in draws):
+            trials.append(self._still)
+        return not any(_variations(self._first, self._outcome_of(trial)) for trial in trials)
+
+    def _search(self, record: FileRecord) -> list[Finding]:
+        search = _search(record, self._suspicion, self._still, self._masked)
+        try:
+            trial = next(search)
+            while True:
+                trial = search.send(self._outcome_of(trial))
+        except StopIteration as done:
+            return done.value
+
+    def _is_control_repeatable(self) -> bool:
+        control = self._outcome_of(self._still)
+        if not _variations(control, self._first):
+            return True
+        return not _variations(control, self._import(self._still))
+
+    def _may_keep_a_draw(self) -> bool:
+        """Whether a time close to now, or a random id, stands in every import's Dags. A library may have kept it."""
+        kinds = {source.kind for source in self._suspicion.draws}
+        kept = _likely_draws(self._first, kinds)
+        for outcome in self._outcomes.values():
+            if kept:
+                kept &= _likely_draws(outcome, kinds)
+        if kept:
+            # Today's date is also tomorrow's yesterday.
+            next_year = replace(self._still, moved=self._suspicion.draws, step=2)
+            kept &= _likely_draws(self._outcome_of(next_year), kinds)
+        return bool(kept)
+
+    def _outcome_of(self, trial: VersionTrial) -> TrialOutcome:
+        if trial not in self._outcomes:
+            self._outcomes[trial] = self._import(trial)
+        return self._outcomes[trial]
+
+    def _import(self, trial: VersionTrial) -> TrialOutcome:
+        again = self._import_again(trial)
+        self._imports.append(again)
         # A reading that is not made again was cached somewhere, so this import did not vary it.
-        if again.failures or not set(fact.draws) <= set(_draws(again)):
-            return False
-        if not _are_the_same(first, _texts(again)):
-            return False
-    return True
+        if again.failures or not set(self._suspicion.draws) <= set(_draws(again)):
+            raise _MarkedProcess
+        return _outcome_of_import(again, _texts(again))
+
+    def _masked(self, text: str) -> str:
+        secrets: dict[str, str] = {}
+        for file in self._imports:
+            secrets |= file.lookups.secrets
+        first = self._imports[0]
+        return masking.Masker(secrets, lambda: masking.public_text(first.sources, first.dags)).text(text)
 
 
-def _may_hold_a_draw(text: str, suspicion: Suspicion) -> bool:
-    """Whether a serialized Dag has a time close to now or a random id, from a file that has read one.
-
-    A library may have kept that value, and would hand it to a further import here. So only new processes can tell.
-    """
-    kinds = {source.kind for source in suspicion.draws}
-    if "chance" in kinds and _RANDOM_ID.search(text):
-        return True
-    if "clock" not in kinds:
-        return False
-    now = time.time()
-    if re.search(rf"(?<![0-9a-f]){time.gmtime(now).tm_year}", text):
-        return True
-    return any(abs(int(seconds) - now) < _RECENT for seconds in _TIMESTAMP.findall(text))
-
-
-def _quick_trials(suspicion: Suspicion) -> list[VersionTrial]:
-    """Between them and the first import, they meet every condition that the trials would."""
-    control = VersionTrial(int(time.time()), suspicion.may_differ_by_process)
-    quick = [
-        replace(control, moved=suspicion.draws, step=2, moves_all_orders=True),
-        replace(control, moved=suspicion.draws, step=1),
-    ]
-    # The first import had the control's clock, but not its seed.
-    if any(source.kind == "chance" for source in suspicion.draws):
-        quick.append(control)
-    return quick
-
-
-def _are_the_same(texts: dict[str, str], others: dict[str, str]) -> bool:
-    if texts.keys() != others.keys():
-        return False
-    for dag_id, text in texts.items():
-        if text != others[dag_id] and _identity(text) != _identity(others[dag_id]):
-            return False
-    return True
+def _likely_draws(outcome: TrialOutcome, kinds: set[str]) -> set[str]:
+    """The random ids and the recent times in the Dags, if the file has drawn on chance or read the clock."""
+    text = "\n".join(version.text for version in outcome.versions)
+    found = set()
+    if "chance" in kinds:
+        found.update(_RANDOM_ID.findall(text))
+    if "clock" in kinds:
+        now = time.time()
+        found.update(re.findall(rf"(?<![0-9a-f]){time.gmtime(now).tm_year}[0-9T:./_ -]*", text))
+        found.update(seconds for seconds in _TIMESTAMP.findall(text) if abs(int(seconds) - now) < _RECENT)
+    return found
 
 
 def _texts(file: ParsedFile) -> dict[str, str]:
@@ -350,15 +414,40 @@ def trials(record: FileRecord, mask: Mask) -> Generator[VersionTrial, FileRecord
     suspicion = codec.decode(Suspicion, record.facts[_NAME])
     if suspicion == Suspicion():
         return []
-    still = VersionTrial(int(time.time()), suspicion.may_differ_by_process)
-    control = _outcome((yield still))
+    search = _search(record, suspicion, _control_for(suspicion), mask)
+    try:
+        trial = next(search)
+        while True:
+            trial = search.send(_outcome((yield trial)))
+    except StopIteration as done:
+        return done.value
+
+
+def _outcome(trial: FileRecord) -> TrialOutcome | None:
+    if trial.failures or _NAME not in trial.facts:
+        return None
+    return codec.decode(TrialOutcome, trial.facts[_NAME])
+
+
+# In either place
+
+
+def _control_for(suspicion: Suspicion) -> VersionTrial:
+    return VersionTrial(int(time.time()), suspicion.may_differ_by_process)
+
+
+def _search(
+    record: FileRecord, suspicion: Suspicion, still: VersionTrial, mask: Mask
+) -> Generator[VersionTrial, TrialOutcome | None, list[Finding]]:
+    """Yields each trial that it needs, is sent its outcome, and returns the findings."""
+    control = yield still
     if not control:
         return []
     refused = {dag.dag_id for dag in record.dags if dag.serialization_error}
     findings: dict[_DagField, Finding] = {}
     for series in (_series(still, suspicion.draws, (1, 2)), _series(still, control.orders, (1,))):
         for trial in series:
-            variations = _variations(control, _outcome((yield trial)))
+            variations = _variations(control, (yield trial))
             variations = [variation for variation in variations if variation.field.dag_id not in refused]
             if variations:
                 blamed = yield from _blame(control, trial, variations)
@@ -376,12 +465,6 @@ def _series(
     if not sources:
         return []
     return [replace(still, moved=sources, step=step) for step in steps]
-
-
-def _outcome(trial: FileRecord) -> TrialOutcome | None:
-    if trial.failures or _NAME not in trial.facts:
-        return None
-    return codec.decode(TrialOutcome, trial.facts[_NAME])
 
 
 def _variations(control: TrialOutcome, moved: TrialOutcome | None) -> list[_Variation]:
@@ -402,7 +485,7 @@ def _variations(control: TrialOutcome, moved: TrialOutcome | None) -> list[_Vari
 
 def _blame(
     control: TrialOutcome, trial: VersionTrial, variations: list[_Variation]
-) -> Generator[VersionTrial, FileRecord, dict[_DagField, list[VaryingSource]]]:
+) -> Generator[VersionTrial, TrialOutcome | None, dict[_DagField, list[VaryingSource]]]:
     """For each field that varies, the sources that change it when they alone are moved."""
     if len(trial.moved) == 1:
         return {variation.field: list(trial.moved) for variation in variations}
@@ -410,7 +493,7 @@ def _blame(
     unexplained = set(variations)
     # The latest first, since helpers are imported before the file does its own work.
     for source in list(reversed(trial.moved))[:_MOST_MOVED_ALONE]:
-        outcome = _outcome((yield replace(trial, moved=(source,))))
+        outcome = yield replace(trial, moved=(source,))
         for variation in _variations(control, outcome):
             if variation.field in blamed:
                 blamed[variation.field].append(source)

@@ -66,6 +66,10 @@ class _WaitingFile:
     steps: Steps[FileRecord] = field(init=False)
     next_try: Try | None = None
 
+    @property
+    def is_long(self) -> bool:
+        return self.sighting is not None and self.sighting.is_long
+
 
 @dataclass
 class _ServerWork:
@@ -301,6 +305,8 @@ class Batch:
             server for server in (*branches, self._root) if server.is_ready and self._work[server].queue
         ]
         to_open = [branch for branch in branches if _can_be_opened(branch)]
+        if self._start_a_long_file(to_parse, to_open):
+            return True
         # Loading takes longest, so one branch keeps ahead of the parses. More would only hold memory.
         is_ahead = bool(self._loading) or len(to_parse) > self._setup.width
         if to_open and not (to_parse and is_ahead):
@@ -309,6 +315,19 @@ class Batch:
         elif to_parse:
             self._parse_next(to_parse[0])
         return bool(to_open or to_parse)
+
+    def _start_a_long_file(self, to_parse: list[ServerHandle], to_open: list[ServerHandle]) -> bool:
+        """Starts a long file, or a branch that it waits for. If it came last, the other cores would be idle."""
+        waiting_at = {server for server, work in self._work.items() if work.queue and work.queue[0].is_long}
+        for server in to_parse:
+            if server in waiting_at:
+                self._parse_next(server)
+                return True
+        for branch in to_open:
+            if not waiting_at.isdisjoint((branch, *branch.branches_below())):
+                self._open(branch)
+                return True
+        return False
 
     def _open(self, branch: ServerHandle) -> None:
         assert branch.parent
@@ -521,8 +540,8 @@ class Batch:
 
 
 def _enqueue(work: _ServerWork, file: _WaitingFile) -> None:
-    if file.next_try:
-        # A file that has begun is finished first, so that progress is steady.
+    if file.next_try or file.is_long:
+        # A file that has begun is finished first, so that progress is steady. A long one must not come last.
         work.queue.appendleft(file)
     else:
         work.queue.append(file)

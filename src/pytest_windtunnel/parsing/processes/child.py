@@ -28,7 +28,7 @@ from pytest_windtunnel.parsing.processes import reset_process
 from pytest_windtunnel.parsing.processes.child_handle import WHERE_ARE_YOU
 from pytest_windtunnel.parsing.processes.messages import Word
 from pytest_windtunnel.parsing.processes.preload import Preloaded, Surroundings
-from pytest_windtunnel.parsing.records import OWN_FAILURE, FileRecord
+from pytest_windtunnel.parsing.records import OWN_FAILURE, FileRecord, Finding
 from pytest_windtunnel.parsing.spies.input_tracing import InputTrace
 from pytest_windtunnel.parsing.spies.library_spies import LibrarySpy
 from pytest_windtunnel.parsing.stopwatch import Stopwatch
@@ -187,9 +187,10 @@ class _Parser:
         self._send(record, file)
         # The record is safe with pytest now, whatever a further import does to this process.
         for check in self._job.checks:
-            if check.name in record.facts and self._dismisses(check, file, record.facts[check.name]):
+            findings = self._follow_up(check, file, record)
+            if findings is not None:
                 facts = {name: fact for name, fact in record.facts.items() if name != check.name}
-                record = replace(record, facts=facts)
+                record = replace(record, facts=facts, findings=(*record.findings, *findings))
                 self._send(record, file)
 
     def _send(self, record: FileRecord, file: ParsedFile) -> None:
@@ -197,10 +198,11 @@ class _Parser:
             record = with_inputs(record, file, self._trace, self._preloaded.inputs, self._preloaded.read_at)
         self._reporter.send_record(record)
 
-    def _dismisses(self, check: FileCheck, file: ParsedFile, fact: object) -> bool:
-        dismiss = check.hook("dismiss")
-        if not dismiss:
-            return False
+    def _follow_up(self, check: FileCheck, file: ParsedFile, record: FileRecord) -> list[Finding] | None:
+        """The findings that take the place of what the check has noted of the file, if it has settled that."""
+        follow_up = check.hook("follow_up")
+        if not follow_up or check.name not in record.facts:
+            return None
         latest = file
 
         def import_again(argument: object) -> ParsedFile:
@@ -213,8 +215,8 @@ class _Parser:
             return latest
 
         with contextlib.suppress(BaseException), contextlib.ExitStack() as stack:
-            return dismiss(file, fact, import_again)
-        return False
+            return follow_up(file, record, import_again)
+        return None
 
 
 @contextlib.contextmanager

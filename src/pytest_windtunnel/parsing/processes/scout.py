@@ -61,7 +61,8 @@ def _look_at(file: ParsedFile, spy: LibrarySpy, patience: _Patience) -> Sighting
         with patience.running_out(file.locator):
             file.load(bag)
         has_failed = any(failure.kind != "timeout" for failure in file.failures)
-    return spy.sighting(has_failed=has_failed)
+    is_long = any(failure.kind == "timeout" for failure in file.failures)
+    return replace(spy.sighting(has_failed=has_failed), is_long=is_long)
 
 
 class _Patience:

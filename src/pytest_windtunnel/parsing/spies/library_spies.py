@@ -86,6 +86,8 @@ class Sighting:
     has_failed: bool = False
     # Whether it went through the metadata of the installed packages.
     lists_packages: bool = False
+    # Whether the scout had to interrupt it, as it does a file that makes very many tasks.
+    is_long: bool = False
 
 
 class _Line(NamedTuple):
