@@ -88,7 +88,9 @@ SYNTHETIC_WORKLOADS = [
     synthetic("Cached, 500 files, one changed", 500, CACHED, saved=SYNTHETIC.saved),
     synthetic("Watch, 500 files, one saved, against cold", 500, WATCH, saved=SYNTHETIC.saved),
     Workload("dag_maker, one test", partial(write_unit_test, "test_one_dag.py"), (), (), SYNTHETIC),
-    Workload("dag_maker, forty tests", partial(write_unit_test, "test_forty_dags.py"), (), (), SYNTHETIC),
+    Workload(
+        "dag_maker, forty tests", partial(write_unit_test, "test_forty_dags.py"), (), (), SYNTHETIC, pairs=7
+    ),
     Workload(
         "One test by id, 500 files against one",
         write_test_by_id,
