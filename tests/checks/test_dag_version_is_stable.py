@@ -270,6 +270,11 @@ def test_a_harmless_reading_costs_no_further_process_and_a_remembered_one_is_sti
                 "import counter; datetime.now()",
                 "schedule=None, description=str(next(counter.numbers))",
             ),
+            "dags/first_time.py": healthy(
+                "first_time",
+                "import counter; now = datetime.now(); text = 'later' if next(counter.numbers) else now.strftime('%A')",
+                "schedule=None, description=text",
+            ),
             "dags/only_once.py": healthy(
                 "only_once", "import os; datetime.now(); hasattr(os, 'seen') and os._exit(1); os.seen = True"
             ),
@@ -282,6 +287,7 @@ def test_a_harmless_reading_costs_no_further_process_and_a_remembered_one_is_sti
     assert "description of Dag 'kept_text' differs" in run.output
     assert "start_date of Dag 'kept_date' differs" in run.output
     assert "description of Dag 'kept_id' differs" in run.output
+    assert "description of Dag 'first_time' differs" in run.output
     # Each further import in one process counts on, but production has a new process for each parse.
     assert "counts" not in run.output
     assert "only_once" not in run.output

@@ -284,7 +284,7 @@ class _TrialsInPlace:
         findings = []
         if not self._stays_the_same():
             findings = self._search(record)
-            if not self._is_control_repeatable():
+            if not self._is_control_sound(findings):
                 raise _MarkedProcess
         if self._may_keep_a_draw():
             raise _MarkedProcess
@@ -315,10 +315,14 @@ class _TrialsInPlace:
         except StopIteration as done:
             return done.value
 
-    def _is_control_repeatable(self) -> bool:
+    def _is_control_sound(self, findings: list[Finding]) -> bool:
+        """Whether it differs from the first parse only in fields that vary, and gives the same a second time."""
         control = self._outcome_of(self._still)
-        if not _variations(control, self._first):
+        differing = {variation.field for variation in _variations(control, self._first)}
+        if not differing:
             return True
+        if not differing <= {finding.subject for finding in findings}:
+            return False
         return not _variations(control, self._import(self._still))
 
     def _may_keep_a_draw(self) -> bool:

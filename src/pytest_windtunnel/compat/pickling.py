@@ -31,9 +31,8 @@ def calls_function_in_container(task: Operator) -> bool:
 
 def pickles_arguments(task: Operator) -> bool:
     """Whether the task's operator pickles `op_args` and `op_kwargs` in Airflow's own way."""
-    if not operators.is_a(task, names.spelling("OtherPythonOperator")) and not calls_function_in_container(
-        task
-    ):
+    has_own_python = operators.is_a(task, names.spelling("OtherPythonOperator"))
+    if not has_own_python and not calls_function_in_container(task):
         return False
     for method in ("execute", "execute_callable", "determine_kwargs", "pre_execute"):
         owner = operators.definer(operators.class_of(task), method)
