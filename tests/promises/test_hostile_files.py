@@ -119,12 +119,12 @@ def test_when_pytest_is_interrupted_or_killed_its_children_and_files_go_too(proj
 
 def test_a_file_that_kills_its_fork_server_is_a_finding_and_the_rest_is_parsed_one_at_a_time(project):
     killer = "import os, signal, time; os.kill(os.getppid(), signal.SIGKILL); time.sleep(99)"
-    project.write(
-        {"dags/killer.py": healthy("killer", killer), **{f"dags/{n}.py": healthy(n) for n in "abc"}}
-    )
+    # More files than the server forks children for at once, so that some are left when it dies.
+    project.write({f"dags/f{n}.py": healthy(f"f{n}") for n in range(24)})
+    project.write({"dags/killer.py": healthy("killer", killer)})
     run = project.smoke("-k", "integrity").expect(1)
     assert run.failures["test_dag_bag_integrity"].startswith("dags/killer.py: killed the process")
-    assert "3 Dags" in run.output
+    assert "24 Dags" in run.output
     assert "one file at a time" in run.output
 
 

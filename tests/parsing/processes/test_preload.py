@@ -122,7 +122,8 @@ def test_a_library_that_hangs_or_exits_fails_only_the_files_that_import_it(proje
 
 
 def test_a_file_that_is_parsed_many_times_imports_its_own_library_twice(project):
-    varying = healthy("a", "import heavy", "schedule=None, description=str(datetime.now().year)")
+    # A process id can be varied only by further processes.
+    varying = healthy("a", "import heavy, os", "schedule=None, description=str(os.getpid())")
     project.write({"site-packages/heavy.py": LOG + "import time; time.sleep(0.3)", "dags/a.py": varying})
     assert (
         "differs between parses" in project.smoke("-k", "version", env={"PYTHONPATH": "site-packages"}).output
