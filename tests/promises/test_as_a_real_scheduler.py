@@ -321,7 +321,7 @@ def wait_until(condition, project):
 
 @pytest.fixture(scope="module")
 def ours(project):
-    project.run("--dag-folder=dags", "test_ours.py").expect(0)
+    project.run("--dag-folder=dags", "-oairflow_allowed_programs=bash", "test_ours.py").expect(0)
     return json.loads(project.read("ours.json"))
 
 
