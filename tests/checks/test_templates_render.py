@@ -200,8 +200,8 @@ FAILING = {
         "'dss'",
         "Upload(task_id='t', source=ObjectStoragePath('file:///{{ dss }}'))",
         before=STORE,
-        # It cannot make such a path with the newest universal-pathlib.
-        applies=AIRFLOW != (3, 0),
+        # These cannot make such a path with the newest universal-pathlib.
+        applies=AIRFLOW not in ((2, 10), (3, 0)),
     ),
     "macro_imported_without_context": Spelling(
         "(through dags/sql/dated.j2:2)", bash("{% import 'sql/dated.j2' as d %}{{ d.today() }}")

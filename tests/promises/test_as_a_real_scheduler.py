@@ -201,6 +201,13 @@ ENDS = """
     SELECT dag_id, run_id, task_id, map_index, state, value FROM task_instance
     LEFT JOIN (SELECT * FROM xcom WHERE key = 'return_value') returned USING (dag_id, run_id, task_id, map_index)
 """
+if AIRFLOW >= (3, 4):
+    # Each try has a row of its own there.
+    ENDS = """
+        SELECT dag_id, run_id, task_id, region_index, state, value FROM task_instance
+        LEFT JOIN xcom_v2 ON task_instance_id = task_instance.id AND key = 'return_value'
+        WHERE working_set
+    """
 
 
 @pytest.fixture(scope="module")
