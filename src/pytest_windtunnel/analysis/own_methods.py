@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from pytest_windtunnel.analysis.syntax import last_name
 from pytest_windtunnel.compat import operators
 from pytest_windtunnel.compat.dag_protocols import Operator
 
@@ -116,17 +117,11 @@ def _only_passes_on(method: FunctionType, field: str) -> bool:
         return False
     harmless: set[ast.AST] = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.Raise) or _name_called_by(node) in _SHOWING:
+        is_shown = isinstance(node, ast.Call) and last_name(node.func) in _SHOWING
+        if isinstance(node, ast.Raise) or is_shown:
             harmless.update(ast.walk(node))
-        elif isinstance(node, ast.Call) and _name_called_by(node) in _SENDING:
+        elif isinstance(node, ast.Call) and last_name(node.func) in _SENDING:
             harmless.update(node.args)
             harmless.update(keyword.value for keyword in node.keywords)
     uses = {node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node.attr == field}
     return uses <= harmless
-
-
-def _name_called_by(node: ast.AST) -> str | None:
-    match node:
-        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
-            return name
-    return None

@@ -283,7 +283,7 @@ class _TrialsInPlace:
     def findings(self, record: FileRecord) -> list[Finding]:
         findings = []
         if not self._stays_the_same():
-            findings = self._search(record)
+            findings = self._run_search(record)
             if not self._is_control_sound(findings):
                 raise _MarkedProcess
         if self._may_keep_a_draw():
@@ -306,7 +306,7 @@ class _TrialsInPlace:
             trials.append(self._still)
         return not any(_variations(self._first, self._outcome_of(trial)) for trial in trials)
 
-    def _search(self, record: FileRecord) -> list[Finding]:
+    def _run_search(self, record: FileRecord) -> list[Finding]:
         search = _search(record, self._suspicion, self._still, self._masked)
         try:
             trial = next(search)
