@@ -93,6 +93,67 @@ def test_many_small_files_take_no_more_room_than_a_few_large_ones(project):
     assert len(list(project.temp.glob("include/*"))) == 60
 
 
+def test_once_it_stops_linking_mending_keeps_the_copies(project):
+    project.write({"include/kept": LARGE, "include/removed": LARGE})
+    kept, removed = project.temp / "include/kept", project.temp / "include/removed"
+    with closing(Copies(project.temp)) as copies:
+        copies.make({"include": project.path / "include"})
+        copies.stop_linking()
+        before = kept.stat().st_ctime_ns
+        removed.unlink()
+        copies.exposed_to_tests = True
+        copies.mend()
+    assert not is_link(kept)
+    assert kept.stat().st_ctime_ns == before
+    assert not is_link(removed)
+    assert removed.read_bytes() == LARGE
+
+
+def test_a_task_that_gives_a_path_of_its_own_to_an_unknown_library_writes_to_a_copy(project):
+    library = """
+        import ctypes
+
+        def save(path):
+            assert ctypes.pythonapi.truncate(path.encode(), ctypes.c_long(1)) == 0
+    """
+    dag = """
+        from airflow import DAG
+        from airflow.decorators import task
+
+        with DAG("train", schedule=None):
+            @task
+            def train(name="model"):
+                import booster
+                from places import INCLUDE
+
+                booster.save(f"{INCLUDE}/{name}.bin")
+                return len(open(f"{INCLUDE}/{name}.bin").read())
+
+            train()
+    """
+    test = """
+        import os
+
+        def test_a_library_alone_copies_nothing(run_dag):
+            assert run_dag("train", stub={"train": 0})
+            include = os.environ["AIRFLOW_" + "HOME"] + "/include"
+            assert [entry.is_symlink() for entry in os.scandir(include)] == [True]
+
+        def test_the_task_sees_its_own_write(run_dag):
+            assert run_dag("train")["train"].xcom == 1
+
+        def test_and_after_the_home_is_mended(dag_bag, run_dag):
+            assert run_dag("train")["train"].xcom == 1
+    """
+    project.write({"dags/train.py": dag, "test_train.py": test, "include/model.bin": LARGE})
+    project.write({"env/site-packages/booster.py": library})
+    project.write({"config/places.py": "import os; INCLUDE = os.environ['AIRFLOW_HOME'] + '/include'"})
+
+    project.run("--dag-folder=dags", env={"PYTHONPATH": str(project.path / "env/site-packages")}).expect(0)
+
+    assert (project.path / "include/model.bin").read_bytes() == LARGE
+
+
 def test_a_run_copies_what_may_change_and_reports_a_write_that_it_missed(project):
     change = "import os; open(os.environ['AIRFLOW_HOME'] + '/include/parsed', 'w').close()"
     test = """

@@ -58,13 +58,6 @@ class _Placed(NamedTuple):
     copy: _FileState
 
 
-class _Linked(NamedTuple):
-    """The file that a link stands for."""
-
-    original: str
-    status: os.stat_result
-
-
 class Copies:
     """Made before any of the team's code runs, and mended before Dag files are parsed after a test."""
 
@@ -79,23 +72,6 @@ class Copies:
     @property
     def originals(self) -> list[Path]:
         return [original for original in self._originals.values() if original]
-
-    @property
-    def link_count(self) -> int:
-        return len(self._mirror.linked)
-
-    def take_overwritten(self) -> list[str]:
-        """The originals that have changed in place behind a link, since they were linked or last taken."""
-        overwritten = []
-        for place, (original, before) in list(self._mirror.linked.items()):
-            with suppress(OSError):
-                after = os.stat(original)
-                if not _is_overwritten(before, after):
-                    continue
-                self._mirror.linked[place] = _Linked(original, after)
-                if linked_files.is_link(place):
-                    overwritten.append(original)
-        return overwritten
 
     def make(self, originals: Mapping[str, Path | None]) -> None:
         """A folder with no original is empty. With the same originals as before, nothing is done."""
@@ -126,6 +102,10 @@ class Copies:
         for path in before - self._mirror.made:
             _remove(path)
         self._add_neighbours()
+
+    def stop_linking(self) -> None:
+        """Replaces every link with a copy, and makes no more links."""
+        self._mirror.stop_linking()
 
     def close(self) -> None:
         self._mirror.protection.close()
@@ -171,11 +151,18 @@ class _Mirror:
         self.sources: dict[str, bytes] = {}
         # Holds the protection of links, from the first one on.
         self.protection = ExitStack()
-        # By the link's place.
-        self.linked: dict[str, _Linked] = {}
         self._home = home
         self._placed: dict[str, _Placed] = {}
         self._budget = _BUDGET
+        self._has_linked = False
+        self._may_link = True
+
+    def stop_linking(self) -> None:
+        self._may_link = False
+        links = list(filter(linked_files.is_link, self._placed))
+        linked_files.copy_those_below(str(self._home))
+        for place in links:
+            self._note_placed(place, self._placed[place].original)
 
     def place_folder(
         self, original: str, place: str, parents: tuple[str, ...] = (), *, keeps_sources: bool
@@ -212,8 +199,13 @@ class _Mirror:
             if keeps_source:
                 self.sources[place] = content
         elif not self._copy_if_small(original, place, status):
-            self._link(original, place, status)
-        self._placed[place] = _Placed(_FileState.of(status), _FileState.of(posix.lstat(place)))
+            self._link(original, place)
+        self._note_placed(place, _FileState.of(status))
+
+    def _note_placed(self, place: str, original: _FileState) -> None:
+        # It is missing if there was no room for it.
+        with suppress(FileNotFoundError):
+            self._placed[place] = _Placed(original, _FileState.of(posix.lstat(place)))
 
     def _copy_if_small(self, original: str, place: str, status: os.stat_result) -> bool:
         room = max(status.st_size, _BLOCK)
@@ -232,19 +224,14 @@ class _Mirror:
             return False
         return True
 
-    def _link(self, original: str, place: str, status: os.stat_result) -> None:
-        if not self.linked:
+    def _link(self, original: str, place: str) -> None:
+        if not self._has_linked:
+            self._has_linked = True
             linked_files.announce_links(self._home)
             self.protection.enter_context(linked_files.links_protected(self._home))
         linked_files.link(original, place)
-        self.linked[place] = _Linked(original, status)
-
-
-def _is_overwritten(before: os.stat_result, after: os.stat_result) -> bool:
-    """Whether the same file has new content. git and most editors put a new file in its place."""
-    if after.st_ino != before.st_ino:
-        return False
-    return after.st_mtime_ns != before.st_mtime_ns or after.st_size != before.st_size
+        if not self._may_link:
+            linked_files.copy_or_leave_out(place)
 
 
 def _copy_file(original: str, place: str, status: os.stat_result) -> bytes:

@@ -2,8 +2,8 @@
 
 Reading a link costs nothing, and deleting or moving one leaves the original alone. Before anything else, the link
 becomes a copy. Python says when it is about to change a file. A program does not, so every link is copied before
-one starts. Nor does native code, so a link is also copied when its path is among a task's arguments. For a path that
-such code gets in another way, `Copies.take_overwritten` tells afterwards.
+one starts. Nor does native code, so a link is also copied when its path is among a task's arguments.
+`fixtures.overwrites` looks after a path that a test's code builds for itself.
 """
 
 from __future__ import annotations
@@ -15,10 +15,9 @@ import stat
 import sys
 import traceback
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from types import FrameType
 
@@ -43,9 +42,19 @@ _GO_BETWEENS = (
 # They hand each path to `os.path.expanduser`, and then to native code that may write there.
 _EXPANDING_WRITERS = ("pyarrow.", "polars.")
 
+
+@dataclass
+class _Original:
+    """A file of the team's as we last saw it, and the places of the links that this process has made to it."""
+
+    path: str
+    status: os.stat_result
+    places: set[str] = field(default_factory=set)
+
+
 _protected_homes: set[str] = set()
-# The places of the links that this process has made, by the inode of their original.
-_places: defaultdict[int, set[str]] = defaultdict(set)
+# By inode.
+_originals: dict[int, _Original] = {}
 
 
 def has_links(home: Path) -> bool:
@@ -60,7 +69,46 @@ def announce_links(home: Path) -> None:
 def link(original: str, place: str) -> None:
     os.symlink(_SIGN + original, place)
     with suppress(OSError):
-        _places[posix.stat(original).st_ino].add(place)
+        status = posix.stat(original)
+        known = _originals.setdefault(status.st_ino, _Original(original, status))
+        known.path = original
+        known.status = status
+        known.places.add(place)
+
+
+def count() -> int:
+    """How many files this process has linked to."""
+    return len(_originals)
+
+
+def take_overwritten() -> list[str]:
+    """The originals that have changed in place behind a link, since they were linked or last taken."""
+    overwritten = []
+    for original in _originals.values():
+        with suppress(OSError):
+            status = posix.stat(original.path)
+            if not _is_overwritten(original.status, status):
+                continue
+            original.status = status
+            if any(map(is_link, original.places)):
+                overwritten.append(original.path)
+    return overwritten
+
+
+def _is_overwritten(before: os.stat_result, after: os.stat_result) -> bool:
+    """Whether the same file has new content. git and most editors put a new file in its place."""
+    if after.st_ino != before.st_ino:
+        return False
+    return after.st_mtime_ns != before.st_mtime_ns or after.st_size != before.st_size
+
+
+def copy_those_below(top: str) -> None:
+    """Copies each link in the folder. One for which there is no room is removed, with a warning."""
+    for folder, _, names in os.walk(top):
+        for name in names:
+            place = os.path.join(folder, name)
+            if is_link(place):
+                copy_or_leave_out(place)
 
 
 def copy_those_named_in(value: object) -> None:
@@ -73,9 +121,10 @@ def copy_those_named_in(value: object) -> None:
         for member in value:
             copy_those_named_in(member)
     elif isinstance(value, str | PurePath) and any(home in str(value) for home in _protected_homes):
-        for place in chain.from_iterable(_places.values()):
-            if place in str(value) and is_link(place):
-                _replace_with_copy(place)
+        for original in _originals.values():
+            for place in original.places:
+                if place in str(value) and is_link(place):
+                    _replace_with_copy(place)
 
 
 @contextmanager
@@ -88,6 +137,7 @@ def links_protected(home: Path) -> Iterator[None]:
     native = {
         "duckdb": {"connect": protector.open_database},
         "h5py": {"File.__init__": protector.open_database},
+        "tables": {"File.__init__": protector.open_database},
     }
     with ExitStack() as patches:
         _protected_homes.add(str(home))
@@ -125,7 +175,8 @@ class _Protector:
         expanded = real(path)
         if _module_of(_caller_frames()[0]).startswith(_EXPANDING_WRITERS):
             self._before_change(expanded)
-            self._copy_below(expanded)
+            if isinstance(expanded, str) and Path(os.path.abspath(expanded)).is_relative_to(self._home):
+                copy_those_below(expanded)
         return expanded
 
     def open_database(self, real: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -155,22 +206,16 @@ class _Protector:
 
     def _before_program(self, *arguments: object) -> None:
         if _is_started_for_the_project():
-            self._copy_below(self._home)
-
-    def _copy_below(self, top: object) -> None:
-        if not isinstance(top, str) or not Path(os.path.abspath(top)).is_relative_to(self._home):
-            return
-        for folder, _, names in os.walk(top):
-            for name in names:
-                place = os.path.join(folder, name)
-                if is_link(place):
-                    _replace_or_leave_out(place)
+            copy_those_below(self._home)
 
 
 def _copy_links_to(original: str) -> None:
     """A test may change an original on purpose. The sandbox keeps what the file held, as it does for a small one."""
     with suppress(OSError, ValueError):
-        for place in _places.get(posix.stat(original).st_ino, ()):
+        known = _originals.get(posix.stat(original).st_ino)
+        if not known:
+            return
+        for place in known.places:
             if is_link(place) and os.path.samefile(place, original):
                 _replace_with_copy(place)
 
@@ -199,14 +244,18 @@ def _replace_with_copy(place: str) -> None:
             os.unlink(draft)
 
 
-def _replace_or_leave_out(place: str) -> None:
+def copy_or_leave_out(place: str) -> None:
+    """Replaces the link with a copy, or if that fails, removes it and warns."""
     try:
         _replace_with_copy(place)
     except OSError as error:
         with suppress(FileNotFoundError):
             os.unlink(place)
-        message = f"{place} is left out of the sandbox: a program is starting, and copying it failed: {error.strerror}."
-        warnings.warn(f"{message} airflow_home chooses another place for the sandbox.", stacklevel=1)
+        warnings.warn(
+            f"{place} is left out of the sandbox: something may write to it, and copying it failed: "
+            f"{error.strerror}. airflow_home chooses another place for the sandbox.",
+            stacklevel=1,
+        )
 
 
 def _is_started_for_the_project() -> bool:
