@@ -109,6 +109,27 @@ def polars_scan(polars, host, port):
     polars.scan_csv([f"http://{host}:{port}/a.csv"]).collect()
 
 
+def delta_options(host, port):
+    keys = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret", "AWS_REGION": "test"}
+    return {"AWS_ENDPOINT_URL": f"http://{host}:{port}", "AWS_ALLOW_HTTP": "true", **keys}
+
+
+def delta_write(deltalake, host, port):
+    rows = pytest.importorskip("pyarrow").table({"a": [1]})
+    deltalake.write_deltalake("s3://bucket/table", rows, storage_options=delta_options(host, port))
+
+
+def delta_create(deltalake, host, port):
+    schema = deltalake.Schema([deltalake.Field("a", "long")])
+    deltalake.DeltaTable.create("s3://bucket/table", schema, storage_options=delta_options(host, port))
+
+
+def delta_look(deltalake, host, port):
+    deltalake.DeltaTable.is_deltatable(
+        table_uri="s3://bucket/table", storage_options=delta_options(host, port)
+    )
+
+
 # Where they are allowed, these connect only later, or go on trying for minutes.
 ONLY_REFUSED = [
     ("uvloop", uvloop_endpoint),
@@ -116,6 +137,9 @@ ONLY_REFUSED = [
     ("pyarrow.parquet", pandas_parquet),
     ("polars", polars_parquet),
     ("polars", polars_scan),
+    ("deltalake", delta_write),
+    ("deltalake", delta_create),
+    ("deltalake", delta_look),
 ]
 STREAMS = [
     ("grpc", async_grpc),

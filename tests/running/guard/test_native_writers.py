@@ -22,6 +22,8 @@ WRITERS = {
     "pandas": ("pandas", lambda pandas, path: pandas.DataFrame({"id": [1]}).to_csv(path)),
     "polars": ("polars", lambda polars, path: polars.DataFrame({"id": [1]}).write_parquet(path)),
     "lazy polars": ("polars", lambda polars, path: polars.LazyFrame({"id": [1]}).sink_csv(path)),
+    "delta": ("deltalake", lambda delta, path: delta.write_deltalake(path, table())),
+    "empty delta": ("deltalake", lambda delta, path: delta.DeltaTable.create(path, table().schema)),
     "duckdb": ("duckdb", lambda duckdb, path: duckdb.connect(path).close()),
     "sqlite": ("sqlite3", lambda sqlite, path: sqlite.connect(path).close()),
     "sqlite uri": ("sqlite3.dbapi2", lambda sqlite, path: sqlite.connect(f"file:{path}", uri=True).close()),

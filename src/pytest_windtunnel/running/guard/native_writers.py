@@ -125,6 +125,10 @@ _delete = functools.partial(judge_entry, "delete")
 _SQLITE_WRAPPERS: dict[str, Wrapper] = {"connect": _on_sqlite_connect, "dbapi2.connect": _on_sqlite_connect}
 WRAPPERS: LibraryWrappers = {
     "sqlite3": _SQLITE_WRAPPERS,
+    "deltalake": {
+        "write_deltalake": _writes(0, "table_or_uri"),
+        "DeltaTable.create": _writes(1, "table_uri"),
+    },
     "duckdb": {"connect": _on_duckdb_connect},
     "pyarrow": {"output_stream": _writes(0, "source"), "create_memory_map": _writes(0, "path")},
     "pyarrow.csv": {"write_csv": _writes(1, "output_file"), "CSVWriter.__init__": _writes(1, "sink")},

@@ -44,6 +44,14 @@ _OBSTORE_CALLS = (
 )
 _POLARS_READERS = ("read_ndjson", "read_parquet", "scan_csv", "scan_ipc", "scan_ndjson", "scan_parquet")
 _POLARS_FORMATS = ("csv", "ipc", "ndjson", "parquet")
+# `write_deltalake` opens its table first.
+_DELTALAKE_CALLS = (
+    "DeltaTable.__init__",
+    "DeltaTable.create",
+    "DeltaTable.is_deltatable",
+    "convert_to_deltalake",
+)
+_URI_KEYWORDS = ("file", "path", "source", "table_uri", "uri")
 
 
 def store_wrappers(note_url: Callable[[str], None]) -> LibraryWrappers:
@@ -53,17 +61,18 @@ def store_wrappers(note_url: Callable[[str], None]) -> LibraryWrappers:
     for name in _OBSTORE_CALLS:
         obstore[name] = stores.on_obstore_call
         obstore[f"{name}_async"] = stores.on_obstore_call
-    polars: dict[str, Wrapper] = dict.fromkeys(_POLARS_READERS, stores.on_polars_call)
+    polars: dict[str, Wrapper] = dict.fromkeys(_POLARS_READERS, stores.on_call_with_uri)
     for name in _POLARS_FORMATS:
-        polars[f"DataFrame.write_{name}"] = stores.on_polars_call
-        polars[f"LazyFrame.sink_{name}"] = stores.on_polars_call
+        polars[f"DataFrame.write_{name}"] = stores.on_call_with_uri
+        polars[f"LazyFrame.sink_{name}"] = stores.on_call_with_uri
     pyarrow: dict[str, Wrapper] = {
         "FileSystem.from_uri": stores.on_arrow_uri,
         "S3FileSystem.__init__": stores.on_arrow_file_system(_S3),
         "GcsFileSystem.__init__": stores.on_arrow_file_system(_GCS),
         "AzureFileSystem.__init__": stores.on_arrow_file_system(_AZURE),
     }
-    return {"obstore": obstore, "polars": polars, "pyarrow.fs": pyarrow}
+    deltalake: dict[str, Wrapper] = dict.fromkeys(_DELTALAKE_CALLS, stores.on_call_with_uri)
+    return {"deltalake": deltalake, "obstore": obstore, "polars": polars, "pyarrow.fs": pyarrow}
 
 
 class _StoreClients:
@@ -80,9 +89,9 @@ class _StoreClients:
                 self._note_url(_server_of(_OBSTORE_SERVICES[kind.__name__], store.config))
         return real(store, *args, **kwargs)
 
-    def on_polars_call(self, real: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    def on_call_with_uri(self, real: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         options = kwargs.get("storage_options") or {}
-        for given in (*args, kwargs.get("source"), kwargs.get("file"), kwargs.get("path")):
+        for given in (*args, *map(kwargs.get, _URI_KEYWORDS)):
             files = [given]
             if isinstance(given, list):
                 files = given
