@@ -145,10 +145,6 @@ def test_a_field_has_its_kind_and_its_rendered_text(record, task_id, name, kind,
     assert (field["kind"], field["text"], field["not_rendered"]) == (kind, text, "")
 
 
-def test_a_field_names_its_template_file(record):
-    assert fields(record, "file")["sql[0]"]["template_file"].endswith("dags/sql/outer.sql")
-
-
 def test_a_condition_on_an_unknown_value_gives_both_texts(record):
     field = fields(record, "condition")["bash_command"]
     assert (field["text"], field["other_text"]) == ("all", "some")

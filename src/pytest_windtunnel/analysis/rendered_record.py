@@ -132,7 +132,7 @@ class FieldWriter:
         if other_text != text:
             field = replace(field, other_text=other_text)
         if isinstance(value, SentText):
-            field = replace(field, template_file=value.path, not_rendered=value.not_rendered)
+            field = replace(field, not_rendered=value.not_rendered)
         return field
 
     def _text_of(self, value: object, *, other_way: bool) -> str:

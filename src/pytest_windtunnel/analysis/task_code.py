@@ -400,7 +400,7 @@ def _context_offered(whole: KnownDict, task: Operator) -> dict[str, Value]:
     """The part of the context that may reach the task's function. Another interpreter gets only some of it."""
     if not operators.is_a(task, names.spelling("OtherPythonOperator")):
         return whole.items
-    _, possible = context.isolated_keys(operators.class_of(task))
+    possible = context.isolated_keys(operators.class_of(task)).at_most
     return {key: value for key, value in whole.items.items() if key in possible}
 
 
@@ -408,8 +408,7 @@ def _keys_always_given(whole: KnownDict, task: Operator) -> set[str]:
     """The keys of the context that reach the task's function in every run."""
     keys = whole.items.keys() - _OPTIONAL_KEYS
     if operators.is_a(task, names.spelling("OtherPythonOperator")):
-        always, _ = context.isolated_keys(operators.class_of(task))
-        keys &= always
+        keys &= context.isolated_keys(operators.class_of(task)).always
     return keys
 
 

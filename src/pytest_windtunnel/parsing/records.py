@@ -251,7 +251,6 @@ class RenderedField:
     text: str
     # The text if no such condition holds. None if that makes no difference.
     other_text: str | None = None
-    template_file: str | None = None
     # Why it was not rendered, or not all of it.
     not_rendered: str = ""
 
