@@ -186,3 +186,33 @@ def test_a_dag_with_tags_and_assets_can_be_stored_again_and_again(run_dag):
 
     for day in (1, 2, 3):
         assert run_dag(dag, logical_date=march(day))
+
+
+def test_a_search_path_of_the_servers_leads_to_the_projects_folder(project):
+    dag = """
+        from airflow import DAG
+        from airflow.decorators import task
+
+        with DAG("load", schedule=None, template_searchpath="/opt/absent/airflow/include/sql"):
+            @task(templates_exts=[".sql"], templates_dict={"query": "rows.sql"}, email="a@example.com")
+            def load(templates_dict=None):
+                return templates_dict["query"]
+
+            load()
+    """
+    test = """
+        def test_found(run_dag):
+            assert run_dag("load", only=[])
+            assert run_dag("load")["load"].xcom == "select 'load'"
+
+        def test_failed_and_mailed(run_dag):
+            assert run_dag("load", stub={"load": ValueError("no rows")})
+    """
+    project.write(
+        {"dags/load.py": dag, "include/sql/rows.sql": "select '{{ dag.dag_id }}'", "test_load.py": test}
+    )
+
+    run = project.run("--dag-folder=dags").expect(1)
+
+    assert list(run.failures) == ["test_failed_and_mailed"]
+    assert "The sandbox has no Connection" not in run.output

@@ -8,7 +8,7 @@
   the same in production, and `real_values` tries an operation on it. `deep_calls` gives a walk room on the stack.
 - Whether a name exists and a call fits: `libraries`, `members`, `signatures` and `isolated_code`.
 - What is wrong on any path: `loose_code` in the modules of `users_modules`, and `late_binding`.
-- What Airflow will render: `template_fields`, `task_templates`, `search_path`, `jinja` and `sample_run`.
+- What Airflow will render: `template_fields`, `task_templates`, `jinja` and `sample_run`.
 - What comes of that: `sample_render` renders one template, with `stand_ins` and within `render_limits`, and
   `renderings` does so once. `sent_values` holds each task's rendered fields for the checks, and `rendered_record`
   writes them down for pytest.

@@ -24,11 +24,11 @@ from jinja2.utils import missing
 
 from pytest_windtunnel.analysis import render_limits
 from pytest_windtunnel.analysis.render_limits import GivenUp
-from pytest_windtunnel.analysis.search_path import ProjectLoader
 from pytest_windtunnel.analysis.stand_ins import Opaque, StandIn, arguments_text, expression_of
 from pytest_windtunnel.analysis.values import Place
 from pytest_windtunnel.compat import names
 from pytest_windtunnel.parsing.lookups.placeholder_values import holds_placeholder
+from pytest_windtunnel.parsing.search_path import ProjectLoader
 
 _PLAIN_TYPES = (str, int, float, date, timedelta)
 # The functions of these packages only compute.

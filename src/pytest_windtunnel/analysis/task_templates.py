@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
@@ -12,13 +13,13 @@ from jinja2 import nodes
 
 from pytest_windtunnel.analysis import jinja, render_limits
 from pytest_windtunnel.analysis.jinja import Reach
-from pytest_windtunnel.analysis.search_path import ProjectLoader
 from pytest_windtunnel.analysis.task_code import TaskCode, declared_params
 from pytest_windtunnel.analysis.template_fields import Fields, FieldText, fields_of_notifier, fields_of_task
 from pytest_windtunnel.analysis.values import KnownList, Place, Places, only
 from pytest_windtunnel.compat import context, names, operators, rendering
 from pytest_windtunnel.compat.dag_protocols import Dag, Notifier, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
+from pytest_windtunnel.parsing.search_path import ProjectLoader
 
 # The two templates that are rendered after the task's code has started, by the field that findings name.
 RETURNED_COMMAND = "the returned command"
@@ -258,7 +259,8 @@ class _TemplateReader:
     def environment(self) -> jinja2.Environment:
         environment = self._dag.get_template_env()
         if type(environment.loader) is jinja2.FileSystemLoader:
-            environment.loader = ProjectLoader(environment.loader, self._file)
+            dag_folder = Path(self._file.job.root)
+            environment.loader = ProjectLoader(environment.loader, dag_folder, self._file.settings.root)
         return environment
 
     def read(

@@ -14,7 +14,7 @@ from pytest_windtunnel.compat import names
 from pytest_windtunnel.compat.patching import replaced, wrapped
 from pytest_windtunnel.compat.run_protocols import AirflowObject, TemplateContext
 from pytest_windtunnel.errors import CallbackErrorWarning
-from pytest_windtunnel.running import outbox
+from pytest_windtunnel.running import outbox, user_modules
 from pytest_windtunnel.running.isolation import unshared
 from pytest_windtunnel.running.outbox import Outbox
 from pytest_windtunnel.sandbox.secret_lookups import parse_connection
@@ -78,9 +78,13 @@ def _get_connection(
     """Make up the mail server's Connection if the test has none, since the mail stays here anyway."""
     __tracebackhide__ = True
     found = real(backend, conn_id, *args, **kwargs)
-    if found is None and conn_id == _SMTP_CONNECTION_ID:
-        return parse_connection(conn_id, json.dumps(_SMTP_CONNECTION))
-    return found
+    if found is not None or conn_id != _SMTP_CONNECTION_ID:
+        return found
+    sandbox = user_modules.open_sandbox()
+    if sandbox:
+        # A failure's report would otherwise advise the test to seed it.
+        sandbox.lookups.missing.pop(("connection", conn_id), None)
+    return parse_connection(conn_id, json.dumps(_SMTP_CONNECTION))
 
 
 def send_failure_email(real: Callable[..., None], *args: Any, **kwargs: Any) -> None:

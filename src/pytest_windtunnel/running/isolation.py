@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import bdb
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import jinja2
 import pytest
 from _pytest.outcomes import OutcomeException
 
-from pytest_windtunnel.compat import operators
+from pytest_windtunnel.compat import names, operators
 from pytest_windtunnel.compat.alarm import alarm_kept
 from pytest_windtunnel.compat.dag_protocols import Operator
+from pytest_windtunnel.compat.patching import wrapped
 from pytest_windtunnel.errors import DagRunDriveError
-from pytest_windtunnel.running import dags, logs, patches
+from pytest_windtunnel.parsing.search_path import ProjectLoader
+from pytest_windtunnel.running import dags, logs, patches, user_modules
 from pytest_windtunnel.running.guard.doors import guarded
 from pytest_windtunnel.running.process_state import process_restored
 from pytest_windtunnel.running.undo import changes_undone
+from pytest_windtunnel.sandbox.layout import bundle_root
 
 # Airflow takes these for the task's failure, but they are addressed to pytest.
 _NOT_THE_TASKS = (
@@ -46,11 +50,22 @@ def inside_task(task: Operator, subject: str) -> Iterator[None]:
         process_restored(),
         alarm_kept(),
         patches.borrowed(task),
+        wrapped(names.DAG, "get_template_env", _with_projects_folders),
         logs.masked(),
         logs.task_level_followed(),
         guarded(subject, task),
     ):
         yield
+
+
+def _with_projects_folders(real: Callable[..., Any], dag: object, **options: object) -> object:
+    """The Dag's Jinja environment, with the project's folder for each one of the servers on its search path."""
+    environment = real(dag, **options)
+    sandbox = user_modules.open_sandbox()
+    if sandbox and type(environment.loader) is jinja2.FileSystemLoader:
+        dag_folder = bundle_root(sandbox.dag_folder)
+        environment.loader = ProjectLoader(environment.loader, dag_folder, sandbox.settings.root)
+    return environment
 
 
 def pass_on_interruption(error: BaseException | None) -> None:

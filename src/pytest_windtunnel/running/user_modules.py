@@ -19,7 +19,8 @@ _user_code = UserCode(())
 _library_modules: set[str] = set()
 
 
-def _open_sandbox() -> Sandbox | None:
+def open_sandbox() -> Sandbox | None:
+    """The sandbox of the running test, if it has opened."""
     test = lifecycle.running_test
     if test is None:
         return None
@@ -41,7 +42,7 @@ def folder_holding(dag: Dag) -> str | None:
 
 def airflow_folders() -> tuple[str, ...]:
     """The team's folders of Dags, plugins and `include`, and their copies. Each path ends in a separator."""
-    sandbox = _open_sandbox()
+    sandbox = open_sandbox()
     if sandbox is None:
         return ()
     folders = [bundle_root(sandbox.dag_folder), sandbox.layout.plugins, sandbox.layout.include]
@@ -50,7 +51,7 @@ def airflow_folders() -> tuple[str, ...]:
 
 
 def has_plugins() -> bool:
-    sandbox = _open_sandbox()
+    sandbox = open_sandbox()
     return sandbox is not None and sandbox.layout.plugins is not None
 
 
