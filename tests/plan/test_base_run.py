@@ -107,3 +107,11 @@ def test_the_repository_may_lie_within_the_dag_folder(project):
     }
     edit(commit(project, files, cwd="dags/team"), "dags/team/words.py", "old", "new")
     assert "- echo old\n      + echo new" in run_plan(project).plan
+
+
+@pytest.mark.skipif(pytest.version_tuple < (8, 1), reason="pytest needs an ini file for a path")
+def test_a_pythonpath_from_the_command_line_serves_the_base_without_an_ini_file(project):
+    commit(project, {"dags/a.py": echoing("a", "from lib.words import WORD"), "lib/words.py": "WORD = 'old'"})
+    (project.path / "pytest.ini").unlink(missing_ok=True)
+    edit(project, "lib/words.py", "old", "new")
+    assert "- echo old\n      + echo new" in run_plan(project, "-o", "pythonpath=.").plan

@@ -102,6 +102,7 @@ FILES = {
     "dags/tables.yaml": "here: [a]\nproduction: [OLD]\n",
     "dags/commented.yaml": "- b  # OLD\n",
     "dags/reader.md": "OLD",
+    "dags/__pycache__/reader.cpython-39.pyc": "OLD",
     "dags/unused/comment.sql": "SELECT 1 -- OLD",
     "dags/unused/docstring.py": '"""OLD"""\nA = 1\n',
     "dags/unused/changed.sql": "SELECT 'OLD'",

@@ -20,7 +20,7 @@ from pytest_windtunnel.sandbox.layout import Layout
 
 _DOCUMENTS = (".md", ".rst")
 # These are for people and tools, and no task is expected to use them.
-_NOT_FOR_TASKS = (*_DOCUMENTS, ".airflowignore", ".gitignore", ".gitkeep", "/conftest.py")
+_NOT_FOR_TASKS = (*_DOCUMENTS, ".airflowignore", ".gitignore", ".gitkeep", ".pyc", "/conftest.py")
 
 
 class Unseen:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import shlex
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -40,6 +41,10 @@ def describe_call(config: pytest.Config, conftests: list[str]) -> PytestCall:
     for override in config.option.override_ini or ():
         if not override.startswith("addopts"):
             arguments.append(f"--override-ini={override}")
+    if not config.inipath:
+        # pytest would take its relative paths from the folder of os.devnull.
+        folders = shlex.join(map(str, config.getini("pythonpath")))
+        arguments.append(f"--override-ini=pythonpath={folders}")
     # pytest loads the conftest files that lie beside and above the paths it is given.
     arguments += conftests or ["--noconftest"]
 
