@@ -50,6 +50,9 @@ WARNING = {
     "in_a_template": Spelling("Variable 'bucket4'", bash("{{ var.value.bucket4 }}")),
     "asked_for_in_a_template": Spelling("Variable 'bucket5'", bash("{{ var.value.get('bucket5') }}")),
     "member_of_json": Spelling("Did you mean 'most'?", bash("{{ var.json.limits.orders.mots }}")),
+    "variable_as_a_fallback": Spelling(
+        "'bucket6'", bash("{{ var.json.limits.get('orders', var.json.bucket6.a) }}")
+    ),
     "connection_in_a_template": Spelling("Connection 'lake1'", bash("{{ conn.lake1.host }}")),
     "connection_in_task_code": Spelling("'lake2'", taskflow("BaseHook.get_connection('lake2')"), before=HOOK),
     "connection_of_an_operator": Spelling(
@@ -82,6 +85,7 @@ SILENT = {
     "key_read_twice_too": fine(bash("{{ var.value.shelf }}")),
     "known_keys": fine(bash("{{ var.value.bucket }} {{ var.json.limits.orders.most }} {{ conn.lake.host }}")),
     "with_a_default": fine(taskflow("Variable.get('a', None)") + "\n" + bash("{{ var.value.get('b', 1) }}")),
+    "member_as_a_fallback": fine(bash("{{ var.json.limits.get('orders', [var.json.limits.old]) }}")),
     "behind_a_handler": fine(taskflow("try: Variable.get('c')\nexcept Exception: pass")),
     "set_by_a_task": fine(taskflow("Variable.set('mark', '1')")),
     "read_after_another_dag_set_it": fine(bash("{{ var.value.mark }}")),

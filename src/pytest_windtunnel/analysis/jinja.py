@@ -54,6 +54,8 @@ class Read(NamedTuple):
     reach: Reach
     # Whether the last part may be undefined, because a `default` filter or a test takes it.
     has_default: bool
+    # Whether it stands in the second argument of a `get`, which is used only if the first is not there.
+    is_fallback: bool = False
 
     @property
     def name(self) -> str:
@@ -141,6 +143,8 @@ class _Outliner:
         self._skipped_blocks = skipped_blocks
         # The names that Jinja defines for the node that is being visited.
         self._jinjas_names: frozenset[str] = frozenset()
+        # The ids of the nodes within the second argument of a `get`.
+        self._fallbacks: set[int] = set()
 
     def visit(self, node: nodes.Node, reach: Reach, *, has_default: bool = False) -> None:
         if isinstance(node, nodes.Call | nodes.Filter | nodes.BinExpr | nodes.Getitem):
@@ -155,7 +159,8 @@ class _Outliner:
             self._visit_compound(node, reach)
             self._jinjas_names = outer_names
         elif path[0] not in self._jinjas_names:
-            self.found.reads.append(Read(path, node.lineno, reach, has_default))
+            is_fallback = id(node) in self._fallbacks
+            self.found.reads.append(Read(path, node.lineno, reach, has_default, is_fallback))
 
     def _visit_all(self, children: Iterable[nodes.Node], reach: Reach) -> None:
         for child in children:
@@ -208,13 +213,16 @@ class _Outliner:
                 self.found.constants[name] = value
 
     def _note(self, node: nodes.Node, reach: Reach) -> None:
-        """Notes a pull, a lookup, an included file or a macro."""
+        """Notes a pull, a lookup, a fallback, an included file or a macro."""
         if isinstance(node, nodes.Call):
             callee = path_of(node.node)
             if callee in _PULLS:
                 self.found.pulls.append(Use(node, reach))
             elif callee in _LOOKUPS:
                 self.found.lookups.append(Use(node, reach))
+            if isinstance(node.node, nodes.Getattr) and node.node.attr == "get":
+                for fallback in node.args[1:]:
+                    self._fallbacks.update(map(id, (fallback, *fallback.find_all(nodes.Node))))
         elif isinstance(node, Inclusion):
             self.found.includes.append(Use(node, reach))
             self.found.assigned.update(_names_imported_by(node))

@@ -258,6 +258,9 @@ def _uses_in_templates(file: ParsedFile, dag: Dag, task: Operator | None) -> Ite
                 case ("var", "value", key, *_) if key != "get":
                     yield _KeyUse(place, "variable", key)
                 case ("var", "json", key, *members) if key != "get":
+                    # Jinja passes a missing member on, and fails only if that is then used.
+                    if read.is_fallback:
+                        members = members[:-1]
                     yield _KeyUse(place, "variable", key, tuple(members))
 
 
