@@ -41,6 +41,12 @@ FAILING = {
     "service": ("raise ConnectionRefusedError(111)", "environment lacks a service"),
     "moved": ("from json import absent", "Import the name from"),
     "of_another_airflow": ("import airflow.absent", "This version of Airflow has no 'airflow.absent'"),
+    "of_another_provider": (
+        "import airflow.providers.common.sql.absent",
+        "installed version of that provider",
+    ),
+    "provider": ("import airflow.providers.common.absent", "Install the package"),
+    "patched": ("import colorsys; colorsys.rgb_to_hsv(0, 0, 0)", "a patch that conftest.py makes"),
     "path_of_the_servers": ("open('/opt/airflow/dags/uses.py')", "If it is the project's dags/uses.py"),
     "path_of_the_project": ("open('absent.yaml')", "Fix the error."),
     "own": ("{}['SITE']", "Fix the error."),
@@ -54,6 +60,7 @@ if sys.version_info < (3, 14):
 @pytest.fixture(scope="module")
 def failures(new_project):
     project = new_project().ini(pythonpath="site-packages").write({"site-packages/library.py": LIBRARY})
+    project.write({"conftest.py": "import colorsys; colorsys.rgb_to_hsv = lambda *color: color.hue"})
     project.write({f"dags/{name}.py": healthy(name, code) for name, (code, _) in FAILING.items()})
     project.write(
         {"dags/uses.py": healthy("uses", "import library; library.build('a'); library.read('handed')")}

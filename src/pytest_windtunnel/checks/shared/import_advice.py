@@ -29,6 +29,10 @@ _FIXES = {
     "SyntaxError": "Correct the syntax.",
 }
 _USUAL_FIX = "Fix the error. Production shows it as an import error, and the file's Dags do not run."
+_PATCH_OF_A_CONFTEST = (
+    "The error comes from a patch that conftest.py makes as it loads. Production lacks that, so the file may be right. "
+    "Move the patch into a fixture, where it reaches only your tests."
+)
 _SYSTEM_LIBRARY = re.compile(
     r"cannot open shared object|Library not loaded|image not found|\bdlopen\(|undefined symbol"
     r"|GLIBC\w*_[\d.]+' not found"
@@ -73,6 +77,8 @@ def fix_for(failure: Failure, record: FileRecord, settings: Settings) -> str:
     gap = _for_gap_of_environment(failure) or _for_path_of_servers(failure, settings)
     if gap:
         return gap
+    if _is_raised_in_conftest(failure):
+        return _PATCH_OF_A_CONFTEST
     keys = listed(keys_to_seed(record, failure))
     if not keys:
         return _for_error(failure)
@@ -90,6 +96,13 @@ def listed(keys: Sequence[str]) -> str:
     if len(keys) > _KEYS_NAMED:
         return f"{named} and {len(keys) - _KEYS_NAMED:,} more"
     return named
+
+
+def _is_raised_in_conftest(failure: Failure) -> bool:
+    """Whether the last of the user's code that ran was a conftest's, which the Dag file had called."""
+    if failure.kind in _FIXES or len(failure.frames) < 2:
+        return False
+    return Path(failure.frames[-1].path).name == "conftest.py"
 
 
 def _for_gap_of_environment(failure: Failure) -> str | None:
@@ -166,9 +179,19 @@ def _for_missing_module(module: str, settings: Settings) -> str:
     package = module.partition(".")[0]
     if package == "airflow" and not module.startswith("airflow.providers."):
         return f"This version of Airflow has no {module!r}. Import the name from where it now keeps it."
+    if package == "airflow" and _is_installed(module.rpartition(".")[0]):
+        return (
+            f"The installed version of that provider has no {module!r}. "
+            "Install the version that production has, or import the name from where this one keeps it."
+        )
     if package != "airflow" and any((settings.root / name).exists() for name in (package, f"{package}.py")):
         return (
             "Airflow puts only the Dag, plugins and config folders on sys.path. "
             "If production adds the project's root, say so with `pythonpath = .` in pytest's configuration."
         )
     return f"Install the package that provides {module!r}, here and in production, or correct the import."
+
+
+def _is_installed(package: str) -> bool:
+    """Whether it is a package with code of its own. `airflow.providers` only gathers the others."""
+    return any(Path(folder, *package.split("."), "__init__.py").exists() for folder in sys.path)
