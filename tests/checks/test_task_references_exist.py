@@ -59,6 +59,11 @@ FAILING = {
         EXTRACT + "extract() >> PythonOperator(task_id='load', python_callable=load)",
         before="from shared.pulls import load",
     ),
+    "pull_in_a_constant": Spelling(
+        "The text is at dags/pull_in_a_constant.py:2",
+        "BashOperator(task_id='load', bash_command='load ' + ROWS)",
+        before='''ROWS = "{{ ti.xcom_pull('fecth') }}"''',
+    ),
     "pull_from_a_list": Spelling(
         "pulls from 'clean'", pulling("ti.xcom_pull(task_ids=['extract', 'clean'])")
     ),

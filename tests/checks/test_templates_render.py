@@ -237,6 +237,16 @@ FAILING = {
     "syntax_in_a_mapped_value": Spelling(
         "is not valid Jinja", "BashOperator.partial(task_id='t').expand(bash_command=['ls', 'echo {{ ds'])"
     ),
+    "syntax_in_a_constant": Spelling(
+        "The text is at dags/syntax_in_a_constant.py:2",
+        "BashOperator(task_id='t', bash_command='date\\n' + SHOW)",
+        before="SHOW = 'echo {{ ti.log_url }'",
+    ),
+    "attribute_in_a_constant": Spelling(
+        "The text is at dags/attribute_in_a_constant.py:2",
+        "BashOperator(task_id='t', bash_command=f'echo {DAY}')",
+        before="DAY = '{{ ds.lowr() }}'",
+    ),
     "syntax_in_a_file": Spelling("(through dags/sql/broken.sh:2)", bash("sql/broken.sh")),
     "go_template_in_a_taskflow_argument": Spelling(
         "op_args of task 't'", "task(lambda x: x, task_id='t')(['{{.State.Status}}'])"

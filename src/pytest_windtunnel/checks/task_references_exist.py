@@ -27,7 +27,7 @@ from pytest_windtunnel.analysis.values import (
     is_text,
     members,
 )
-from pytest_windtunnel.checks.shared import wording
+from pytest_windtunnel.checks.shared import sent_places, wording
 from pytest_windtunnel.compat import names, operators
 from pytest_windtunnel.compat.context import RETURN_KEY
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
@@ -220,6 +220,7 @@ def _pulls_unknown_task(file: ParsedFile, use: _PullUse, source: str, code: _Sha
         wording.suggestion(source, use.graph.tasks) + "A task's id includes those of its groups.",
         warning=_is_behind_condition(file, source),
     )
+    finding = sent_places.with_line_of_constant(file, finding, source)
     return replace(finding, rests_on=Basis(structure=True, complete_parse=True))
 
 

@@ -21,7 +21,6 @@ from pytest_windtunnel.analysis.jinja import Reach
 from pytest_windtunnel.analysis.renderings import Renderings, places_of
 from pytest_windtunnel.analysis.sample_render import RenderError
 from pytest_windtunnel.analysis.sample_run import sample_runs
-from pytest_windtunnel.analysis.search_path import ProjectLoader
 from pytest_windtunnel.analysis.sent_values import SentValues, texts_in
 from pytest_windtunnel.analysis.stand_ins import Opaque, readable
 from pytest_windtunnel.analysis.task_code import TaskCode
@@ -29,12 +28,13 @@ from pytest_windtunnel.analysis.task_events import OPERATOR_METHOD, Body, Braces
 from pytest_windtunnel.analysis.task_templates import FieldTemplate, TaskTemplates, Template
 from pytest_windtunnel.analysis.template_fields import Fields, FieldText
 from pytest_windtunnel.analysis.values import Places
-from pytest_windtunnel.checks.shared import upgrade_advice, wording
+from pytest_windtunnel.checks.shared import sent_places, upgrade_advice, wording
 from pytest_windtunnel.compat import context, names, operators, rendering, timetables
 from pytest_windtunnel.compat.context import Absence
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.records import Basis, Finding, Gap
+from pytest_windtunnel.parsing.search_path import ProjectLoader
 
 _USE_RAW = "If the braces are not meant for Airflow, wrap them in {% raw %}...{% endraw %}."
 # The objects of the context whose attributes are known, by each name that a template has for them.
@@ -75,6 +75,8 @@ class _TemplateFault:
     word: str = ""
     # Jinja's or Python's own error, which may quote a placeholder.
     error: str = ""
+    # The line of the template that is at fault, if no word is.
+    quote: str = ""
     # Whether it judges a number or a flag, which a placeholder may have been taken for.
     is_about_plain_value: bool = False
     # Whether one change to the Dag mends it in all tasks.
@@ -91,7 +93,7 @@ def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Findin
         cause = f"{place} {fault.problem}"
         if fault.is_of_whole_dag:
             cause = f"{dag.dag_id} {fault.fix}"
-        yield Finding(
+        finding = Finding(
             place,
             f"{field} of {wording.subject_of(dag, task)} {fault.problem}",
             fault.fix + _note_on_folder(file, dag, fault.places),
@@ -104,6 +106,10 @@ def _check(file: ParsedFile, dag: Dag, task: Operator | None) -> Iterator[Findin
                 plain_value=fault.is_about_plain_value,
             ),
         )
+        words = fault.absent or fault.word or fault.quote
+        if words and not fault.places and not fault.is_of_whole_dag:
+            finding = sent_places.with_line_of_constant(file, finding, words)
+        yield finding
 
 
 def _note_on_folder(file: ParsedFile, dag: Dag, places: Places) -> str:
@@ -201,7 +207,10 @@ def _faults_in_outline(file: ParsedFile, dag: Dag, template: Template) -> Iterat
     elif template.syntax_error:
         message = str(template.syntax_error.message)
         places = template.at(template.syntax_error.lineno)
-        yield _TemplateFault(f"is not valid Jinja: {message}", _USE_RAW, places=places, error=message)
+        line = template.text.split("\n")[: template.syntax_error.lineno][-1]
+        problem = f"is not valid Jinja: {message}"
+        fix = f"Correct its syntax. {_USE_RAW}"
+        yield _TemplateFault(problem, fix, places=places, error=message, quote=line.strip())
     yield from _unknown_helpers(template, environment)
     for read in template.outline.reads:
         if _must_exist(read, template, environment):
