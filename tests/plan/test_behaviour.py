@@ -5,7 +5,7 @@ from plan.history import commit, git, run_plan
 from support import source
 
 BEFORE = """
-import glob, os, random, uuid
+import glob, os, pathlib, random, uuid
 from common import text
 
 HERE = os.path.dirname(__file__)
@@ -31,6 +31,7 @@ with DAG("noisy", schedule=timedelta(hours=1), start_date=datetime.now() - timed
     BashOperator(task_id="chance", bash_command=f"echo {uuid.uuid4()} {random.random()} {{{{ macros.uuid.uuid4() }}}}")
     BashOperator(task_id="paths", bash_command=f"ls {HERE} {os.getcwd()} {os.environ['AIRFLOW_HOME']} LITERAL")
     BashOperator(task_id="listing", bash_command=f"cat {glob.glob(HERE + '/data/*')}")
+    BashOperator(task_id="entries", bash_command=f"cat {[path.name for path in pathlib.Path(HERE).glob('data/*')]}")
     BashOperator(task_id="layout", bash_command="run  --day {{ds}}")
     BashOperator(task_id="environment", bash_command="env", env={**os.environ, "A": "1"})
     Own(task_id="query", sql="select a, b from t where c = '{{ ds }}'")

@@ -6,9 +6,12 @@ import ctypes
 import functools
 import gc
 import inspect
+import io
+import os
+import pathlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import BuiltinFunctionType, ClassMethodDescriptorType, FrameType
 from typing import Any, NamedTuple
 
@@ -58,6 +61,19 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., object]) -> Iterato
         # A patch that somebody else has made meanwhile, as a conftest may, is to stay.
         if _kept is None and vars(owner).get(name) is patch.stand_in:
             _assign(owner, name, own)
+
+
+@contextmanager
+def pathlib_patched_too() -> Iterator[None]:
+    """Give pathlib the present patches of `os` and `io`. In Python 3.10 it holds on to the functions themselves."""
+    with ExitStack() as patches:
+        if sys.version_info < (3, 11):
+            patches.enter_context(replaced(pathlib._NormalAccessor, "open", staticmethod(io.open)))
+            for name in ("listdir", "mkdir", "scandir", "stat"):
+                patches.enter_context(
+                    replaced(pathlib._NormalAccessor, name, staticmethod(getattr(os, name)))
+                )
+        yield
 
 
 def _installed(owner: object, name: str) -> _Patch:

@@ -22,7 +22,7 @@ from pytest_windtunnel.analysis.task_templates import TaskTemplates
 from pytest_windtunnel.checks.shared.stable_form import stable_form
 from pytest_windtunnel.compat import context, names, operators, pods, timetables
 from pytest_windtunnel.compat.dag_protocols import Dag, Operator
-from pytest_windtunnel.compat.patching import wrapped
+from pytest_windtunnel.compat.patching import pathlib_patched_too, wrapped
 from pytest_windtunnel.parsing.parsed_file import ParsedFile
 from pytest_windtunnel.parsing.processes import reset_process
 from pytest_windtunnel.parsing.records import Location
@@ -92,6 +92,7 @@ def watch(file: ParsedFile) -> Iterator[None]:
             wrapped(os, "listdir", lambda real, *args, **kwargs: sorted(real(*args, **kwargs)))
         )
         stack.enter_context(wrapped(os, "scandir", _SortedEntries))
+        stack.enter_context(pathlib_patched_too())
         if viewpoint.copy:
             stack.enter_context(links_protected(Path(viewpoint.copy)))
             stack.enter_context(writes_refused(Path(viewpoint.checkout)))

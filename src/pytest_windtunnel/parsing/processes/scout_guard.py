@@ -21,7 +21,7 @@ from types import CodeType
 from typing import NoReturn
 
 from pytest_windtunnel.compat.audit_events import listening
-from pytest_windtunnel.compat.patching import replaced, wrapped
+from pytest_windtunnel.compat.patching import pathlib_patched_too, replaced, wrapped
 from pytest_windtunnel.parsing.spies.callers import Callers
 from pytest_windtunnel.parsing.spies.network_spies import Attempt, watch_network
 from pytest_windtunnel.parsing.user_code import UserCode
@@ -47,6 +47,7 @@ def leaving_no_trace(user_code: UserCode, channel: int) -> Iterator[None]:
         patches.enter_context(wrapped(io, "open", guard.open))
         for name in ("mkdir", "mkfifo", "mknod"):
             patches.enter_context(wrapped(os, name, guard.skip))
+        patches.enter_context(pathlib_patched_too())
         # A client whose connection is refused would wait before each retry.
         patches.enter_context(wrapped(time, "sleep", guard.skip))
         # OpenSSL could not open the file, and no connection will need it.

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import pathlib
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from pytest_windtunnel.compat.audit_events import Listener, listening
-from pytest_windtunnel.compat.patching import replaced, wrapped
+from pytest_windtunnel.compat.patching import pathlib_patched_too, wrapped
 from pytest_windtunnel.parsing.spies.callers import is_airflows_core, module_of, outer_caller
 from pytest_windtunnel.parsing.spies.fingerprints import SITE
 from pytest_windtunnel.parsing.spies.input_log import KERNEL_FOLDERS, InputLog
@@ -40,8 +38,7 @@ def watch_files(log: InputLog) -> Iterator[None]:
                 if real in able:
                     able.add(getattr(os, name))
         patches.enter_context(wrapped(os.DirEntry, "stat", spy.probe))
-        if sys.version_info < (3, 11):
-            patches.enter_context(replaced(pathlib._NormalAccessor, "stat", staticmethod(os.stat)))
+        patches.enter_context(pathlib_patched_too())
         patches.enter_context(listening(log.listeners(spy.handlers())))
         yield
 

@@ -75,7 +75,8 @@ class _NativeSpy:
                 self._log.note_path("size", os.path.join(folder, name))
 
     def opened_sqlite(self, database: object) -> None:
-        if database != ":memory:":
+        # Python 3.10 passes the name on as bytes.
+        if database not in (":memory:", b":memory:"):
             if self._log.subject_of(database):
                 self._log.give_up("opens a SQLite file")
         elif self._log.callers.is_asked_by_user():
