@@ -185,6 +185,7 @@ PLACES: dict[str, dict[str, str | None]] = {
     "importer_registry": {"3.4": "airflow.sdk.importers:get_importer_registry"},
     "DagImportError": {"3.4": "airflow.sdk.importers:DagImportError"},
     "is_coordinator_importer": {"3.4": "airflow.dag_processing.importer_routing:is_coordinator_importer"},
+    "DagBundlesManager": {"3.0": "airflow.dag_processing.bundles.manager:DagBundlesManager"},
     "LocalDagBundle": {"3.0": "airflow.dag_processing.bundles.local:LocalDagBundle"},
     "add_to_bag": {"3.4": "airflow.dag_processing.dagbag:DagBag._add_to_bag"},
     "process_definition": {"3.4": "airflow.dag_processing.dagbag:DagBag._process_definition"},

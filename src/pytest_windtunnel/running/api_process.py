@@ -39,6 +39,9 @@ def _end_with_pytest() -> None:
 def _api_of_airflow_3(listening: int) -> Callable[[], None]:
     import uvicorn
 
+    if AIRFLOW < (3, 1):
+        # It fails on a run whose bundle is in no settings, as that of `dag_maker` is not.
+        names.DagBundlesManager.view_url = lambda *args, **kwargs: None
     # Tasks here do without the execution API, which takes seconds to build.
     application = names.create_api_app("core")
     server = uvicorn.Server(uvicorn.Config(application, log_level="warning"))

@@ -81,8 +81,6 @@ class ApiServer:
         if AIRFLOW < (3, 0):
             options = {
                 ("api", "auth_backends"): "airflow.providers.fab.auth_manager.api.auth.backend.basic_auth",
-                # The next test may store another Dag under the same id.
-                ("core", "min_serialized_dag_fetch_interval"): "0",
             }
             environment[PASSWORD_VARIABLE] = self._password
         else:
@@ -92,7 +90,12 @@ class ApiServer:
                 ("core", "simple_auth_manager_users"): f"{USER}:admin",
                 ("core", "simple_auth_manager_passwords_file"): str(passwords),
                 ("core", "simple_auth_manager_all_admins"): "False",
+                # Without one, Airflow 3.0 cannot sign a token with the newest PyJWT.
+                ("api_auth", "jwt_issuer"): USER,
             }
+        if AIRFLOW < (3, 1):
+            # The next test may store another Dag under the same id.
+            options["core", "min_serialized_dag_fetch_interval"] = "0"
         for option, value in options.items():
             environment[variable_name(*option)] = value
         return environment
