@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pytest_windtunnel.compat.version import AIRFLOW
 from support import source
 
 SECRETS = {
@@ -55,6 +56,7 @@ DAGS = """
     START = datetime(2025, 1, 1)
     with DAG("window", schedule=CronDataIntervalTimetable("0 6 * * *", "UTC"), start_date=START):
         bash("day", "echo {{ ds }} {{ data_interval_end | ds }}")
+        bash("id", "echo {{ run_id }}")
 
     with DAG("trigger", schedule=CronTriggerTimetable("0 6 * * *", timezone="UTC"), start_date=START):
         bash("day", "echo {{ ds }} {{ data_interval_end | ds }}")
@@ -117,6 +119,11 @@ def fields(record, task_id, dag_id="all"):
 def test_each_dag_is_rendered_for_its_own_first_run_after_the_moment(record):
     assert fields(record, "day", "window")["bash_command"]["text"] == "echo 2026-03-04 2026-03-05"
     assert fields(record, "day", "trigger")["bash_command"]["text"] == "echo 2026-03-05 2026-03-05"
+
+
+def test_the_run_has_the_id_that_the_scheduler_would_give_it(record):
+    day = "2026-03-05" if AIRFLOW >= (3, 2) else "2026-03-04"
+    assert fields(record, "id", "window")["bash_command"]["text"] == f"echo scheduled__{day}T06:00:00+00:00"
 
 
 @pytest.mark.parametrize(

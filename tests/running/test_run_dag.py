@@ -33,11 +33,11 @@ def test_a_scheduled_run_is_the_schedulers(run_dag):
     assert result["load"].xcom == "2025-03-01"
     assert (run.run_type, run.logical_date) == ("scheduled", march(1, 6))
     assert (run.data_interval_start, run.data_interval_end) == (march(1, 6), march(2, 6))
+    assert run.run_id == f"scheduled__2025-03-0{2 if AIRFLOW >= (3, 2) else 1}T06:00:00+00:00"
     if AIRFLOW >= (3, 0):
-        assert (run.run_id, run.run_after) == ("scheduled__2025-03-02T06:00:00+00:00", march(2, 6))
-        assert run.triggered_by.value == "timetable"
+        assert (run.run_after, run.triggered_by.value) == (march(2, 6), "timetable")
     else:
-        assert (run.run_id, run.external_trigger) == ("scheduled__2025-03-01T06:00:00+00:00", False)
+        assert run.external_trigger is False
 
 
 @pytest.mark.parametrize(

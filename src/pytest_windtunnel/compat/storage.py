@@ -8,7 +8,6 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from pytest_windtunnel.compat import names, timetables
@@ -185,12 +184,7 @@ def _validation_error(params: Any, name: str) -> str | None:
 
 def check_run_id(scheduler_dag: Any, run: DagRunInfo) -> None:
     """Raises if the id that the timetable gives a scheduled run cannot be made, or is one that Airflow refuses."""
-    date: dict[str, datetime] = {"run_after": run.run_after}
-    if AIRFLOW < (3, 0):
-        date = {"logical_date": run.logical_date}
-    run_id = scheduler_dag.timetable.generate_run_id(
-        run_type=names.DagRunType.SCHEDULED, data_interval=run.data_interval, **date
-    )
+    run_id = timetables.scheduled_run_id(scheduler_dag, run)
     names.DagRun.validate_run_id(None, "run_id", run_id)
 
 

@@ -253,3 +253,17 @@ def has_any_run(scheduler_dag: Dag) -> bool:
     if not is_bounded or not is_regular:
         return True
     return bool(first_run(scheduler_dag, catchup=True))
+
+
+def scheduled_run_id(scheduler_dag: Any, run: Any) -> str:
+    """The id that the scheduler gives the run which a timetable's answer describes."""
+    parts = {"run_type": names.DagRunType.SCHEDULED, "data_interval": run.data_interval}
+    if AIRFLOW >= (3, 2):
+        parts["run_after"] = run.run_after
+        parts["partition_key"] = run.partition_key
+    elif AIRFLOW >= (3, 0):
+        # Its scheduler passes the logical date under this name.
+        parts["run_after"] = run.logical_date
+    else:
+        parts["logical_date"] = run.logical_date
+    return scheduler_dag.timetable.generate_run_id(**parts)

@@ -17,7 +17,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import set_committed_value
 from sqlalchemy.sql import Select
 
-from pytest_windtunnel.compat import names
+from pytest_windtunnel.compat import names, timetables
 from pytest_windtunnel.compat.dag_protocols import Dag, DataInterval
 from pytest_windtunnel.compat.run_protocols import (
     AirflowObject,
@@ -312,16 +312,10 @@ def scheduled_run(dag: SchedulerDag, info: AirflowObject, given: Arguments) -> A
     chosen = sorted(stated.keys() & {*run, "run_after"})
     if chosen:
         raise ValueError(f"The schedule gives a scheduled run its {', '.join(chosen)}: leave that out.")
-    id_parts = {"run_type": run["run_type"], "data_interval": info.data_interval}
     if AIRFLOW >= (3, 0):
-        id_parts["run_after"] = info.run_after
         run["run_after"] = info.run_after
         run["triggered_by"] = "timetable"
-    else:
-        id_parts["logical_date"] = info.logical_date
-    if AIRFLOW >= (3, 2):
-        id_parts["partition_key"] = info.partition_key
-    run["run_id"] = dag.timetable.generate_run_id(**id_parts)
+    run["run_id"] = timetables.scheduled_run_id(dag, info)
     run["start_date"] = now()
     return run | stated
 
