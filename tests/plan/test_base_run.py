@@ -115,3 +115,10 @@ def test_a_pythonpath_from_the_command_line_serves_the_base_without_an_ini_file(
     (project.path / "pytest.ini").unlink(missing_ok=True)
     edit(project, "lib/words.py", "old", "new")
     assert "- echo old\n      + echo new" in run_plan(project, "-o", "pythonpath=.").plan
+
+
+def test_a_large_log_that_a_dag_file_adds_to_fails_no_run(project):
+    logging = "WORD = 'old'; print(WORD, file=open('app.log', 'a'))"
+    commit(project, {"dags/a.py": echoing("a", logging), ".gitignore": "app.log\n", "app.log": "x" * 300_000})
+    edit(project, "dags/a.py", "old", "new")
+    run_plan(project).expect(0)

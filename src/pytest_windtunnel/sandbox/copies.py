@@ -159,9 +159,8 @@ class _Mirror:
 
     def stop_linking(self) -> None:
         self._may_link = False
-        links = list(filter(linked_files.is_link, self._placed))
-        linked_files.copy_those_below(str(self._home))
-        for place in links:
+        for place in list(filter(linked_files.is_link, self._placed)):
+            linked_files.copy_or_leave_out(place)
             self._note_placed(place, self._placed[place].original)
 
     def place_folder(
@@ -199,7 +198,7 @@ class _Mirror:
             if keeps_source:
                 self.sources[place] = content
         elif not self._copy_if_small(original, place, status):
-            self._link(original, place)
+            self._link(original, place, status)
         self._note_placed(place, _FileState.of(status))
 
     def _note_placed(self, place: str, original: _FileState) -> None:
@@ -224,12 +223,13 @@ class _Mirror:
             return False
         return True
 
-    def _link(self, original: str, place: str) -> None:
+    def _link(self, original: str, place: str, status: os.stat_result) -> None:
         if not self._has_linked:
             self._has_linked = True
             linked_files.announce_links(self._home)
             self.protection.enter_context(linked_files.links_protected(self._home))
         linked_files.link(original, place)
+        linked_files.watch(original, status, place)
         if not self._may_link:
             linked_files.copy_or_leave_out(place)
 

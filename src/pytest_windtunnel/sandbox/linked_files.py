@@ -45,7 +45,7 @@ _EXPANDING_WRITERS = ("pyarrow.", "polars.")
 
 @dataclass
 class _Original:
-    """A file of the team's as we last saw it, and the places of the links that this process has made to it."""
+    """A file of the team's as we last saw it, and the places of the home's links to it."""
 
     path: str
     status: os.stat_result
@@ -68,16 +68,18 @@ def announce_links(home: Path) -> None:
 
 def link(original: str, place: str) -> None:
     os.symlink(_SIGN + original, place)
-    with suppress(OSError):
-        status = posix.stat(original)
-        known = _originals.setdefault(status.st_ino, _Original(original, status))
-        known.path = original
-        known.status = status
-        known.places.add(place)
+
+
+def watch(original: str, status: os.stat_result, place: str) -> None:
+    """Remembers a link of the home, to copy it before its original changes, or else to tell of that change."""
+    known = _originals.setdefault(status.st_ino, _Original(original, status))
+    known.path = original
+    known.status = status
+    known.places.add(place)
 
 
 def count() -> int:
-    """How many files this process has linked to."""
+    """How many files the home has linked to."""
     return len(_originals)
 
 
@@ -102,7 +104,7 @@ def _is_overwritten(before: os.stat_result, after: os.stat_result) -> bool:
     return after.st_mtime_ns != before.st_mtime_ns or after.st_size != before.st_size
 
 
-def copy_those_below(top: str) -> None:
+def _copy_those_below(top: str) -> None:
     """Copies each link in the folder. One for which there is no room is removed, with a warning."""
     for folder, _, names in os.walk(top):
         for name in names:
@@ -176,7 +178,7 @@ class _Protector:
         if _module_of(_caller_frames()[0]).startswith(_EXPANDING_WRITERS):
             self._before_change(expanded)
             if isinstance(expanded, str) and Path(os.path.abspath(expanded)).is_relative_to(self._home):
-                copy_those_below(expanded)
+                _copy_those_below(expanded)
         return expanded
 
     def open_database(self, real: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -206,7 +208,7 @@ class _Protector:
 
     def _before_program(self, *arguments: object) -> None:
         if _is_started_for_the_project():
-            copy_those_below(self._home)
+            _copy_those_below(self._home)
 
 
 def _copy_links_to(original: str) -> None:
