@@ -240,10 +240,14 @@ def test_it_counts_dags_and_leaves_the_exit_status_and_the_checkout_alone(run):
 
 
 def test_catchup_comes_first_with_its_runs(run):
+    # Midnight may have passed since this file was collected.
+    runs = 1095 + datetime.now(timezone.utc).toordinal() - TODAY.toordinal()
     # Airflow 3 also starts a run for today, where Airflow 2 waits for the day's end.
-    runs = {True: "1,096", False: "1,095"}[AIRFLOW >= (3, 0)]
+    if AIRFLOW >= (3, 0):
+        runs += 1
     assert (
-        run.plan.splitlines()[1] == f"  Dag 'catchup' has catchup turned on: up to {runs} runs start at once"
+        run.plan.splitlines()[1]
+        == f"  Dag 'catchup' has catchup turned on: up to {runs:,} runs start at once"
     )
     assert (
         "'earlier' gets an earlier start date and has catchup on: up to 30 runs start at once"
