@@ -1,6 +1,7 @@
 """Threads and forked children act under the guard of the task that started them."""
 
 import _thread
+import gc
 import multiprocessing
 import os
 import threading
@@ -118,6 +119,31 @@ def test_a_forked_worker_can_be_terminated(run_task):
         child.join()
 
     assert run_task(task_doing(work))
+
+
+def test_a_forked_worker_leaves_the_garbage_of_earlier_tests_alone(run_task, tmp_path):
+    class Client:
+        """Such as a channel of grpc.aio, whose finalizer waits for ever for a thread that a fork does not have."""
+
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    def collect():
+        assert gc.isenabled()
+        gc.collect()
+
+    def work():
+        client = Client()
+        client.cycle = client
+        del client
+        child = forking.Process(target=collect)
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+        collect()
+
+    assert run_task(task_doing(work))
+    assert os.listdir(tmp_path) == [str(os.getpid())]
 
 
 def test_a_pool_that_a_task_has_used_is_free_for_the_test(run_task, server, address):

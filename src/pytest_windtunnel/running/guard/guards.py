@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import functools
+import gc
 import mmap
 import os
 import signal
@@ -42,7 +43,7 @@ _lingering_guards: set[Guard] = set()
 _guards_by_thread: WeakKeyDictionary[threading.Thread, Guard] = WeakKeyDictionary()
 # While a pool's thread does one job, `guard` is that of the code that gave it the job.
 _job = threading.local()
-# While a thread forks under a guard, `signal_mask` is the one to put back.
+# While a thread forks under a guard, `undo` puts back what was changed for the fork.
 _fork = threading.local()
 
 
@@ -274,22 +275,33 @@ def _do_job(
 
 def _before_fork() -> None:
     guard = current_guard()
-    if guard:
-        guard.prepare_for_fork()
-        # Python forgets a signal that reaches a child before it has started up.
-        _fork.signal_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    if guard is None:
+        return
+    guard.prepare_for_fork()
+    _fork.undo = ExitStack()
+    # Python forgets a signal that reaches a child before it has started up.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    _fork.undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+    # Other libraries' hooks run in the child before ours, and could set off a collection.
+    if gc.isenabled():
+        gc.disable()
+        _fork.undo.callback(gc.enable)
 
 
 def _after_fork() -> None:
-    if hasattr(_fork, "signal_mask"):
-        signal.pthread_sigmask(signal.SIG_SETMASK, _fork.signal_mask)
-        del _fork.signal_mask
+    if hasattr(_fork, "undo"):
+        _fork.undo.close()
+        del _fork.undo
 
 
 def _after_fork_in_child() -> None:
-    """Let SIGTERM end the child. Airflow 3's handler ignores it there, so that closing a pool can wait for ever."""
+    if not hasattr(_fork, "undo"):
+        return
+    # The garbage of earlier tests is the parent's to collect. Its finalizers may wait for threads that are not here.
+    gc.freeze()
+    # Airflow 3's handler ignores SIGTERM in a child, so that closing a pool could wait for ever.
     handler_module = getattr(signal.getsignal(signal.SIGTERM), "__module__", "")
-    if hasattr(_fork, "signal_mask") and handler_module.startswith("airflow."):
+    if handler_module.startswith("airflow."):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _after_fork()
 
