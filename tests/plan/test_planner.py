@@ -369,3 +369,29 @@ def test_the_markdown_has_the_plan_and_its_chart_and_keeps_text_as_text(run):
     assert run.markdown.endswith("**Plan: 2 added, 10 changed, 2 removed**\n")
     assert '["cleans (changed)"]' in run.markdown
     assert "  ``````diff\n    bash_command:\n  + echo ```\n  + ::error::@all <b>\n  ``````\n" in run.markdown
+
+
+def test_a_template_that_the_change_breaks_says_why(project):
+    dag = """
+        with DAG("load", schedule=None):
+            for name in ("deleted", "mistyped", "including", "still_broken"):
+                BashOperator(task_id=name, bash_command=f"{name}.sh")
+    """
+    scripts = {
+        "dags/deleted.sh": "echo 1",
+        "dags/mistyped.sh": "echo {{ ds }}",
+        "dags/including.sh": "{% include 'deleted.sh' %}",
+        "dags/still_broken.sh": "echo {{ ds } old",
+    }
+    commit(project, {"dags/load.py": source(dag), **scripts})
+    (project.path / "dags/deleted.sh").unlink()
+    project.write({"dags/mistyped.sh": "echo {{ ds }", "dags/still_broken.sh": "echo {{ ds } new"})
+
+    plan = run_plan(project).plan
+
+    assert [line.strip() for line in plan.splitlines() if "no longer" in line] == [
+        "task 'deleted': bash_command can no longer be rendered: its template file was not found",
+        "task 'including': bash_command can no longer be rendered: "
+        "a file or a filter that it needs is missing or broken",
+        "task 'mistyped': bash_command can no longer be rendered: it is not valid Jinja",
+    ], plan

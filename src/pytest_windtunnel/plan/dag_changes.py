@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pytest_windtunnel.analysis.render_limits import FAULTS
 from pytest_windtunnel.checks.shared import dag_diff, dag_graph, text_diff
 from pytest_windtunnel.checks.shared.dag_diff import Change, DagDiff, Difference, Lines
 from pytest_windtunnel.parsing.masking import Masker
@@ -62,7 +63,7 @@ class DagComparer:
         before = self._form_of(pair.before, {})
         after = self._form_of(pair.after, pair.before.tasks)
         diff = dag_diff.diff(before, after)
-        differences = list(_told(diff.changes))
+        differences = [*_broken_templates(pair), *_told(diff.changes)]
         old_code = pair.before.code_of(pair.before.behaviour)
         new_code = pair.after.code_of(pair.after.behaviour)
         differences += [OwnedDifference("", found) for found in self._in_code(old_code, new_code)]
@@ -176,6 +177,18 @@ class DagComparer:
         if old.text != new.text and without_spacing(old.text) == without_spacing(new.text):
             words += ", only in the spacing within a string"
         return Difference(words, text_diff.changed_lines(before, after))
+
+
+def _broken_templates(pair: DagPair) -> Iterator[OwnedDifference]:
+    """The fields that the change keeps from rendering. Their diff alone would look like an ordinary edit."""
+    for task_id, old in pair.before.tasks.items():
+        if task_id not in pair.after.tasks:
+            continue
+        broken_before = {field.name for field in old.rendered if field.not_rendered in FAULTS}
+        for field in pair.after.tasks[task_id].rendered:
+            if field.not_rendered in FAULTS and field.name not in broken_before:
+                words = f"{field.name} can no longer be rendered: {field.not_rendered}"
+                yield OwnedDifference(task_id, Difference(words))
 
 
 def _told(changes: list[Change]) -> Iterator[OwnedDifference]:
