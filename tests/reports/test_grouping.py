@@ -76,6 +76,7 @@ def typo(new_project):
             "    for n in 'xyz': PythonOperator(task_id=n, python_callable=loading.load)"
         )
         entries += "".join(f"dags/{name}.py: {CODE}: {name} {task} load rowz\n" for task in "xyz")
+    files["dags/only_imports.py"] = healthy("only_imports", "import loading")
     new = project.write(files).run("-k", "callables")
     project.write({FILE: f"version: 2\n[breaks]\n{entries}"})
     stored = project.run("-k", "callables")
@@ -86,6 +87,7 @@ def typo(new_project):
 def test_a_fault_in_a_helpers_code_is_one_finding_at_its_line(typo):
     first, second, *_ = typo.new.expect(1).failures[CODE].splitlines()
     assert first.startswith("plugins/loading.py:2: load() in task 'x' of Dag 'a' uses 'rowz'")
+    assert first.endswith("(reached from 2 Dag files)")
     assert second == "      From dags/a.py:4, dags/b.py:4"
     assert "\nFindings: 1 break, 0 habits\n" in typo.new.output
 

@@ -76,7 +76,9 @@ def _merged(group: list[Finding]) -> Finding:
     at_helper = replace(first, location=place, subject=first.subject_at_helper)
     if len(group) == 1 and place.path == first.location.path:
         return replace(first, aliases=(at_helper,))
-    origins = dict.fromkeys(Location(finding.location.path, finding.location.line) for finding in group)
+    # A Dag file that only imports the helper has no line that leads there.
+    reaching = [finding for finding in group if finding.location.line] or group
+    origins = dict.fromkeys(Location(finding.location.path, finding.location.line) for finding in reaching)
     return replace(at_helper, origins=tuple(origins), aliases=tuple(group))
 
 
