@@ -171,9 +171,7 @@ def sample_context(dag: Dag, task: Operator | None, interval: Sequence[datetime]
     """
     sample_task = task or names.EmptyOperator(task_id="sample", dag=names.DAG(dag.dag_id, schedule=None))
     start, end = (datetime.fromtimestamp(date.timestamp(), timezone.utc) for date in interval)
-    date_in_id = start
-    if AIRFLOW >= (3, 2):
-        date_in_id = end
+    date_in_id = timetables.date_in_run_id(logical_date=start, run_after=end)
     run = {
         "dag_id": dag.dag_id,
         "run_id": f"scheduled__{date_in_id.isoformat()}",

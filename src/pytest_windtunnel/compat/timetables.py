@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from pytest_windtunnel.compat import names
@@ -258,12 +258,18 @@ def has_any_run(scheduler_dag: Dag) -> bool:
 def scheduled_run_id(scheduler_dag: Any, run: Any) -> str:
     """The id that the scheduler gives the run which a timetable's answer describes."""
     parts = {"run_type": names.DagRunType.SCHEDULED, "data_interval": run.data_interval}
-    if AIRFLOW >= (3, 2):
-        parts["run_after"] = run.run_after
-        parts["partition_key"] = run.partition_key
-    elif AIRFLOW >= (3, 0):
-        # Its scheduler passes the logical date under this name.
-        parts["run_after"] = run.logical_date
+    date = date_in_run_id(run.logical_date, run.run_after)
+    if AIRFLOW >= (3, 0):
+        parts["run_after"] = date
     else:
-        parts["logical_date"] = run.logical_date
+        parts["logical_date"] = date
+    if AIRFLOW >= (3, 2):
+        parts["partition_key"] = run.partition_key
     return scheduler_dag.timetable.generate_run_id(**parts)
+
+
+def date_in_run_id(logical_date: datetime, run_after: datetime) -> datetime:
+    """The one of a scheduled run's dates by which the scheduler names it."""
+    if AIRFLOW >= (3, 2):
+        return run_after
+    return logical_date
