@@ -109,7 +109,8 @@ def test_once_it_stops_linking_mending_keeps_the_copies(project):
     assert removed.read_bytes() == LARGE
 
 
-def test_a_task_that_gives_a_path_of_its_own_to_an_unknown_library_writes_to_a_copy(project):
+@pytest.mark.parametrize("saving", ["import booster; booster.save(path)", "run_script(path)"])
+def test_a_task_that_gives_a_path_of_its_own_to_an_unknown_library_writes_to_a_copy(project, saving):
     library = """
         import ctypes
 
@@ -123,13 +124,24 @@ def test_a_task_that_gives_a_path_of_its_own_to_an_unknown_library_writes_to_a_c
         with DAG("train", schedule=None):
             @task
             def train(name="model"):
-                import booster
                 from places import INCLUDE
 
-                booster.save(f"{INCLUDE}/{name}.bin")
-                return len(open(f"{INCLUDE}/{name}.bin").read())
+                path = f"{INCLUDE}/{name}.bin"
+                SAVING
+                return len(open(path).read())
 
             train()
+
+        def run_script(path):
+            import runpy
+
+            runpy.run_path("script.py", {"path": path}, run_name="__main__")
+    """.replace("SAVING", saving)
+    script = """
+        if __name__ == "__main__":
+            import booster
+
+            booster.save(path)
     """
     test = """
         import os
@@ -146,7 +158,7 @@ def test_a_task_that_gives_a_path_of_its_own_to_an_unknown_library_writes_to_a_c
             assert run_dag("train")["train"].xcom == 1
     """
     project.write({"dags/train.py": dag, "test_train.py": test, "include/model.bin": LARGE})
-    project.write({"env/site-packages/booster.py": library})
+    project.write({"env/site-packages/booster.py": library, "script.py": script})
     project.write({"config/places.py": "import os; INCLUDE = os.environ['AIRFLOW_HOME'] + '/include'"})
 
     project.run("--dag-folder=dags", env={"PYTHONPATH": str(project.path / "env/site-packages")}).expect(0)
